@@ -1,0 +1,120 @@
+// The extension module. Its types are described in _kernels.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch.h"
+#include "model.h"
+#include "require.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace draftline;
+
+namespace {
+
+using Array = nb::ndarray<nb::numpy, float>;
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using RowsTuple = std::tuple<std::shared_ptr<Cache>, std::vector<int>, std::vector<int>, std::vector<int>>;
+
+const Kernels& kernels_named(const std::string& name) {
+    for (const Kernels* kernels : usable_kernels())
+        if (name == kernels->name) return *kernels;
+    throw std::invalid_argument("this processor has no such kernels");
+}
+
+nb::capsule owner_of(std::unique_ptr<float[]>& values) {
+    return nb::capsule(values.release(), [](void* data) noexcept { delete[] static_cast<float*>(data); });
+}
+
+void fill(Matrix& matrix, int first, const Bytes& rows, Format format) {
+    require(format == Format::f32 || format == Format::f16 || format == Format::bf16,
+            "weights must come as f32, f16 or bf16");
+    require(rows.shape(1) == size_t(matrix.inputs()) * (format == Format::f32 ? 4 : 2) &&
+                rows.shape(0) <= size_t(matrix.outputs()),
+            "the rows do not fit the matrix");
+    nb::gil_scoped_release released;
+    matrix.fill(first, int(rows.shape(0)), rows.data(), format);
+}
+
+std::tuple<Array, Array> forward(Model& model, std::vector<RowsTuple> sequences,
+                                 const std::vector<int>& hidden_layers) {
+    std::vector<Rows> batch;
+    for (auto& [cache, tokens, parents, wanted] : sequences)
+        batch.push_back({cache, std::move(tokens), std::move(parents), std::move(wanted)});
+    Outputs out;
+    {
+        nb::gil_scoped_release released;
+        out = model.forward(batch, hidden_layers);
+    }
+    float *logits = out.logits.get(), *hidden = out.hidden.get();
+    return {Array(logits, {out.wanted, size_t(model.vocab_size())}, owner_of(out.logits),
+                  {int64_t(out.logits_stride), 1}),
+            Array(hidden, {hidden_layers.size(), out.rows, size_t(model.hidden_size())},
+                  owner_of(out.hidden))};
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+    // Objects that a daemon thread or a traceback still holds at exit are no leak.
+    nb::set_leak_warnings(false);
+
+    module.attr("PANEL") = kPanel;
+    module.def("instruction_sets", [] {
+        std::vector<std::string> names;
+        for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+        return names;
+    });
+
+    nb::enum_<Format>(module, "Format")
+        .value("f32", Format::f32)
+        .value("f16", Format::f16)
+        .value("bf16", Format::bf16)
+        .value("int8", Format::int8)
+        .value("int4", Format::int4);
+
+    nb::class_<Pool>(module, "Pool").def(nb::init<int>(), "threads"_a);
+    nb::class_<Arena>(module, "Arena").def(nb::init<>());
+
+    nb::class_<Matrix>(module, "Matrix")
+        .def("__init__",
+             [](Matrix* self, Arena& arena, const std::string& kernels, Format format, int outputs, int inputs) {
+                 new (self) Matrix(arena, kernels_named(kernels), format, outputs, inputs);
+             },
+             "arena"_a, "instruction_set"_a, "format"_a, "outputs"_a, "inputs"_a)
+        .def_static("bytes_for", &Matrix::bytes_for, "format"_a, "outputs"_a, "inputs"_a)
+        .def("fill", fill, "first"_a, "rows"_a.noconvert(), "format"_a);
+
+    nb::class_<Linear>(module, "Linear").def(nb::init<std::shared_ptr<Matrix>, Vector>(), "matrix"_a, "bias"_a);
+
+    nb::class_<Layer>(module, "Layer")
+        .def(nb::init<Vector, Linear, Vector, Vector, int, Linear, Vector, Linear, Linear>(),
+             "attention_norm"_a, "qkv"_a, "query_norm"_a, "key_norm"_a, "window"_a, "attention_out"_a,
+             "mlp_norm"_a, "gate_up"_a, "down"_a);
+
+    nb::class_<Architecture>(module, "Architecture")
+        .def(nb::init<int, int, int, float, Vector, float, std::shared_ptr<Matrix>, std::vector<Layer>, Vector,
+                      std::shared_ptr<Matrix>>(),
+             "heads"_a, "kv_heads"_a, "head_dim"_a, "norm_epsilon"_a, "rope_frequencies"_a, "rope_scale"_a,
+             "embedding"_a, "layers"_a, "final_norm"_a, "output"_a);
+
+    nb::class_<Cache>(module, "Cache")
+        .def_prop_ro("length", &Cache::length)
+        .def_prop_ro("pending", &Cache::pending)
+        .def_prop_ro("nbytes", &Cache::bytes)
+        .def("keep", &Cache::keep, "path"_a)
+        .def("truncate", &Cache::truncate, "length"_a);
+
+    nb::class_<Model>(module, "Model")
+        .def("__init__",
+             [](Model* self, const Architecture& architecture, const std::string& kernels, std::shared_ptr<Pool> pool) {
+                 new (self) Model(architecture, kernels_named(kernels), std::move(pool));
+             },
+             "architecture"_a, "instruction_set"_a, "pool"_a)
+        .def("new_cache", [](const Model& model) { return new Cache(model.cache_shape()); })
+        .def("forward", forward, "batch"_a, "hidden_layers"_a);
+}

@@ -1,0 +1,155 @@
+// Attention for a tile of queries, so that each key and value is read once for all of them.
+//
+// A score does not depend on the slot that holds its key. Scores are then put in order of position,
+// and values are summed in that order, so a row gets the same result in a chain and in a tree.
+
+INLINE uint16_t* keys_of(const HeadView& head, int page) { return head.pages[page] + head.offset; }
+
+INLINE uint16_t* value_of(const HeadView& head, int slot) {
+    return keys_of(head, slot / kPageSlots) + kPageSlots * head.dim +
+           slot % kPageSlots * head.padded_dim;
+}
+
+void store_kv(const HeadView& head, int slot, const float* key, const float* value) {
+    uint16_t* column = keys_of(head, slot / kPageSlots) +
+                       slot % kPageSlots / kPanel * head.dim * kPanel + slot % kPanel;
+    for (int i = 0; i < head.dim; i += kPanel) {
+        int left = head.dim - i;
+        uint16_t halves[kPanel];
+        store_f16(halves, load_first(key + i, left));
+        for (int j = 0; j < lesser(left, kPanel); j++) column[(i + j) * kPanel] = halves[j];
+        store_f16(value_of(head, slot) + i, load_first(value + i, left));
+    }
+}
+
+// out[row][panel] (+)= the sum over steps of rows[row][step] * cached[panel][step].
+struct Sweep {
+    const uint16_t* cached;
+    size_t panel_stride, step_stride;
+    int panels, steps;
+    const float* rows;
+    size_t row_stride;
+    float* out;
+    size_t out_stride;
+    bool resume;
+    const uint16_t* ahead;   // as much as is read is fetched from here
+};
+
+// Few rows take several panels at once, so that there are enough sums to hide an FMA's latency.
+template <int R, int P = (R == 1 ? 4 : R <= 3 ? 2 : 1)>
+void run(Sweep sweep) {
+    for (; sweep.panels >= P; sweep.panels -= P) {
+        Lanes sums[R][P];
+        FOR_ROWS FOR_PANELS
+            sums[r][p] = sweep.resume ? load(sweep.out + r * sweep.out_stride + p * kPanel) : splat(0);
+        const uint16_t* cached = sweep.cached;
+        for (int step = 0; step < sweep.steps; step++, cached += sweep.step_stride) {
+            FOR_PANELS {
+                if (p % 2 == 0) fetch(sweep.ahead, p * kPanel * sizeof(uint16_t));
+                Lanes entry = load_f16(cached + p * sweep.panel_stride);
+                FOR_ROWS sums[r][p] = fma(entry, splat(sweep.rows[r * sweep.row_stride + step]), sums[r][p]);
+            }
+            sweep.ahead += P * kPanel;
+        }
+        FOR_ROWS FOR_PANELS store(sweep.out + r * sweep.out_stride + p * kPanel, sums[r][p]);
+        sweep.cached += P * sweep.panel_stride;
+        sweep.out += P * kPanel;
+    }
+    if constexpr (P > 1) run<R, 1>(sweep);
+}
+
+// scores[query][slot] for the panels that hold slots [first, last). Meanwhile it fetches the next
+// page's keys, or on the last page the first values.
+void score(const HeadView& head, const float* vectors, int count, int first, int last,
+           float* scores, size_t stride) {
+    for (int slot = first / kPanel * kPanel; slot < last;) {
+        int page = slot / kPageSlots, end = lesser(last, (page + 1) * kPageSlots);
+        Sweep sweep{keys_of(head, page) + slot % kPageSlots * head.dim, size_t(head.dim) * kPanel, kPanel,
+                    (end - slot + kPanel - 1) / kPanel, head.dim,
+                    vectors, size_t(head.padded_dim), scores + slot, stride, false,
+                    end < last ? keys_of(head, page + 1) : value_of(head, first / kPageSlots * kPageSlots)};
+        with_rows(count, [&](auto r) { run<r.value>(sweep); });
+        slot = end;
+    }
+}
+
+// sums[query] += weights[query][i] * (the value in slot first + i), for slots [first, last).
+void accumulate(const HeadView& head, const float* weights, size_t stride, int count, int first,
+                int last, float* sums) {
+    for (int slot = first; slot < last;) {
+        int end = lesser(last, (slot / kPageSlots + 1) * kPageSlots);
+        Sweep sweep{value_of(head, slot), kPanel, size_t(head.padded_dim),
+                    head.padded_dim / kPanel, end - slot,
+                    weights + slot - first, stride, sums, size_t(head.padded_dim), true,
+                    value_of(head, end < last ? end : slot)};
+        with_rows(count, [&](auto r) { run<r.value>(sweep); });
+        slot = end;
+    }
+}
+
+// The same for one query and positions [first, last), wherever they lie.
+void accumulate_lineage(const HeadView& head, const Lineage& lineage, const float* weights,
+                        int first, int last, float* sums) {
+    accumulate(head, weights + first, 0, 1, first, lesser(last, lineage.straight), sums);
+    for (int position = greater(first, lineage.straight); position < last; position++) {
+        int slot = lineage.branch[position - lineage.straight];
+        accumulate(head, weights + position, 0, 1, slot, slot + 1, sums);
+    }
+}
+
+// Replaces scores by e^(score - largest), and returns their sum.
+float exponentiate(float* scores, int count) {
+    constexpr float kNone = -__builtin_inff();
+    Lanes largest = splat(kNone), total = splat(0);
+    for (int i = 0; i < count; i += kPanel)
+        largest = max(largest, load_first(scores + i, count - i, kNone));
+    largest = splat(max_of(largest));
+    for (int i = 0; i < count; i += kPanel) {
+        Lanes weight = exp(load_first(scores + i, count - i, kNone) - largest);
+        store_first(scores + i, count - i, weight);
+        total = total + weight;
+    }
+    return sum_of(total);
+}
+
+void attend(const HeadView& head, const Query* queries, int count, int window, float* scratch) {
+    // Query q sees positions [firsts[q], its own]. All see [shared_first, shared_last), in place.
+    int firsts[kTileRows];
+    int first_slot = INT32_MAX, last_slot = 0, shared_first = 0, shared_last = INT32_MAX;
+    float* vectors = scratch;
+    for (int q = 0; q < count; q++) {
+        const Lineage& lineage = *queries[q].lineage;
+        firsts[q] = window ? greater(0, lineage.position + 1 - window) : 0;
+        first_slot = lesser(first_slot, firsts[q]);
+        last_slot = greater(last_slot, lineage.slot + 1);
+        shared_first = greater(shared_first, firsts[q]);
+        shared_last = lesser(shared_last, lineage.straight);
+        __builtin_memcpy(vectors + q * head.padded_dim, queries[q].vector, head.dim * sizeof(float));
+    }
+    if (shared_last <= shared_first) shared_first = shared_last = 0;
+
+    float* scores = scratch + kTileRows * head.padded_dim;
+    size_t stride = size_t(last_slot + kPanel - 1) / kPanel * kPanel;
+    score(head, vectors, count, first_slot, last_slot, scores, stride);
+
+    float* sums = vectors;
+    __builtin_memset(sums, 0, count * head.padded_dim * sizeof(float));
+    float totals[kTileRows];
+    for (int q = 0; q < count; q++) {
+        const Lineage& lineage = *queries[q].lineage;
+        float* row = scores + q * stride;
+        for (int position = greater(firsts[q], lineage.straight); position <= lineage.position; position++)
+            row[position] = row[lineage.branch[position - lineage.straight]];
+        totals[q] = exponentiate(row + firsts[q], lineage.position + 1 - firsts[q]);
+        accumulate_lineage(head, lineage, row, firsts[q], shared_first, sums + q * head.padded_dim);
+    }
+    accumulate(head, scores + shared_first, stride, count, shared_first, shared_last, sums);
+    for (int q = 0; q < count; q++) {
+        const Lineage& lineage = *queries[q].lineage;
+        float* sum = sums + q * head.padded_dim;
+        accumulate_lineage(head, lineage, scores + q * stride, greater(firsts[q], shared_last),
+                           lineage.position + 1, sum);
+        for (int i = 0; i < head.dim; i += kPanel)
+            store_first(queries[q].out + i, head.dim - i, load(sum + i) / splat(totals[q]));
+    }
+}

@@ -1,0 +1,11 @@
+// The one kernel body, compiled once for each instruction set.
+// The including file defines Lanes, Int8Dot and Int4Dot.
+
+#include "attention.h"
+#include "multiply.h"
+#include "pack.h"
+#include "rowwise.h"
+
+constexpr Kernels kernel_table(const char* name) {
+    return {name, pack, unpack, prepare, multiply, add, rms_norm, swiglu, rotate, store_kv, attend};
+}

@@ -1,0 +1,125 @@
+// Lanes: one float for each output of a panel, held in as many native vectors as that takes.
+// The including file defines Floats, Ints and the *_part functions.
+
+constexpr int kWidth = sizeof(Floats) / sizeof(float);
+constexpr int kParts = kPanel / kWidth;
+
+#define FOR_PARTS UNROLL for (int part = 0; part < kParts; part++)
+
+struct Lanes {
+    Floats parts[kParts];
+};
+
+#define LANEWISE(expression)                   \
+    Lanes result;                              \
+    FOR_PARTS result.parts[part] = expression; \
+    return result
+
+INLINE Lanes splat(float value) { LANEWISE(splat_part(value)); }
+INLINE Lanes load(const float* from) { LANEWISE(read<Floats>(from + part * kWidth)); }
+INLINE Lanes load_f16(const uint16_t* from) { LANEWISE(load_f16_part(from + part * kWidth)); }
+INLINE void store(float* to, Lanes a) { FOR_PARTS write(to + part * kWidth, a.parts[part]); }
+
+INLINE Lanes operator+(Lanes a, Lanes b) { LANEWISE(a.parts[part] + b.parts[part]); }
+INLINE Lanes operator-(Lanes a, Lanes b) { LANEWISE(a.parts[part] - b.parts[part]); }
+INLINE Lanes operator*(Lanes a, Lanes b) { LANEWISE(a.parts[part] * b.parts[part]); }
+INLINE Lanes operator/(Lanes a, Lanes b) { LANEWISE(a.parts[part] / b.parts[part]); }
+INLINE Lanes operator-(Lanes a) { LANEWISE(-a.parts[part]); }
+
+// Both give `b` where either is NaN.
+INLINE Lanes max(Lanes a, Lanes b) { LANEWISE(max_part(a.parts[part], b.parts[part])); }
+INLINE Lanes min(Lanes a, Lanes b) { LANEWISE(min_part(a.parts[part], b.parts[part])); }
+
+INLINE Lanes fma(Lanes a, Lanes b, Lanes c) {
+    LANEWISE(fma_part(a.parts[part], b.parts[part], c.parts[part]));
+}
+
+// a > b ? yes : no
+INLINE Lanes where_greater(Lanes a, Lanes b, Lanes yes, Lanes no) {
+    Lanes result;
+    FOR_PARTS {
+        Ints mask = a.parts[part] > b.parts[part];
+        result.parts[part] = Floats((mask & Ints(yes.parts[part])) | (~mask & Ints(no.parts[part])));
+    }
+    return result;
+}
+
+INLINE Lanes abs(Lanes a) { return max(a, -a); }
+
+// Keeps NaN, so that a damaged model shows in its logits.
+INLINE Lanes clamp(Lanes a, float low, float high) { return min(splat(high), max(splat(low), a)); }
+
+// Adding this leaves a float of size below 2^22 rounded to an integer, in the low mantissa bits.
+constexpr float kRounder = 0x1.8p23f;
+
+INLINE Lanes round(Lanes a) { return (a + splat(kRounder)) - splat(kRounder); }
+
+// Rounds to the nearest integer in [low, high]. NaN becomes `low`.
+INLINE void store_rounded(int32_t* to, Lanes a, float low, float high) {
+    Lanes whole = round(min(max(a, splat(low)), splat(high)));
+    FOR_PARTS write(to + part * kWidth, __builtin_convertvector(whole.parts[part], Ints));
+}
+
+// Saturates where a plain conversion would give infinity.
+INLINE void store_f16(uint16_t* to, Lanes a) {
+    a = clamp(a, -65504.0f, 65504.0f);
+    FOR_PARTS store_f16_part(to + part * kWidth, a.parts[part]);
+}
+
+using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
+
+// A bf16 panel holds outputs i and i + 8 in one 32-bit word, which a shift and a mask take apart.
+INLINE Lanes load_bf16(const uint16_t* from) {
+    Lanes result;
+    UNROLL for (int part = 0; part < kParts / 2; part++) {
+        Bits both = read<Bits>(from + 2 * part * kWidth);
+        result.parts[part] = Floats(both << 16);
+        result.parts[part + kParts / 2] = Floats(both & 0xffff0000u);
+    }
+    return result;
+}
+
+// Loads min(count, kPanel) values, and `fill` for the rest.
+INLINE Lanes load_first(const float* from, int count, float fill = 0) {
+    if (count >= kPanel) return load(from);
+    float padded[kPanel];
+    for (int i = 0; i < kPanel; i++) padded[i] = i < count ? from[i] : fill;
+    return load(padded);
+}
+
+INLINE void store_first(float* to, int count, Lanes a) {
+    if (count >= kPanel) return store(to, a);
+    float all[kPanel];
+    store(all, a);
+    for (int i = 0; i < count; i++) to[i] = all[i];
+}
+
+template <class Combine>
+INLINE float reduce(Lanes a, Combine combine) {
+    float all[kPanel];
+    store(all, a);
+    UNROLL for (int half = kPanel / 2; half > 0; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) all[i] = combine(all[i], all[i + half]);
+    return all[0];
+}
+
+INLINE float sum_of(Lanes a) { return reduce(a, [](float x, float y) { return x + y; }); }
+INLINE float max_of(Lanes a) { return reduce(a, [](float x, float y) { return x > y ? x : y; }); }
+
+// e^x to about one unit in the last place. Below -60 it is 0, which keeps slow subnormal numbers
+// out of the products that follow.
+INLINE Lanes exp(Lanes x) {
+    constexpr float kLowest = -60;
+    Lanes bounded = clamp(x, kLowest, 88);
+    Lanes shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
+    Lanes power = shifted - splat(kRounder);
+    // ln 2 in two pieces; the first has few enough bits that its product is exact.
+    Lanes rest = fma(power, splat(-0.693359375f), bounded);
+    rest = fma(power, splat(2.12194440e-4f), rest);
+    constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    Lanes series = splat(1.f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) series = fma(series, rest, splat(kTaylor[i]));
+    Lanes scale;
+    FOR_PARTS scale.parts[part] = Floats((Bits(shifted.parts[part]) + 127) << 23);
+    return where_greater(splat(kLowest), x, splat(0), series * scale);
+}

@@ -1,0 +1,136 @@
+// Rows times a weight matrix, in tiles of a few rows by one panel with the sums in registers.
+// Every tile height does the same arithmetic for an output, so heights are chosen for speed alone.
+
+// Bytes in each plane. On Zen 3, 512 to 1024 are equally good; less suits one row, and more six.
+constexpr size_t kPrefetchDistance = 768;
+
+struct Tile {
+    const uint8_t* slices;   // the panel's first, in the first plane
+    size_t plane_bytes;
+    const uint16_t* scales;
+    int blocks;
+    const uint8_t* rows;
+    size_t row_stride;   // bytes
+    float* out;
+    size_t out_stride;   // floats
+    // How far into each plane, from `slices`, to prefetch, and how that moves with each block.
+    // Without it, loads wait behind the arithmetic and the two do not overlap.
+    size_t ahead, ahead_step;
+};
+
+// Fetches the `line`th cache line that lies ahead, taking the planes in turn.
+INLINE void fetch_line(const Tile& tile, int line) {
+    fetch(tile.slices, tile.ahead + line % kPlanes * tile.plane_bytes + line / kPlanes * 64);
+}
+
+template <Format F>
+INLINE Lanes load_weights(const uint8_t* slice, int k) {
+    if constexpr (F == Format::f32) return load(reinterpret_cast<const float*>(slice) + k * kPanel);
+    if constexpr (F == Format::f16) return load_f16(reinterpret_cast<const uint16_t*>(slice) + k * kPanel);
+    if constexpr (F == Format::bf16) return load_bf16(reinterpret_cast<const uint16_t*>(slice) + k * kPanel);
+}
+
+template <Format F, int R>
+INLINE void add_float_block(const Tile& tile, int b, Lanes (&sums)[R]) {
+    constexpr int kLineSteps = F == Format::f32 ? 1 : 2;
+    UNROLL for (int plane = 0; plane < kPlanes; plane++) {
+        const uint8_t* slice = tile.slices + plane * tile.plane_bytes + b * kSliceBytes[int(F)];
+        UNROLL for (int i = 0; i < kSlice; i++) {
+            int k = plane * kSlice + i;
+            if (k % kLineSteps == 0) fetch_line(tile, k / kLineSteps);
+            Lanes weights = load_weights<F>(slice, i);
+            FOR_ROWS {
+                auto* row = reinterpret_cast<const float*>(tile.rows + r * tile.row_stride) + b * kBlock;
+                sums[r] = fma(weights, splat(row[k]), sums[r]);
+            }
+        }
+    }
+}
+
+template <int R>
+INLINE void add_int8_block(const Tile& tile, int b, Lanes (&sums)[R]) {
+    Int8Dot dots[R];
+    FOR_ROWS dots[r].start();
+    UNROLL for (int plane = 0; plane < kPlanes; plane++) {
+        auto& slice = reinterpret_cast<const Int8Slice*>(tile.slices + plane * tile.plane_bytes)[b];
+        UNROLL for (int i = 0; i < kSlice / 2; i++) {
+            int k = plane * kSlice + 2 * i;
+            if (k % 4 == 0) fetch_line(tile, k / 4);
+            Int8Dot::Weights weights = Int8Dot::load(slice[i]);
+            FOR_ROWS {
+                auto* row = reinterpret_cast<const int16_t*>(tile.rows + r * tile.row_stride) + b * kBlock;
+                dots[r].add(weights, row + k);
+            }
+        }
+    }
+    fetch(tile.scales, tile.ahead / 4);
+    Lanes scales = load_f16(tile.scales + b * kPanel);
+    FOR_ROWS sums[r] = fma(dots[r].total(), scales, sums[r]);
+}
+
+template <int R>
+INLINE void add_int4_block(const Tile& tile, int b, Lanes (&sums)[R]) {
+    const Int4Input* inputs[R];
+    FOR_ROWS inputs[r] = reinterpret_cast<const Int4Input*>(tile.rows + r * tile.row_stride) + b;
+    Int4Dot dots[R];
+    FOR_ROWS dots[r].start(inputs[r]->offsets);
+    UNROLL for (int plane = 0; plane < kPlanes; plane++) {
+        auto& slice = reinterpret_cast<const Int4Slice*>(tile.slices + plane * tile.plane_bytes)[b];
+        fetch_line(tile, plane);
+        UNROLL for (int i = 0; i < kSlice / 4; i++) {
+            Int4Dot::Weights weights = Int4Dot::load(slice[i]);
+            FOR_ROWS dots[r].add(weights, inputs[r]->values + plane * kSlice + 4 * i);
+        }
+    }
+    fetch(tile.scales, tile.ahead / 2);
+    Lanes scales = load_f16(tile.scales + b * kPanel);
+    FOR_ROWS sums[r] = fma(dots[r].total(), scales * splat(inputs[r]->scale), sums[r]);
+}
+
+template <Format F, int R>
+__attribute__((noinline)) void run_tile(Tile tile) {
+    Lanes sums[R];
+    FOR_ROWS sums[r] = splat(0);
+    for (int b = 0; b < tile.blocks; b++, tile.ahead += tile.ahead_step) {
+        if constexpr (F == Format::int8) add_int8_block<R>(tile, b, sums);
+        else if constexpr (F == Format::int4) add_int4_block<R>(tile, b, sums);
+        else add_float_block<F, R>(tile, b, sums);
+    }
+    FOR_ROWS {
+        if constexpr (F == Format::int8) {
+            const uint8_t* row = tile.rows + r * tile.row_stride;
+            sums[r] = sums[r] * splat(read<float>(row + tile.blocks * kBlock * sizeof(int16_t)));
+        }
+        store(tile.out + r * tile.out_stride, sums[r]);
+    }
+}
+
+// One tile prefetches a little way in front of itself. Several tiles reuse the panel from cache,
+// and each fetches its share of the next one, so that memory is busy throughout.
+template <Format F>
+void multiply_as(const MatrixView& matrix, int first, int last, const Inputs& inputs, float* out,
+                 size_t out_stride) {
+    constexpr size_t kBytes = kSliceBytes[int(F)];
+    int tiles = (inputs.rows + kTileRows - 1) / kTileRows, blocks = matrix.inputs / kBlock;
+    size_t panel_bytes = blocks * kBytes, step = (kBytes + tiles - 1) / tiles;
+    for (int panel = first; panel < last; panel++) {
+        for (int t = 0, row = 0; t < tiles; t++) {
+            int rows = (inputs.rows - row + tiles - t - 1) / (tiles - t);
+            Tile tile{matrix.planes + panel * panel_bytes, matrix.plane_bytes,
+                      matrix.scales + (F >= Format::int8 ? size_t(panel) * blocks * kPanel : 0), blocks,
+                      inputs.data + row * inputs.stride, inputs.stride,
+                      out + row * out_stride + panel * kPanel, out_stride,
+                      tiles == 1 ? kPrefetchDistance : panel_bytes + panel_bytes * t / tiles, step};
+            with_rows(rows, [&](auto r) { run_tile<F, r.value>(tile); });
+            row += rows;
+        }
+    }
+}
+
+void multiply(const MatrixView& matrix, int first, int last, const Inputs& inputs, float* out,
+              size_t out_stride) {
+    constexpr decltype(Kernels::multiply) kByFormat[] = {
+        multiply_as<Format::f32>, multiply_as<Format::f16>, multiply_as<Format::bf16>,
+        multiply_as<Format::int8>, multiply_as<Format::int4>};
+    kByFormat[int(matrix.format)](matrix, first, last, inputs, out, out_stride);
+}

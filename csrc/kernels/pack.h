@@ -1,0 +1,169 @@
+// Turns stored weights into panels, one block at a time, and reads them back.
+
+using Block = float[kBlock][kPanel];
+
+INLINE uint8_t* slice_of(const MatrixView& matrix, size_t block, int plane) {
+    return matrix.planes + plane * matrix.plane_bytes + block * kSliceBytes[int(matrix.format)];
+}
+
+// Widens `count` stored values, at most kBlock, and pads them with zeros.
+INLINE void widen(const uint8_t* source, Format format, int count, float* out) {
+    if (format == Format::f32) {
+        for (int i = 0; i < kBlock; i++) out[i] = i < count ? read<float>(source + 4 * i) : 0;
+        return;
+    }
+    uint16_t halves[kBlock] = {};
+    if (count == kBlock) __builtin_memcpy(halves, source, sizeof halves);
+    else __builtin_memcpy(halves, source, 2 * size_t(count));
+    if (format == Format::f16) {
+        for (int i = 0; i < kBlock; i += kPanel) store(out + i, load_f16(halves + i));
+    } else {
+        for (int i = 0; i < kBlock; i++) write(out + i, uint32_t(halves[i]) << 16);
+    }
+}
+
+INLINE uint32_t round_to_bf16(float value) {
+    uint32_t bits = read<uint32_t>(&value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+INLINE Lanes inverse_or_zero(Lanes scale) {
+    return where_greater(abs(scale), splat(0), splat(1) / scale, splat(0));
+}
+
+// Stores the scales and returns the inverses of what was stored. A block that holds a weight that
+// is not finite gets a NaN scale, so that quantising does not hide the damage.
+INLINE Lanes store_scales(uint16_t* to, Lanes scale, const Block& block) {
+    for (int k = 0; k < kBlock; k++) scale = fma(load(block[k]), splat(0), scale);
+    store_f16(to, scale);
+    return inverse_or_zero(load_f16(to));
+}
+
+Lanes int8_scale(const Block& block) {
+    Lanes largest = splat(0);
+    for (int k = 0; k < kBlock; k++) largest = max(largest, abs(load(block[k])));
+    return largest / splat(127);
+}
+
+// Round-to-nearest puts the largest weight of a block on level -8. This also tries it a little to
+// either side, fits each trial's scale by least squares, and keeps the closest. Errors count for
+// more on large weights, which would otherwise be clipped for the sake of the small ones.
+Lanes int4_scale(const Block& block) {
+    Lanes extreme = splat(0), mean_square = splat(0);
+    for (int k = 0; k < kBlock; k++) {
+        Lanes weight = load(block[k]);
+        extreme = where_greater(abs(weight), abs(extreme), weight, extreme);
+        mean_square = fma(weight, weight * splat(1.f / kBlock), mean_square);
+    }
+    Lanes best_scale = extreme / splat(-8), best_fit = splat(0);
+    for (float level = -7; level >= -9; level -= 0.25f) {
+        Lanes inverse = inverse_or_zero(extreme) * splat(level);
+        Lanes cross = splat(0), squares = splat(0);
+        for (int k = 0; k < kBlock; k++) {
+            Lanes weight = load(block[k]);
+            Lanes whole = round(clamp(weight * inverse, -8, 7));
+            Lanes counted = whole * fma(weight, weight, mean_square);
+            cross = fma(counted, weight, cross);
+            squares = fma(counted, whole, squares);
+        }
+        Lanes scale = cross * inverse_or_zero(squares), fit = scale * cross;
+        best_scale = where_greater(fit, best_fit, scale, best_scale);
+        best_fit = max(fit, best_fit);
+    }
+    return best_scale;
+}
+
+// `inverse` is that of the block's scales.
+void pack_slice(const float (*weights)[kPanel], Format format, Lanes inverse, uint8_t* out) {
+    int32_t whole[kSlice][kPanel];
+    switch (format) {
+        case Format::f32:
+            __builtin_memcpy(out, weights, kSlice * sizeof *weights);
+            return;
+        case Format::f16:
+            for (int k = 0; k < kSlice; k++)
+                store_f16(reinterpret_cast<uint16_t*>(out) + k * kPanel, load(weights[k]));
+            return;
+        case Format::bf16:
+            for (int k = 0; k < kSlice; k++, out += 2 * kPanel)
+                for (int o = 0; o < kPanel / 2; o++)
+                    write(out + 4 * o, round_to_bf16(weights[k][o]) |
+                                           round_to_bf16(weights[k][o + kPanel / 2]) << 16);
+            return;
+        case Format::int8:
+            for (int k = 0; k < kSlice; k++) store_rounded(whole[k], load(weights[k]) * inverse, -127, 127);
+            for (int k = 0; k < kSlice; k += 2, out += 2 * kPanel)
+                for (int o = 0; o < kPanel; o++)
+                    write(out + 2 * o, uint16_t((whole[k][o] & 255) | (whole[k + 1][o] & 255) << 8));
+            return;
+        case Format::int4:
+            for (int k = 0; k < kSlice; k++) store_rounded(whole[k], load(weights[k]) * inverse, -8, 7);
+            for (int k = 0; k < kSlice; k += 4, out += 2 * kPanel) {
+                uint32_t words[kPanel / 2] = {};
+                for (int j = 0; j < 4; j++)
+                    for (int o = 0; o < kPanel / 2; o++)
+                        words[o] |= uint32_t((whole[k + j][o] + 8) | (whole[k + j][o + kPanel / 2] + 8) << 4)
+                                    << 8 * j;
+                write(out, words);
+            }
+    }
+}
+
+void pack_block(const MatrixView& matrix, size_t index, const Block& block) {
+    Lanes inverse = splat(0);
+    if (matrix.format == Format::int8 || matrix.format == Format::int4) {
+        Lanes scale = matrix.format == Format::int8 ? int8_scale(block) : int4_scale(block);
+        inverse = store_scales(matrix.scales + index * kPanel, scale, block);
+    }
+    for (int plane = 0; plane < kPlanes; plane++)
+        pack_slice(block + plane * kSlice, matrix.format, inverse, slice_of(matrix, index, plane));
+}
+
+void pack(const MatrixView& matrix, int panel, const void* source, Format source_format,
+          int outputs, int width) {
+    size_t item = source_format == Format::f32 ? 4 : 2;
+    size_t index = size_t(panel) * (matrix.inputs / kBlock);
+    float rows[kPanel][kBlock] = {};
+    for (int first = 0; first < matrix.inputs; first += kBlock, index++) {
+        for (int o = 0; o < outputs; o++)
+            widen(static_cast<const uint8_t*>(source) + (size_t(o) * width + first) * item,
+                  source_format, lesser(kBlock, width - first), rows[o]);
+        Block block;
+        for (int k = 0; k < kBlock; k++)
+            UNROLL for (int o = 0; o < kPanel; o++) block[k][o] = rows[o][k];
+        pack_block(matrix, index, block);
+    }
+}
+
+INLINE float lane_of(Lanes lanes, int lane) {
+    float all[kPanel];
+    store(all, lanes);
+    return all[lane];
+}
+
+// Input k of a slice, before any scale.
+INLINE float weight_at(Format format, const uint8_t* slice, int lane, int k) {
+    auto* halves = reinterpret_cast<const uint16_t*>(slice);
+    switch (format) {
+        case Format::f32: return reinterpret_cast<const float*>(slice)[k * kPanel + lane];
+        case Format::f16: return lane_of(load_f16(halves + k * kPanel), lane);
+        case Format::bf16: return lane_of(load_bf16(halves + k * kPanel), lane);
+        case Format::int8: return (*reinterpret_cast<const Int8Slice*>(slice))[k / 2][lane][k % 2];
+        case Format::int4:
+            int both = (*reinterpret_cast<const Int4Slice*>(slice))[k / 4][lane % 8][k % 4];
+            return float((both >> (lane / 8 * 4) & 15) - 8);
+    }
+    __builtin_unreachable();
+}
+
+void unpack(const MatrixView& matrix, int output, float* out, int width) {
+    bool scaled = matrix.format == Format::int8 || matrix.format == Format::int4;
+    int lane = output % kPanel;
+    size_t block = size_t(output / kPanel) * (matrix.inputs / kBlock);
+    for (int first = 0; first < width; first += kBlock, block++) {
+        float scale = scaled ? lane_of(load_f16(matrix.scales + block * kPanel), lane) : 1;
+        for (int k = 0; k < lesser(kBlock, width - first); k++)
+            out[first + k] =
+                scale * weight_at(matrix.format, slice_of(matrix, block, k / kSlice), lane, k % kSlice);
+    }
+}

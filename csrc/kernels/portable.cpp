@@ -1,0 +1,121 @@
+// The kernels for any 64-bit processor, on the compiler's 128-bit vectors.
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "prelude.h"
+
+namespace draftline {
+namespace {
+
+using Floats = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
+
+INLINE Floats splat_part(float value) { return Floats{value, value, value, value}; }
+
+INLINE Ints select(Ints mask, Ints yes, Ints no) { return (mask & yes) | (~mask & no); }
+INLINE Floats max_part(Floats a, Floats b) { return Floats(select(a > b, Ints(a), Ints(b))); }
+INLINE Floats min_part(Floats a, Floats b) { return Floats(select(a < b, Ints(a), Ints(b))); }
+
+#if defined(__aarch64__)
+
+INLINE Floats fma_part(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+
+INLINE Floats load_f16_part(const uint16_t* from) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+
+INLINE void store_f16_part(uint16_t* to, Floats value) {
+    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(value)));
+}
+
+#else
+
+using Halves = uint16_t __attribute__((vector_size(8)));
+
+INLINE Floats fma_part(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// f16 has an exponent bias of 15 to f32's 127, and 13 fewer bits of mantissa.
+constexpr int32_t kRebias = (127 - 15) << 23;
+constexpr int32_t kSign = INT32_MIN;
+
+INLINE Floats load_f16_part(const uint16_t* from) {
+    Ints half = __builtin_convertvector(read<Halves>(from), Ints);
+    Ints size = half & 0x7fff;
+    Ints normal = ((size << 13) + kRebias) | ((size >= 0x7c00) & 0x7f800000);
+    Ints subnormal = Ints(__builtin_convertvector(size, Floats) * 0x1p-24f);
+    return Floats(select(size < 0x400, subnormal, normal) | ((half > 0x7fff) & kSign));
+}
+
+// Rounds to nearest even. `value` is NaN or within f16's range.
+INLINE void store_f16_part(uint16_t* to, Floats value) {
+    Ints size = Ints(value) & ~kSign;
+    Ints normal = (size - kRebias + 0xfff + ((size >> 13) & 1)) >> 13;
+    // The last place of 0.5 is 2^-24, the step between subnormals, so this addition rounds.
+    Ints subnormal = Ints(Floats(size) + 0.5f) - Ints(splat_part(0.5f));
+    Ints half = select(Floats(size) < 0x1p-14f, subnormal, normal);
+    half = select(size > 0x7f800000, Ints{} + 0x7e00, half) | ((Ints(value) < 0) & 0x8000);
+    write(to, __builtin_convertvector(half, Halves));
+}
+
+#endif
+
+#include "lanes.h"
+
+// The integer products run on the float units. They stay exact: a block's sum is below 2^24 for
+// int4, and for int8 the two products of a pair are, before they are added as integers.
+struct Int8Dot {
+    struct Weights { Lanes even, odd; };
+    Ints sums[kParts];
+
+    static INLINE Weights load(const int8_t (*pairs)[2]) {
+        using Pairs = int16_t __attribute__((vector_size(8)));
+        Weights weights;
+        FOR_PARTS {
+            Ints both = __builtin_convertvector(read<Pairs>(pairs + 4 * part), Ints);
+            weights.even.parts[part] = __builtin_convertvector(((both & 255) ^ 128) - 128, Floats);
+            weights.odd.parts[part] = __builtin_convertvector(both >> 8, Floats);
+        }
+        return weights;
+    }
+    INLINE void start() { FOR_PARTS sums[part] = Ints{}; }
+    INLINE void add(const Weights& weights, const int16_t* pair) {
+        Lanes sum = fma(weights.even, splat(pair[0]), weights.odd * splat(pair[1]));
+        FOR_PARTS sums[part] += __builtin_convertvector(sum.parts[part], Ints);
+    }
+    INLINE Lanes total() const {
+        Lanes sum;
+        FOR_PARTS sum.parts[part] = __builtin_convertvector(sums[part], Floats);
+        return sum;
+    }
+};
+
+struct Int4Dot {
+    struct Weights { Lanes inputs[4]; };
+    Lanes sum;
+
+    static INLINE Weights load(const uint8_t (*quads)[4]) {
+        Weights weights;
+        FOR_PARTS {
+            Ints packed = read<Ints>(quads + 4 * (part % 2));
+            UNROLL for (int i = 0; i < 4; i++) {
+                Ints nibbles = (packed >> (8 * i + 4 * (part / 2))) & 15;
+                weights.inputs[i].parts[part] = __builtin_convertvector(nibbles, Floats);
+            }
+        }
+        return weights;
+    }
+    INLINE void start(const int16_t* offsets) { sum = splat(float(offsets[0] + offsets[1])); }
+    INLINE void add(const Weights& weights, const int8_t* quad) {
+        UNROLL for (int i = 0; i < 4; i++) sum = fma(weights.inputs[i], splat(quad[i]), sum);
+    }
+    INLINE Lanes total() const { return sum; }
+};
+
+#include "body.h"
+
+}  // namespace
+
+const Kernels kPortableKernels = kernel_table("portable");
+
+}  // namespace draftline

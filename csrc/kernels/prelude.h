@@ -1,0 +1,50 @@
+// What every instruction set's file includes first. All of it has internal linkage, and the kernels
+// use no standard templates, so no code built for one instruction set is shared with another.
+#pragma once
+
+#include "kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define FOR_ROWS UNROLL for (int r = 0; r < R; r++)
+#define FOR_PANELS UNROLL for (int p = 0; p < P; p++)
+
+namespace draftline {
+namespace {
+
+template <class T>
+INLINE T read(const void* from) {
+    T value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+INLINE void write(void* to, const T& value) {
+    __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Prefetching never faults, so the address may lie past the end of what `from` points into.
+INLINE void fetch(const void* from, size_t bytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes));
+}
+
+template <int N>
+struct Count {
+    static constexpr int value = N;
+};
+
+// Calls `visit` with `rows` as a compile-time Count.
+template <int N = kTileRows, class Visit>
+INLINE void with_rows(int rows, Visit visit) {
+    if constexpr (N > 1) {
+        if (rows < N) return with_rows<N - 1>(rows, visit);
+    }
+    visit(Count<N>{});
+}
+
+INLINE int lesser(int a, int b) { return a < b ? a : b; }
+INLINE int greater(int a, int b) { return a > b ? a : b; }
+
+}  // namespace
+}  // namespace draftline

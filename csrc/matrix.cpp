@@ -1,0 +1,49 @@
+#include "matrix.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace draftline {
+
+namespace {
+
+size_t block_count(int outputs, int inputs) {
+    constexpr int kLargest = 1 << 24;
+    require(outputs > 0 && inputs > 0 && outputs <= kLargest && inputs <= kLargest,
+            "a matrix's sides must be from 1 to 2^24");
+    return round_up(outputs, kPanel) / kPanel * (round_up(inputs, kBlock) / kBlock);
+}
+
+// The odd number of spare cache lines keeps the planes in different cache sets.
+size_t plane_bytes(Format format, size_t blocks) { return blocks * kSliceBytes[int(format)] + 17 * 64; }
+
+}  // namespace
+
+size_t Matrix::bytes_for(Format format, int outputs, int inputs) {
+    size_t blocks = block_count(outputs, inputs);
+    bool scaled = format == Format::int8 || format == Format::int4;
+    return kPlanes * plane_bytes(format, blocks) + (scaled ? blocks * kPanel * sizeof(uint16_t) : 0);
+}
+
+Matrix::Matrix(Arena& arena, const Kernels& kernels, Format format, int outputs, int inputs)
+    : kernels_(kernels),
+      outputs_(outputs),
+      inputs_(inputs),
+      storage_(arena.allocate(bytes_for(format, outputs, inputs))) {
+    size_t plane = plane_bytes(format, block_count(outputs, inputs));
+    view_ = {format, int(round_up(inputs, kBlock)), plane, storage_.get(),
+             reinterpret_cast<uint16_t*>(storage_.get() + kPlanes * plane)};
+}
+
+void Matrix::fill(int first, int count, const void* source, Format source_format) {
+    require(first >= 0 && first % kPanel == 0 && count >= 0 && count <= outputs_ - first,
+            "the rows must start a panel and lie within the matrix");
+    size_t row_bytes = size_t(inputs_) * (source_format == Format::f32 ? 4 : 2);
+    for (int done = 0; done < count; done += kPanel)
+        kernels_.pack(view_, (first + done) / kPanel,
+                      static_cast<const uint8_t*>(source) + done * row_bytes, source_format,
+                      std::min(kPanel, count - done), inputs_);
+}
+
+}  // namespace draftline

@@ -1,0 +1,83 @@
+// A decoder-only transformer, described by data, and its one forward pass.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "cache.h"
+#include "matrix.h"
+#include "pool.h"
+
+namespace draftline {
+
+using Vector = std::vector<float>;
+
+struct Linear {
+    std::shared_ptr<Matrix> matrix;
+    Vector bias;   // empty for none
+};
+
+struct Layer {
+    Vector attention_norm;
+    Linear qkv;                      // queries, then keys, then values
+    Vector query_norm, key_norm;     // over each head; empty for none
+    int window;                      // 0 for none
+    Linear attention_out;
+    Vector mlp_norm;
+    Linear gate_up, down;
+};
+
+struct Architecture {
+    int heads, kv_heads, head_dim;
+    float norm_epsilon;
+    Vector rope_frequencies;   // [head_dim / 2]
+    float rope_scale;          // on cos and sin
+    std::shared_ptr<Matrix> embedding;
+    std::vector<Layer> layers;
+    Vector final_norm;
+    std::shared_ptr<Matrix> output;
+};
+
+// New rows for one sequence. A parent is an index among the cache's pending rows, these included,
+// or -1 for the committed end. `wanted` lists, in rising order, the rows here that need logits.
+struct Rows {
+    std::shared_ptr<Cache> cache;
+    std::vector<int> tokens, parents, wanted;
+};
+
+struct Outputs {
+    size_t rows, wanted;
+    size_t logits_stride;
+    std::unique_ptr<float[]> logits;   // [wanted][logits_stride]
+    std::unique_ptr<float[]> hidden;   // [hidden layers][rows][hidden size]
+};
+
+class Model {
+public:
+    Model(Architecture architecture, const Kernels& kernels, std::shared_ptr<Pool> pool);
+
+    int hidden_size() const { return net_.embedding->inputs(); }
+    int vocab_size() const { return net_.output->outputs(); }
+    CacheShape cache_shape() const { return {int(net_.layers.size()), net_.kv_heads, net_.head_dim}; }
+
+    // Leaves the rows pending in their caches. Hidden layer i is the input of layer i, and the
+    // number of layers stands for the output of the final norm. Bad rows change nothing.
+    Outputs forward(const std::vector<Rows>& batch, const std::vector<int>& hidden_layers);
+
+private:
+    class Pass;
+
+    struct Workspace {
+        Scratch<float> residual, projected, attended, rotation, per_thread;
+        Scratch<uint8_t> prepared;
+    };
+
+    void check(const Rows& rows) const;
+
+    Architecture net_;
+    const Kernels& kernels_;
+    std::shared_ptr<Pool> pool_;
+    Workspace space_;   // guarded by the pool's lock
+};
+
+}  // namespace draftline

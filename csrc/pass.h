@@ -1,0 +1,260 @@
+// One forward pass: the layer loop, as a sequence of parallel stages.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "model.h"
+
+namespace draftline {
+
+class Model::Pass {
+public:
+    // Takes all the memory that the pass needs, and only then adds the rows to their caches.
+    Pass(Model& model, const std::vector<Rows>& batch, const std::vector<int>& hidden_layers)
+        : net_(model.net_), kernels_(model.kernels_), pool_(*model.pool_), space_(model.space_),
+          hidden_layers_(hidden_layers), hidden_(model.hidden_size()) {
+        allocate(batch);
+        rows_.reserve(out_.rows);
+        for (const Rows& rows : batch) {
+            size_t first = rows_.size();
+            for (size_t i = 0; i < rows.tokens.size(); i++) {
+                Row& row = rows_.emplace_back(Row{rows.cache.get(), rows.tokens[i], int(rows_.size())});
+                row.lineage = rows.cache->append(rows.parents[i], row.branch);
+            }
+            for (int i : rows.wanted) rows_[first + i].wanted = true;
+        }
+        for (Row& row : rows_) live_.push_back(&row);
+    }
+
+    Outputs run() {
+        int layers = int(net_.layers.size());
+        for_rows([&](const Row& row, int, float*) { embed(row); });
+        const Linear* previous = nullptr;
+        for (int index = 0; index < layers; index++) {
+            const Layer& layer = net_.layers[index];
+            normalise(previous, layer.attention_norm, *layer.qkv.matrix, index);
+            multiply(*layer.qkv.matrix);
+            store_keys(layer, index);
+            // The last layer's keys and values are all that later rows need from a prompt row.
+            if (index == layers - 1 && !asked_for(layers)) drop_unwanted();
+            attend(layer, index);
+            for_rows([&](const Row& row, int i, float*) { prepare(*layer.attention_out.matrix, attended(row), i); });
+            multiply(*layer.attention_out.matrix);
+
+            normalise(&layer.attention_out, layer.mlp_norm, *layer.gate_up.matrix, -1);
+            multiply(*layer.gate_up.matrix);
+            activate(layer);
+            multiply(*layer.down.matrix);
+            previous = &layer.down;
+        }
+        normalise(previous, net_.final_norm, *net_.output, layers);
+        project_logits();
+        return std::move(out_);
+    }
+
+private:
+    // Narrow panels are grouped into tasks of about this many inputs: a microsecond or two.
+    static constexpr int kTaskInputs = 2048;
+
+    struct Row {
+        Cache* cache;
+        int token, index;
+        bool wanted = false;
+        Lineage lineage{};
+        std::vector<int> branch{};
+    };
+
+    // Rows are a cache line longer than they need be, so that a tile's rows fall in different sets.
+    static size_t stride_for(size_t floats) { return round_up(floats, kBlock) + 16; }
+
+    void allocate(const std::vector<Rows>& batch) {
+        size_t rows = 0, wanted = 0, slots = 0;
+        for (const Rows& each : batch) {
+            each.cache->reserve(each.tokens.size());
+            rows += each.tokens.size();
+            wanted += each.wanted.size();
+            slots = std::max(slots, each.cache->length() + each.cache->pending() + each.tokens.size());
+        }
+        size_t widest = hidden_;
+        for (const Layer& layer : net_.layers)
+            widest = std::max<size_t>({widest, size_t(layer.qkv.matrix->outputs()),
+                                       size_t(layer.gate_up.matrix->outputs())});
+        projected_stride_ = stride_for(widest);
+        thread_stride_ = stride_for(std::max<size_t>(
+            hidden_, kTileRows * (round_up(net_.head_dim, kPanel) + round_up(slots, kPageSlots))));
+        space_.residual.reserve(rows * stride_for(hidden_));
+        space_.projected.reserve(rows * projected_stride_);
+        space_.prepared.reserve(rows * projected_stride_ * sizeof(float));
+        space_.attended.reserve(rows * stride_for(net_.heads * net_.head_dim));
+        space_.rotation.reserve(rows * net_.head_dim);
+        space_.per_thread.reserve(pool_.threads() * thread_stride_);
+        out_ = {rows, wanted, size_t(net_.output->panels()) * kPanel, nullptr, nullptr};
+        out_.logits.reset(new float[wanted * out_.logits_stride]);
+        out_.hidden.reset(new float[hidden_layers_.size() * rows * hidden_]);
+    }
+
+    float* residual(const Row& row) const { return space_.residual.data() + row.index * stride_for(hidden_); }
+    float* rotation(const Row& row) const { return space_.rotation.data() + size_t(row.index) * net_.head_dim; }
+    float* attended(const Row& row) const {
+        return space_.attended.data() + row.index * stride_for(net_.heads * net_.head_dim);
+    }
+    // The last product's result, by place among the rows that were live then.
+    float* projected(int i) const { return space_.projected.data() + i * projected_stride_; }
+    float* thread_space(int thread) const { return space_.per_thread.data() + thread * thread_stride_; }
+
+    Inputs inputs_for(const Matrix& matrix) const {
+        return {int(live_.size()), stride_for(matrix.inputs()) * sizeof(float), space_.prepared.data()};
+    }
+
+    bool asked_for(int hidden_layer) const {
+        return std::count(hidden_layers_.begin(), hidden_layers_.end(), hidden_layer) > 0;
+    }
+
+    // Calls body(row, its place among the live rows, space for one hidden state).
+    template <class Body>
+    void for_rows(const Body& body) {
+        pool_.run(int(live_.size()), [&](int i, int thread) { body(*live_[i], i, thread_space(thread)); });
+    }
+
+    void drop_unwanted() {
+        live_.erase(std::remove_if(live_.begin(), live_.end(), [](Row* row) { return !row->wanted; }),
+                    live_.end());
+    }
+
+    void embed(const Row& row) {
+        kernels_.unpack(net_.embedding->view(), row.token, residual(row), hidden_);
+        int half = net_.head_dim / 2;
+        for (int i = 0; i < half; i++) {
+            float angle = float(row.lineage.position) * net_.rope_frequencies[i];
+            rotation(row)[i] = std::cos(angle) * net_.rope_scale;
+            rotation(row)[half + i] = std::sin(angle) * net_.rope_scale;
+        }
+    }
+
+    void add_bias(const Linear& linear, float* result, int first, int count) {
+        if (!linear.bias.empty()) kernels_.add(result + first, linear.bias.data() + first, count);
+    }
+
+    void prepare(const Matrix& matrix, const float* values, int i) {
+        Inputs inputs = inputs_for(matrix);
+        kernels_.prepare(matrix.view(), values, matrix.inputs(), inputs.data + i * inputs.stride);
+    }
+
+    // Adds the result of `previous` to the residual stream, and prepares its norm for `next`.
+    void normalise(const Linear* previous, const Vector& weight, const Matrix& next, int hidden_layer) {
+        for_rows([&](const Row& row, int i, float* normed) {
+            if (previous) {
+                add_bias(*previous, projected(i), 0, hidden_);
+                kernels_.add(residual(row), projected(i), hidden_);
+            }
+            kernels_.rms_norm(residual(row), weight.data(), net_.norm_epsilon, normed, hidden_);
+            prepare(next, normed, i);
+            const float* state = hidden_layer == int(net_.layers.size()) ? normed : residual(row);
+            for (size_t asked = 0; asked < hidden_layers_.size(); asked++)
+                if (hidden_layers_[asked] == hidden_layer)
+                    std::copy_n(state, hidden_, &out_.hidden[(asked * out_.rows + row.index) * hidden_]);
+        });
+    }
+
+    void multiply(const Matrix& matrix) { multiply(matrix, space_.projected.data(), projected_stride_); }
+
+    void multiply(const Matrix& matrix, float* out, size_t out_stride) {
+        if (live_.empty()) return;
+        Inputs inputs = inputs_for(matrix);
+        int panels = matrix.panels();
+        int each = std::max(1, kTaskInputs / matrix.inputs());
+        pool_.run((panels + each - 1) / each, [&](int task, int) {
+            kernels_.multiply(matrix.view(), task * each, std::min(panels, (task + 1) * each), inputs,
+                              out, out_stride);
+        });
+    }
+
+    // Finishes head number `head` of the row's queries or keys in place, and returns it.
+    float* position_head(const Layer& layer, const Row& row, int head, const Vector& norm, float scale) {
+        int dim = net_.head_dim;
+        float* vector = projected(row.index) + head * dim;
+        add_bias(layer.qkv, projected(row.index), head * dim, dim);
+        if (!norm.empty()) kernels_.rms_norm(vector, norm.data(), net_.norm_epsilon, vector, dim);
+        kernels_.rotate(vector, rotation(row), rotation(row) + dim / 2, scale, dim);
+        return vector;
+    }
+
+    // Split by head, since the keys of neighbouring rows share cache lines.
+    void store_keys(const Layer& layer, int index) {
+        int dim = net_.head_dim;
+        pool_.run(net_.kv_heads, [&](int head, int) {
+            int value = (net_.heads + net_.kv_heads + head) * dim;
+            for (const Row& row : rows_) {
+                const float* key = position_head(layer, row, net_.heads + head, layer.key_norm, 1);
+                add_bias(layer.qkv, projected(row.index), value, dim);
+                kernels_.store_kv(row.cache->head(index, head), row.lineage.slot, key,
+                                  projected(row.index) + value);
+            }
+        });
+    }
+
+    // The queries that read one KV head are numbered by live row, then by head within the group.
+    // Returns where each tile of them starts, and the end. No tile spans two sequences.
+    std::vector<int> query_tiles(int group) const {
+        std::vector<int> starts{0};
+        for (size_t first = 0, last = 0; first < live_.size(); first = last) {
+            while (last < live_.size() && live_[last]->cache == live_[first]->cache) last++;
+            int64_t queries = int64_t(last - first) * group, tiles = (queries + kTileRows - 1) / kTileRows;
+            for (int t = 1; t <= tiles; t++) starts.push_back(int(first * group + queries * t / tiles));
+        }
+        return starts;
+    }
+
+    void attend(const Layer& layer, int index) {
+        int group = net_.heads / net_.kv_heads;
+        float scale = 1 / std::sqrt(float(net_.head_dim));
+        std::vector<int> starts = query_tiles(group);
+        int tiles = int(starts.size()) - 1;
+        pool_.run(net_.kv_heads * tiles, [&](int task, int thread) {
+            int kv_head = task / tiles, first = starts[task % tiles], count = starts[task % tiles + 1] - first;
+            Query queries[kTileRows];
+            for (int q = 0; q < count; q++) {
+                const Row& row = *live_[(first + q) / group];
+                int head = kv_head * group + (first + q) % group;
+                queries[q] = {&row.lineage, position_head(layer, row, head, layer.query_norm, scale),
+                              attended(row) + head * net_.head_dim};
+            }
+            kernels_.attend(live_[first / group]->cache->head(index, kv_head), queries, count,
+                            layer.window, thread_space(thread));
+        });
+    }
+
+    void activate(const Layer& layer) {
+        int inner = layer.down.matrix->inputs();
+        for_rows([&](const Row&, int i, float*) {
+            add_bias(layer.gate_up, projected(i), 0, 2 * inner);
+            kernels_.swiglu(projected(i), projected(i) + inner, inner);
+            prepare(*layer.down.matrix, projected(i), i);
+        });
+    }
+
+    void project_logits() {
+        Inputs inputs = inputs_for(*net_.output);
+        for (size_t i = 0, kept = 0; i < live_.size(); i++) {
+            if (!live_[i]->wanted) continue;
+            if (kept != i) std::copy_n(inputs.data + i * inputs.stride, inputs.stride, inputs.data + kept * inputs.stride);
+            kept++;
+        }
+        drop_unwanted();
+        multiply(*net_.output, out_.logits.get(), out_.logits_stride);
+    }
+
+    const Architecture& net_;
+    const Kernels& kernels_;
+    Pool& pool_;
+    Workspace& space_;
+    const std::vector<int>& hidden_layers_;
+    int hidden_;
+    size_t projected_stride_ = 0, thread_stride_ = 0;
+    std::vector<Row> rows_;
+    std::vector<Row*> live_;   // the rows that are still being computed
+    Outputs out_;
+};
+
+}  // namespace draftline

@@ -1,0 +1,86 @@
+"""The seam between the engine and whatever computes logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+COMMITTED = -1
+"""The parent of a row that directly follows a cache's committed rows."""
+
+
+class Cache(Protocol):
+    """One sequence's keys and values: a committed run of rows, then a tree of pending ones.
+
+    Pending rows are numbered from 0 in the order they were added, across passes.
+    """
+
+    @property
+    def length(self) -> int:
+        """How many rows are committed."""
+
+    @property
+    def pending(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def keep(self, path: Sequence[int]) -> None:
+        """Commits one path of pending rows, parent first, and drops all other pending rows."""
+
+    def truncate(self, length: int) -> None:
+        """Drops everything after the first `length` committed rows."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """New rows for one sequence."""
+
+    cache: Cache
+    tokens: Sequence[int]
+    parents: Sequence[int]
+    """For each token an earlier pending row, which may be one of these, or COMMITTED."""
+    wanted: Sequence[int]
+    """The indices into `tokens` that need logits, in rising order."""
+
+    @classmethod
+    def chain(cls, cache: Cache, tokens: Sequence[int], wanted: Sequence[int] = ()) -> Self:
+        """Rows that follow one another, for a cache with nothing pending."""
+        return cls(cache, tokens, range(COMMITTED, len(tokens) - 1), wanted)
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    logits: NDArray[np.float32]  # [wanted rows, vocabulary]
+    hidden: NDArray[np.float32]  # [hidden layers asked for, rows, hidden size]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    vocab_size: int
+    context_length: int
+    layers: int
+    hidden_size: int
+    pass_bytes: int
+    """The weights that one pass reads."""
+    parameters: int
+    """The weights that each row is multiplied by, the output matrix aside."""
+
+
+class Model(Protocol):
+    @property
+    def info(self) -> ModelInfo: ...
+
+    def new_cache(self) -> Cache: ...
+
+    def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
+        """Runs one pass, and leaves the rows pending in their caches.
+
+        Hidden layer i is the input of layer i; `info.layers` is the output of the final norm.
+        """
+
+
+PROMPT_ROWS = 96
+"""Rows of a prompt to read in one pass. More are no faster, and would keep Ctrl-C waiting."""

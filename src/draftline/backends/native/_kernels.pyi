@@ -1,0 +1,82 @@
+"""The extension built from `csrc/`. It checks every argument, and raises ValueError."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+PANEL: int
+
+def instruction_sets() -> list[str]: ...
+
+class Format(Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    int8 = 3
+    int4 = 4
+
+class Pool:
+    def __init__(self, threads: int) -> None: ...
+
+class Arena: ...
+
+class Matrix:
+    def __init__(
+        self, arena: Arena, instruction_set: str, format: Format, outputs: int, inputs: int
+    ) -> None: ...
+    @staticmethod
+    def bytes_for(format: Format, outputs: int, inputs: int) -> int: ...
+    def fill(self, first: int, rows: NDArray[np.uint8], format: Format) -> None: ...
+
+class Linear:
+    def __init__(self, matrix: Matrix, bias: Sequence[float]) -> None: ...
+
+class Layer:
+    def __init__(
+        self,
+        attention_norm: Sequence[float],
+        qkv: Linear,
+        query_norm: Sequence[float],
+        key_norm: Sequence[float],
+        window: int,
+        attention_out: Linear,
+        mlp_norm: Sequence[float],
+        gate_up: Linear,
+        down: Linear,
+    ) -> None: ...
+
+class Architecture:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        norm_epsilon: float,
+        rope_frequencies: Sequence[float],
+        rope_scale: float,
+        embedding: Matrix,
+        layers: Sequence[Layer],
+        final_norm: Sequence[float],
+        output: Matrix,
+    ) -> None: ...
+
+class Cache:
+    @property
+    def length(self) -> int: ...
+    @property
+    def pending(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def keep(self, path: Sequence[int]) -> None: ...
+    def truncate(self, length: int) -> None: ...
+
+class Model:
+    def __init__(self, architecture: Architecture, instruction_set: str, pool: Pool) -> None: ...
+    def new_cache(self) -> Cache: ...
+    def forward(
+        self,
+        batch: Sequence[tuple[object, Sequence[int], Sequence[int], Sequence[int]]],
+        hidden_layers: Sequence[int],
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]: ...

@@ -1,0 +1,127 @@
+"""Says which stored tensors make up each part of the layer loop, before any is read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.backends.native._kernels import Format, Matrix
+from draftline.backends.native.config import Config
+from draftline.backends.native.tensors import DTYPES, Tensor, Tensors
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Stored matrices that read the same input, run as one."""
+
+    parts: tuple[Tensor, ...]
+    format: Format
+    biases: tuple[Tensor, ...] = ()
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.shape[0] for part in self.parts)
+
+    @property
+    def inputs(self) -> int:
+        return self.parts[0].shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return Matrix.bytes_for(self.format, self.outputs, self.inputs)
+
+    def read(self, first: int, last: int) -> tuple[NDArray[np.uint8], Format]:
+        """The bytes of rows [first, last), and their type."""
+        stored = _common_format(self.parts)
+        pieces = []
+        for part in self.parts:
+            if first < part.shape[0] and last > 0:
+                rows = part.read(max(first, 0), min(last, part.shape[0]))
+                pieces.append(rows.astype(DTYPES[stored], copy=False).view(np.uint8))
+            first, last = first - part.shape[0], last - part.shape[0]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces), stored
+
+
+@dataclass(frozen=True)
+class LayerLayout:
+    attention_norm: Tensor
+    qkv: Stack
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    attention_out: Stack
+    mlp_norm: Tensor
+    gate_up: Stack
+    down: Stack
+
+
+@dataclass(frozen=True)
+class Layout:
+    embedding: Stack
+    layers: tuple[LayerLayout, ...]
+    final_norm: Tensor
+    output: Stack
+
+    def layer_stacks(self) -> Iterator[Stack]:
+        for layer in self.layers:
+            yield from (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
+
+    def stacks(self) -> list[Stack]:
+        """Each matrix once, in the order that a pass reads them."""
+        return list(dict.fromkeys([*self.layer_stacks(), self.output, self.embedding]))
+
+
+def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
+    """`format` is what the matrices become; None keeps what is stored."""
+    hidden, inner = config.hidden_size, config.mlp_size
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+    def stack(prefix: str, inputs: int, bias: bool, **outputs: int) -> Stack:
+        sizes = [(f"{prefix}.{name}_proj", size) for name, size in outputs.items()]
+        parts = tuple(tensors.take(f"{name}.weight", size, inputs) for name, size in sizes)
+        biases = tuple(tensors.take(f"{name}.bias", size) for name, size in sizes if bias)
+        return Stack(parts, format or _common_format(parts), biases)
+
+    def head_norm(name: str) -> Tensor | None:
+        return tensors.take(name, config.head_dim) if config.head_norms else None
+
+    def layer(prefix: str) -> LayerLayout:
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        return LayerLayout(
+            attention_norm=tensors.take(f"{prefix}.input_layernorm.weight", hidden),
+            qkv=stack(attention, hidden, config.qkv_bias, q=queries, k=keys, v=keys),
+            query_norm=head_norm(f"{attention}.q_norm.weight"),
+            key_norm=head_norm(f"{attention}.k_norm.weight"),
+            attention_out=stack(attention, queries, config.attention_out_bias, o=hidden),
+            mlp_norm=tensors.take(f"{prefix}.post_attention_layernorm.weight", hidden),
+            gate_up=stack(mlp, hidden, config.mlp_bias, gate=inner, up=inner),
+            down=stack(mlp, inner, config.mlp_bias, down=hidden),
+        )
+
+    def table(name: str) -> Stack:
+        # Rounding errors here reach the logits undiluted, so int4 models keep these at int8.
+        tensor = tensors.take(name, config.vocab_size, hidden)
+        return Stack((tensor,), Format.int8 if format is Format.int4 else format or tensor.format)
+
+    embedding_name, output_name = "model.embed_tokens.weight", "lm_head.weight"
+    if config.tied and embedding_name not in tensors and output_name in tensors:
+        embedding_name = output_name
+    embedding = output = table(embedding_name)
+    if not config.tied or output_name in tensors:
+        output = table(output_name)
+        if config.tied and _same_values(output, embedding):
+            output = embedding
+    layers = tuple(layer(f"model.layers.{index}") for index in range(len(config.windows)))
+    layout = Layout(embedding, layers, tensors.take("model.norm.weight", hidden), output)
+    tensors.check_all_taken()
+    return layout
+
+
+def _common_format(parts: tuple[Tensor, ...]) -> Format:
+    return parts[0].format if len({part.format for part in parts}) == 1 else Format.f32
+
+
+def _same_values(a: Stack, b: Stack) -> bool:
+    """Some tied checkpoints store both tables. As in transformers, ones that differ stay apart."""
+    spans = ((first, first + 1024) for first in range(0, a.outputs, 1024))
+    return all(np.array_equal(a.read(*span)[0], b.read(*span)[0]) for span in spans)

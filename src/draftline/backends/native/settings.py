@@ -1,0 +1,50 @@
+"""Typed reading of the values in a config.json."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from draftline.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A null counts as absent. A value with no default is required."""
+
+    model: str
+    values: Mapping[str, Any]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, *, lowest: int = 1) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not lowest <= value < 2**31:
+            raise self.invalid(key, f"a whole number of {lowest} or more")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise self.invalid(key, "true or false")
+        return bool(value)
+
+    def invalid(self, key: str, expected: str) -> ModelError:
+        return ModelError(
+            f"{key} in the config.json of {self.model} is {self.get(key, 'missing')!r:.80}; "
+            f"it must be {expected}"
+        )
+
+    def unsupported(self, key: str, remedy: str = "use a model without it") -> ModelError:
+        return ModelError(
+            f"{self.model} sets {key} to {self.values[key]!r:.80}, which changes the arithmetic "
+            f"and is not implemented; {remedy}"
+        )

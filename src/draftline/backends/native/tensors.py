@@ -1,0 +1,104 @@
+"""Reads rows of tensors from safetensors files.
+
+The safetensors library checks each file. The rows are then read with `pread`, because mapped
+pages would count towards the process's memory beside the packed copy.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from draftline.backends.native._kernels import Format
+from draftline.errors import ModelError, one_line
+from draftline.files import USE_ORIGINAL, ModelFiles
+
+_FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
+DTYPES = {
+    Format.f32: np.dtype(np.float32),
+    Format.f16: np.dtype(np.float16),
+    Format.bf16: np.dtype(ml_dtypes.bfloat16),
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def format(self) -> Format:
+        return _FORMATS[self.dtype]
+
+    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
+        """Rows [first, last) in the stored type."""
+        count = (self.shape[0] if last is None else last) - first
+        rows = np.empty((count, *self.shape[1:]), DTYPES[self.format])
+        try:
+            with open(self.path, "rb") as file:
+                start = self.offset + first * rows.strides[0]
+                if os.preadv(file.fileno(), [rows.view(np.uint8).data], start) < rows.nbytes:
+                    raise OSError("it was cut short while being read")
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path} ({one_line(error)}); try again") from error
+        return rows
+
+
+class Tensors:
+    """All of a model's tensors. Each is taken once, so that leftovers can be noticed."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self._model = files.name
+        self._left: dict[str, Tensor] = {}
+        for path in files.weights():
+            try:
+                self._left |= _read_header(path)
+            except (SafetensorError, OSError) as error:
+                cause = f"it is truncated or not a safetensors file: {one_line(error)}"
+                raise files.damaged(path.name, cause) from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = self._left.pop(name, None)
+        if tensor is None:
+            raise self._mismatch(f"{name} is missing")
+        if tensor.dtype not in _FORMATS:
+            raise ModelError(
+                f"{name} of {self._model} is stored as {tensor.dtype}, which is not read; "
+                + USE_ORIGINAL
+            )
+        if tensor.shape != shape:
+            raise self._mismatch(f"{name} has shape {list(tensor.shape)}, not {list(shape)}")
+        return tensor
+
+    def check_all_taken(self) -> None:
+        """A leftover in the decoder would be arithmetic that we skip. Other heads do no harm."""
+        for name in self._left:
+            if name.startswith(("model.", "lm_head.")) and "rotary_emb" not in name:
+                raise self._mismatch(f"{name} has no place in the model")
+
+    def _mismatch(self, cause: str) -> ModelError:
+        return ModelError(
+            f"the weights of {self._model} do not fit its config.json ({cause}); "
+            "take both from the same checkpoint"
+        )
+
+
+def _read_header(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, "numpy") as checked, open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        entries = {name: header[name] for name in checked.keys()}  # noqa: SIM118
+    return {
+        name: Tensor(path, 8 + length + it["data_offsets"][0], it["dtype"], tuple(it["shape"]))
+        for name, it in entries.items()
+    }

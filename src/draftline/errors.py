@@ -1,0 +1,19 @@
+"""Every error that draftline raises on purpose. A message is one line: cause, then remedy."""
+
+
+class DraftlineError(Exception):
+    """The base of all draftline's errors."""
+
+
+class ModelError(DraftlineError):
+    """A model cannot be found, read or run."""
+
+
+class UsageError(DraftlineError, ValueError):
+    """An option, prompt or prompt file is not valid."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote as a cause."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(".") if lines else type(error).__name__
