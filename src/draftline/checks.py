@@ -1,0 +1,37 @@
+"""Checks on values that users pass in. Each returns the value as a plain Python type."""
+
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+
+from draftline.errors import UsageError
+
+
+def whole(name: str, value: object, low: int, high: float = math.inf) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    span = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+    raise UsageError(f"{name} must be a whole number {span}, not {value!r:.60}")
+
+
+def number(name: str, value: object, low: float, high: float) -> float:
+    if (
+        isinstance(value, Real)
+        and not isinstance(value, bool)
+        and value <= high
+        and not value < low
+    ):
+        return float(value)
+    raise UsageError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.60}")
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+
+
+def token_ids(name: str, value: object, vocab_size: int) -> list[int]:
+    if not isinstance(value, Iterable) or isinstance(value, bytes | dict | set):
+        raise UsageError(f"{name} must be text or a list of token ids, not {type(value).__name__}")
+    return [whole(f"a token id in {name}", token, 0, vocab_size - 1) for token in value]

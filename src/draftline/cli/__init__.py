@@ -1,0 +1,1 @@
+"""The `draftline` command, with one file for each subcommand."""

@@ -1,0 +1,107 @@
+"""What commands show. Answers go to standard output, and everything else to standard error."""
+
+import json
+import logging
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from draftline.engine.results import Chunk, Result, Stats
+from draftline.llm import collect
+from draftline.notices import log
+
+_GREEN, _RED, _PLAIN = "\x1b[32m", "\x1b[31m", "\x1b[0m"
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, ensure_ascii=False), flush=True)
+
+
+def progress_bar() -> Progress:
+    """Drawn only on a terminal, and seldom, since drawing takes a core from the model."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    )
+
+
+class _LoadingHandler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bar: Progress | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not hasattr(record, "loading"):
+            return note(record.getMessage())
+        model, share = record.loading
+        if self.bar is None:
+            self.bar = progress_bar()
+            self.bar.add_task(f"loading {model}", total=1)
+            if self.bar.disable:
+                note(f"loading {model}")
+            self.bar.start()
+        self.bar.update(self.bar.task_ids[0], completed=share, refresh=True)
+        if share == 1:
+            self.close()
+
+    def close(self) -> None:
+        if self.bar and not self.bar.disable:
+            self.bar.stop()
+        self.bar = None
+
+
+@contextmanager
+def loading_progress() -> Iterator[None]:
+    # The Hub client warns of each retry, which would bury our one line about the cause.
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    handler, level = _LoadingHandler(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        log.removeHandler(handler)
+        handler.close()
+
+
+def show_answer(stream: Generator[Chunk, None, None], show_drafts: bool) -> Result:
+    chunks = []
+    with closing(stream):
+        for chunk in stream:
+            chunks.append(chunk)
+            text = (
+                "".join(map(_coloured, chunk.pieces, chunk.sources)) if show_drafts else chunk.text
+            )
+            print(text, end="\n" if chunk.finish_reason else "", flush=True)
+    return collect(chunks)
+
+
+def _coloured(piece: str, source: str) -> str:
+    if not piece or source == "target":
+        return piece
+    return f"{_RED if source == 'corrected' else _GREEN}{piece}{_PLAIN}"
+
+
+def closing_line(stats: Stats) -> str:
+    parts = [f"{stats.generated_tokens} token{'s' * (stats.generated_tokens != 1)}"]
+    if stats.target_passes:
+        parts.append(f"{stats.tokens_per_second:.1f} tokens/s")
+        parts.append(f"{stats.tokens_per_pass:.2f} tokens per target pass")
+    parts.append("no drafts" if stats.acceptance is None else f"acceptance {stats.acceptance:.0%}")
+    read = f"{stats.prompt_tokens - stats.cached_tokens} of {stats.prompt_tokens} prompt tokens"
+    return ", ".join([*parts, f"read {read} in {stats.first_token_seconds:.2f} s"])

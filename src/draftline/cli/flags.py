@@ -1,0 +1,110 @@
+"""The flags that commands share. They mirror the arguments of `LLM` and `LLM.generate`.
+
+Commands import the engine only when they run, so that `--help` answers at once.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from draftline.errors import UsageError
+
+if TYPE_CHECKING:
+    from draftline.llm import LLM, GenerateOptions
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+_model = functools.partial(typer.Option, rich_help_panel="Model")
+_sampling = functools.partial(typer.Option, rich_help_panel="Sampling")
+
+MaxTokens = Annotated[int, _sampling(help="The most tokens to generate.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Continue the text; skip the chat template.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Speculate = Annotated[bool, typer.Option(help="Use the drafters.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+ShowDrafts = Annotated[
+    bool, typer.Option("--show-drafts", help="Colour accepted tokens green, corrected ones red.")
+]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[str, _model("--model", "-m", help="A Hub id or a folder.")] = DEFAULT_MODEL
+    draft: Annotated[str, _model(help="A draft model, auto or none.")] = "auto"
+    draft_tokens: Annotated[str, _model(help="Tokens to draft for each pass, or auto.")] = "auto"
+    weights: Annotated[str, _model(help="stored, f32, f16, bf16, int8 or int4.")] = "stored"
+    draft_weights: Annotated[str, _model(help="The same, for a draft model.")] = "int8"
+    verifier: Annotated[str, _model(help="auto, coupled or rejection.")] = "auto"
+    backend: Annotated[str, _model(help="auto or native.")] = "auto"
+    threads: Annotated[int | None, _model(help="By default, one for each core.")] = None
+
+    def load(self) -> "LLM":
+        from draftline.cli.display import loading_progress
+        from draftline.llm import LLM
+
+        arguments = asdict(self)
+        if self.draft_tokens.isdecimal():
+            arguments["draft_tokens"] = int(self.draft_tokens)
+        with loading_progress():
+            return LLM(**arguments)
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    temperature: Annotated[float, _sampling(help="0 is greedy.")] = 0
+    top_k: Annotated[int | None, _sampling(help="Keep this many of the best tokens.")] = None
+    top_p: Annotated[float, _sampling(help="Keep this much probability.")] = 1
+    min_p: Annotated[float, _sampling(help="Keep tokens this likely, relative to the best.")] = 0
+    seed: Annotated[int | None, _sampling(help="Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, _sampling(help="A string that ends the answer.")] = None
+    logit_bias: Annotated[
+        list[str] | None, _sampling(metavar="ID=BIAS", help="Adds to a token's logit.")
+    ] = None
+    repetition_penalty: Annotated[float, _sampling(help="Above 1, discourages repeats.")] = 1
+    presence_penalty: Annotated[float, _sampling(help="Taken from each token used.")] = 0
+    frequency_penalty: Annotated[float, _sampling(help="Taken for each use of a token.")] = 0
+
+    def options(self, **more: object) -> "GenerateOptions":
+        """Checked here, so that a mistake does not wait for the model to load."""
+        from draftline.decoding.options import Options
+
+        given: dict[str, Any] = (
+            asdict(self) | {"logit_bias": dict(map(_bias, self.logit_bias or ()))} | more
+        )
+        Options(**given)
+        return cast("GenerateOptions", given)
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise UsageError(f"--logit-bias takes ID=BIAS, such as 504=-2.5, not {text!r}") from None
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each parameter that is a dataclass, in its place."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(groups[name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in group.__annotations__})
+        command(**values)
+
+    keywords = [it.replace(kind=it.KEYWORD_ONLY) for it in parameters]
+    run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    run.__annotations__ = {it.name: it.annotation for it in parameters}
+    return run

@@ -1,0 +1,51 @@
+"""The entry point, which turns every expected failure into one line and an exit status."""
+
+import io
+import os
+import signal
+import sys
+
+import typer
+
+from draftline.cli.bench import bench
+from draftline.cli.chat import chat
+from draftline.cli.flags import with_flag_groups
+from draftline.cli.generate import generate
+from draftline.errors import DraftlineError, UsageError
+
+app = typer.Typer(
+    help="Exact speculative decoding: the same text, sooner.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (generate, chat, bench):
+    app.command()(with_flag_groups(command))
+
+
+def main() -> int:
+    # Text is UTF-8 whatever the locale. Input that is not fails later, with a clear message.
+    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "replace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors)
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="draftline", standalone_mode=False)
+        sys.stdout.flush()
+        return status or 0
+    except DraftlineError as error:
+        return _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message().rstrip('.')}; see --help", 2)
+    except (KeyboardInterrupt, typer.Abort):
+        return 128 + signal.SIGINT
+    except MemoryError:
+        return _fail("out of memory; use a smaller model, int8 or int4 weights, or less text", 1)
+    except OSError as error:
+        # Python would try to flush standard output again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE if isinstance(error, BrokenPipeError) else _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> int:
+    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    return status

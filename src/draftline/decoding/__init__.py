@@ -1,0 +1,1 @@
+"""Pure maths, no models: the draft tree, logit rules, seeded noise and the verifiers."""

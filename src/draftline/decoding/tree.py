@@ -1,0 +1,43 @@
+"""The draft tree: what one target pass checks."""
+
+from dataclasses import dataclass
+
+from draftline.decoding.rules import Distribution
+
+ROOT = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """A token that was sampled, and the distribution that it was sampled from."""
+
+    token: int
+    draft: Distribution
+
+
+class DraftTree:
+    """Nodes in parent-first order. The root is the last committed token, so a tree that is only
+    its root is plain decoding."""
+
+    __slots__ = ("children", "draws", "parents", "sources", "tokens")
+
+    def __init__(self, root_token: int) -> None:
+        self.tokens = [root_token]
+        self.parents = [ROOT - 1]
+        self.sources = [""]  # the name of the drafter behind each node
+        self.children: list[dict[int, int]] = [{}]  # token -> node
+        self.draws: list[list[Draw]] = [[]]  # the children that were drawn, in that order
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, parent: int, token: int, source: str) -> int:
+        """The node for `token` under `parent`. Equal siblings share one."""
+        node = self.children[parent].setdefault(token, len(self))
+        if node == len(self):
+            self.tokens.append(token)
+            self.parents.append(parent)
+            self.sources.append(source)
+            self.children.append({})
+            self.draws.append([])
+        return node

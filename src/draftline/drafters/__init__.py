@@ -1,0 +1,1 @@
+"""The Drafter protocol, and one file for each way of drafting."""

@@ -1,0 +1,116 @@
+"""Drafts with a smaller model that shares the target's vocabulary."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from draftline.backends.model import COMMITTED, PROMPT_ROWS, Cache, Model, Rows
+from draftline.backends.prefix import PrefixCache
+from draftline.drafters.protocol import DraftContext, Path, Proposal
+
+
+@dataclass
+class _Reading:
+    """The draft's cache, and which token each committed row is. The draft may skip some."""
+
+    cache: Cache
+    indices: list[int] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.indices[-1] + 1 if self.indices else 0
+
+    def truncate(self, end: int) -> None:
+        del self.indices[bisect_left(self.indices, end) :]
+        self.cache.truncate(len(self.indices))
+
+
+class ModelDrafter:
+    def __init__(self, name: str, revision: str | None, model: Model) -> None:
+        self.name, self.revision, self.model = name, revision, model
+        self._prefixes: PrefixCache[_Reading] = PrefixCache()
+
+    def start(self, context: DraftContext) -> "ModelSession":
+        return ModelSession(self.model, self._prefixes, context.prompt)
+
+    def clear_cache(self) -> None:
+        self._prefixes.clear()
+
+
+class ModelSession:
+    """Reads committed tokens only when asked to propose, so it costs nothing while unused."""
+
+    def __init__(
+        self, model: Model, prefixes: PrefixCache[_Reading], prompt: Sequence[int]
+    ) -> None:
+        self._model, self._prefixes, self._tokens = model, prefixes, list(prompt)
+        reading, shared = prefixes.take(prompt)
+        self._reading = reading or _Reading(model.new_cache())
+        self._reading.truncate(shared)
+        # Pending rows: a chain over the last committed tokens, then a tree of paths.
+        self._chain: list[int] = []
+        self._rows: dict[Path, int] = {}
+        self._logits: dict[Path, Proposal] = {}
+
+    def propose(self, paths: Sequence[Path]) -> list[Proposal]:
+        tokens: list[int] = []
+        parents: list[int] = []
+        if not self._rows:
+            self._chain = self._catch_up()
+            tokens = [self._tokens[index] for index in self._chain]
+            parents = list(range(COMMITTED, len(tokens) - 1))
+            self._rows[()] = len(tokens) - 1
+        cache = self._reading.cache
+        first, room = (
+            cache.pending,
+            self._model.info.context_length - cache.length - len(self._chain),
+        )
+        for path in paths:
+            for depth in range(1, min(len(path), room) + 1):
+                if path[:depth] not in self._rows:
+                    self._rows[path[:depth]] = first + len(tokens)
+                    tokens.append(path[depth - 1])
+                    parents.append(self._rows[path[: depth - 1]])
+        if tokens:
+            new = {path: row - first for path, row in self._rows.items() if row >= first}
+            rows = Rows(cache, self._readable(tokens), parents, list(new.values()))
+            self._logits.update(zip(new, self._model.forward([rows])[0].logits, strict=True))
+        return [self._logits.get(path, ()) for path in paths]
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        if self._rows:
+            # The last token stays unread, as the root of the next draft.
+            paths = (tuple(tokens[:depth]) for depth in range(1, len(tokens)))
+            kept = [self._rows[path] for path in paths if path in self._rows]
+            self._reading.cache.keep([*range(len(self._chain)), *kept])
+            self._reading.indices += self._chain
+            self._reading.indices += range(len(self._tokens), len(self._tokens) + len(kept))
+            self._rows, self._logits = {}, {}
+        self._tokens += tokens
+
+    def close(self) -> None:
+        self._prefixes.put(self._tokens[: self._reading.end], self._reading)
+
+    def _unread(self) -> list[int]:
+        """The indices of the tokens to read. If they do not fit, it starts again from half."""
+        context, end = self._model.info.context_length, len(self._tokens)
+        if len(self._reading.indices) + end - self._reading.end < context:
+            return list(range(self._reading.end, end))
+        self._reading.truncate(context // 8)
+        head = range(self._reading.end, context // 8)
+        return [*head, *range(max(end - context // 2, head.stop), end)]
+
+    def _catch_up(self) -> list[int]:
+        """Reads and commits all but the last few unread tokens, and returns their indices."""
+        unread, cache = self._unread(), self._reading.cache
+        while len(unread) > PROMPT_ROWS:
+            chunk, unread = unread[:PROMPT_ROWS], unread[PROMPT_ROWS:]
+            tokens = self._readable([self._tokens[index] for index in chunk])
+            self._model.forward([Rows.chain(cache, tokens)])
+            cache.keep(range(len(chunk)))
+            self._reading.indices += chunk
+        return unread
+
+    def _readable(self, tokens: list[int]) -> list[int]:
+        """The target may have a few added tokens that the draft lacks."""
+        return [token if token < self._model.info.vocab_size else 0 for token in tokens]

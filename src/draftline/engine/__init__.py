@@ -1,0 +1,1 @@
+"""The one step: schedule, draft, one target pass, verify, commit."""

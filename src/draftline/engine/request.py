@@ -1,0 +1,100 @@
+"""One request's output so far, and the checks that every token goes through."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.decoding.logprobs import logprob_of
+from draftline.decoding.options import Options
+from draftline.decoding.rules import LogitRules
+from draftline.decoding.tree import ROOT, DraftTree
+from draftline.decoding.verifiers import Verifier
+from draftline.engine.results import Chunk, FinishReason, Stats
+from draftline.errors import ModelError
+from draftline.text.detokenizer import Detokenizer
+from draftline.text.stops import StopStrings
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        options: Options,
+        *,
+        verifier: Verifier,
+        eos_ids: Collection[int],
+        context_length: int,
+        detokenizer: Detokenizer,
+    ) -> None:
+        self.prompt, self.options, self.verifier = tuple(prompt), options, verifier
+        self.tokens = list(prompt)
+        self.rules = LogitRules(options, prompt)
+        self.stats = Stats(prompt_tokens=len(prompt))
+        self.finish_reason: FinishReason | None = None
+        self._end = min(len(prompt) + options.max_tokens, context_length)
+        self._eos_ids = eos_ids
+        self._detokenizer, self._stops = detokenizer, StopStrings(options.stop)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.prompt)
+
+    @property
+    def remaining(self) -> int:
+        return self._end - len(self.tokens)
+
+    def verify(self, tree: DraftTree, logits: NDArray[np.float32]) -> tuple[list[int], Chunk]:
+        """Walks down the tree, committing one token at each node, exactly as plain decoding would.
+        Returns the nodes that gave a token, and those tokens."""
+        path: list[int] = []
+        tokens, pieces, sources = [], [], []
+        node: int | None = ROOT
+        while node is not None and not self.finish_reason:
+            if not math.isfinite(logits[node].max()):
+                raise ModelError("the model's logits are not finite; its weights may be damaged")
+            scores = self.rules.apply(logits[node])
+            token = self.verifier.decide(scores, self.generated, tree.draws[node])
+            guesses = tree.children[node]
+            if guesses:
+                self._count(len(path), accepted=token in guesses)
+            path.append(node)
+            node = guesses.get(token)
+            tokens.append(token)
+            pieces.append(self._commit(token))
+            sources.append(tree.sources[node] if node else "corrected" if guesses else "target")
+
+        top, logprobs = self.options.logprobs, None
+        if top is not None:
+            logprobs = [logprob_of(it, logits[n], top) for it, n in zip(tokens, path, strict=True)]
+        self.stats.generated_tokens = self.generated
+        return path, Chunk(
+            token_ids=tokens,
+            pieces=pieces,
+            sources=sources,
+            logprobs=logprobs,
+            finish_reason=self.finish_reason,
+            stats=self.stats if self.finish_reason else None,
+        )
+
+    def _commit(self, token: int) -> str:
+        """Checks for EOS, stop strings, then the limit. Returns the text that is released."""
+        self.tokens.append(token)
+        self.rules.commit(token)
+        eos = token in self._eos_ids
+        text = "" if eos else self._detokenizer.push(token)
+        last = eos or not self.remaining
+        text = self._stops.push(text + self._detokenizer.rest() if last else text)
+        if last or self._stops.found:
+            self.finish_reason = "stop" if eos or self._stops.found else "length"
+            text += self._stops.held
+        return text
+
+    def _count(self, depth: int, accepted: bool) -> None:
+        checked, right = self.stats.checked_by_position, self.stats.accepted_by_position
+        if depth == len(checked):
+            checked.append(0)
+            right.append(0)
+        checked[depth] += 1
+        right[depth] += accepted

@@ -1,0 +1,86 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from draftline.decoding.logprobs import TokenLogprob
+
+__all__ = ["Chunk", "FinishReason", "Result", "Stats", "TokenLogprob"]
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(kw_only=True)
+class Stats:
+    """Counts and times for a request. Decoding is everything after the first token."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Prompt tokens that an earlier request had already read."""
+    generated_tokens: int = 0
+    decoded_tokens: int = 0
+    target_passes: int = 0
+    """Passes while decoding."""
+    drafted_tokens: int = 0
+    """Every drafted token that the target read."""
+    checked_by_position: list[int] = field(default_factory=list)
+    """How often the draft was judged at each depth. Nothing behind a rejection or a stop is."""
+    accepted_by_position: list[int] = field(default_factory=list)
+    first_token_seconds: float = 0
+    decode_seconds: float = 0
+    """This includes the next two."""
+    target_seconds: float = 0
+    draft_seconds: float = 0
+    """All of the drafters' time, reading the prompt included."""
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)
+
+    @property
+    def acceptance(self) -> float | None:
+        """The share of judged positions at which the draft was right; None if there were none."""
+        checked = sum(self.checked_by_position)
+        return self.accepted_tokens / checked if checked else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.decoded_tokens / self.decode_seconds if self.decode_seconds else None
+
+    @property
+    def tokens_per_pass(self) -> float | None:
+        return self.decoded_tokens / self.target_passes if self.target_passes else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """The tokens that one target pass committed. Text can lag behind them, while a character or a
+    possible stop string is incomplete."""
+
+    token_ids: list[int]
+    pieces: list[str]
+    """The text that each token released."""
+    sources: list[str]
+    """For each token, the drafter that guessed it; else "corrected" if a guess was wrong there, or
+    "target" if there was none."""
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason | None
+    """Set on the last chunk, as `stats` is."""
+    stats: Stats | None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A whole answer. Two are equal if their output is, however long each took."""
+
+    text: str
+    """Without special tokens, and cut before any stop string."""
+    token_ids: list[int]
+    """Up to and including the EOS token, or the token that completed a stop string."""
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason
+    stats: Stats = field(compare=False)

@@ -1,0 +1,254 @@
+"""The public face: load a model, then generate, chat or stream."""
+
+import os
+import secrets
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+
+from draftline import checks
+from draftline.backends.native.config import read_config
+from draftline.backends.native.loader import WEIGHT_FORMATS, NativeBackend
+from draftline.decoding.noise import Noise
+from draftline.decoding.options import Options
+from draftline.decoding.verifiers import Coupled, Rejection, Verifier
+from draftline.drafters.loading import Draft, load_drafters
+from draftline.engine.engine import Engine
+from draftline.engine.guard import name_of
+from draftline.engine.request import Request
+from draftline.engine.results import Chunk, Result
+from draftline.errors import UsageError
+from draftline.files import ModelFiles
+from draftline.text.chat import ChatTemplate, Message
+from draftline.text.detokenizer import Detokenizer
+from draftline.text.endings import Endings
+from draftline.text.tokenizer import Tokenizer
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The options of `LLM.generate`, which `chat` and `stream` take too."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float
+    seed: int | None
+    stop: str | Sequence[str]
+    logprobs: int | None
+    logit_bias: Mapping[int, float] | None
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    speculate: bool
+
+
+class LLM:
+    """A target model and its drafters. No drafter or setting for one changes the output.
+
+    Args:
+        model: A Hugging Face Hub id, or a folder.
+        draft: A smaller model with the same vocabulary, "auto" for the target's sibling if one is
+            known, or None.
+        draft_tokens: How many tokens to draft for each target pass. "auto" is 3.
+        weights: The target's precision: "stored", "f32", "f16", "bf16", "int8" or "int4".
+        draft_weights: The same for a draft model.
+        verifier: How sampled drafts are checked: "auto", "coupled" or "rejection". The last takes
+            no seed.
+        backend: "auto" or "native".
+        threads: By default, one for each core that the process may use.
+
+    Raises:
+        ModelError: A model cannot be found, read or run.
+        UsageError: An argument is not valid.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        draft: Draft = "auto",
+        draft_tokens: int | str = "auto",
+        weights: str = "stored",
+        draft_weights: str = "int8",
+        verifier: str = "auto",
+        backend: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        length = 3 if draft_tokens == "auto" else checks.whole("draft_tokens", draft_tokens, 0, 64)
+        checks.choice("weights", weights, WEIGHT_FORMATS)
+        checks.choice("draft_weights", draft_weights, WEIGHT_FORMATS)
+        checks.choice("backend", backend, ("auto", "native"))
+        self._verifier = checks.choice("verifier", verifier, ("auto", "coupled", "rejection"))
+        self._backend = NativeBackend(
+            None if threads is None else checks.whole("threads", threads, 1, 1024)
+        )
+
+        self._files = files = ModelFiles(model)
+        read_config(files)  # an unsupported model is refused before anything else is fetched
+        self._tokenizer = Tokenizer(files)
+        self._template = ChatTemplate(files, self._tokenizer)
+        self._endings = Endings(files, self._tokenizer)
+        drafters = load_drafters(draft, files, self._tokenizer, self._backend, draft_weights)
+        self._engine = Engine(self._backend.load(files, weights), drafters, length)
+
+    @property
+    def drafters(self) -> list[str]:
+        """The names of the drafters in use."""
+        return [name_of(drafter) for drafter in self._engine.drafters]
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template.exists
+
+    def describe(self) -> dict[str, Any]:
+        """What was loaded and how it runs, as JSON values, for the record of an experiment."""
+        return {
+            "model": {"name": self._files.name, "revision": self._files.revision},
+            "drafters": [
+                {"name": name_of(drafter), "revision": getattr(drafter, "revision", None)}
+                for drafter in self._engine.drafters
+            ],
+            "backend": "native",
+            "kernels": self._backend.instruction_set,
+            "threads": self._backend.threads,
+        }
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_tokens: int = 512,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float = 1,
+        min_p: float = 0,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        logprobs: int | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        repetition_penalty: float = 1,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        speculate: bool = True,
+    ) -> Result:
+        """Continues raw text or token ids.
+
+        Args:
+            max_tokens: The most to generate. The model's context is a limit too.
+            temperature: 0 is greedy.
+            top_k: Sample among this many of the likeliest tokens.
+            top_p: Sample among the fewest tokens that make up this much probability.
+            min_p: Sample among tokens at least this share as likely as the best.
+            seed: Makes sampling repeatable, with or without a draft.
+            stop: Strings that end the answer. They are left out of its text.
+            logprobs: Report each token's logprob and this many of the best, before any rule.
+            logit_bias: What to add to the logits of some token ids, from -100 to 100.
+            repetition_penalty: Above 1, discourages tokens in the prompt or the answer.
+            presence_penalty: Taken from the logit of each token in the answer.
+            frequency_penalty: The same, for each time that it occurs.
+            speculate: False decodes plainly.
+        """
+        given = locals()
+        options = Options(**{option.name: given[option.name] for option in fields(Options)})
+        return collect(self._start(self._encode(prompt), options, chat=False))
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Result:
+        """Answers a conversation through the model's chat template.
+
+        `chat_template_kwargs` are variables for the template. The options are `generate`'s.
+        """
+        prompt = self._template.encode(messages, chat_template_kwargs)
+        return collect(self._start(prompt, _options(options), chat=True))
+
+    def stream(
+        self,
+        prompt_or_messages: str | Sequence[int] | Sequence[Message],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Generator[Chunk, None, None]:
+        """Yields tokens as they are committed. Closing or dropping the stream frees the request.
+
+        Text and token ids are continued as by `generate`, and messages answered as by `chat`.
+        """
+        given: Any = prompt_or_messages
+        chat = isinstance(given, list | tuple) and any(isinstance(it, Mapping) for it in given)
+        if chat_template_kwargs is not None and not chat:
+            raise UsageError("chat_template_kwargs needs a list of messages, not a raw prompt")
+        prompt = self._template.encode(given, chat_template_kwargs) if chat else self._encode(given)
+        return self._start(prompt, _options(options), chat=chat)
+
+    def clear_cache(self) -> None:
+        """Frees the KV caches that are kept so that the next request can reuse their prefix."""
+        self._engine.clear_cache()
+
+    def _encode(self, prompt: str | Sequence[int]) -> Sequence[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        return self._tokenizer.encode(prompt, add_special_tokens=True) if prompt else []
+
+    def _start(
+        self, prompt: Sequence[int], options: Options, *, chat: bool
+    ) -> Generator[Chunk, None, None]:
+        info = self._engine.target.info
+        prompt = checks.token_ids("the prompt", prompt, info.vocab_size)
+        checks.token_ids("logit_bias", list(options.logit_bias or ()), info.vocab_size)
+        if not prompt:
+            raise UsageError("the prompt is empty; give some text to continue")
+        if len(prompt) >= info.context_length:
+            raise UsageError(
+                f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context "
+                f"of {info.context_length}; shorten it"
+            )
+        request = Request(
+            prompt,
+            options,
+            verifier=self._verifier_for(options),
+            eos_ids=self._endings.ids(options.stop, chat=chat),
+            context_length=info.context_length,
+            detokenizer=Detokenizer(self._tokenizer, () if chat else prompt),
+        )
+        return self._engine.run(request)
+
+    def _verifier_for(self, options: Options) -> Verifier:
+        if self._verifier == "rejection" and options.seed is not None:
+            raise UsageError(
+                "a seed cannot be used with the rejection verifier, whose text depends on the "
+                "draft; drop the seed, or use the coupled verifier"
+            )
+        if options.temperature == 0:
+            return Coupled(None)
+        if self._verifier == "rejection":
+            return Rejection(np.random.default_rng())
+        seed = secrets.randbits(64) if options.seed is None else options.seed
+        return Coupled(Noise(seed, self._engine.target.info.vocab_size))
+
+
+def _options(given: GenerateOptions) -> Options:
+    known = GenerateOptions.__annotations__
+    if unknown := sorted(given.keys() - known.keys()):
+        raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
+    return Options(**given)
+
+
+def collect(stream: Iterable[Chunk]) -> Result:
+    """Joins the chunks of a whole stream."""
+    chunks = list(stream)
+    last = chunks[-1]
+    assert last.finish_reason and last.stats
+    return Result(
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=[token for chunk in chunks for token in chunk.token_ids],
+        logprobs=last.logprobs and [it for chunk in chunks for it in chunk.logprobs or ()],
+        finish_reason=last.finish_reason,
+        stats=last.stats,
+    )

@@ -1,0 +1,157 @@
+"""Decodes prompts plainly and speculatively, and sums up the difference."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, fields
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from draftline.engine.results import Chunk, Result, Stats
+from draftline.llm import LLM, GenerateOptions, collect
+from draftline.measure.prompts import Prompt
+from draftline.text.chat import Message
+
+
+@dataclass(frozen=True)
+class Comparison:
+    prompt: Prompt
+    plain: Result
+    speculative: Result
+    identical: bool | None
+    """None for unseeded sampling, where two runs are not meant to agree."""
+
+
+def as_input(llm: LLM, content: str | list[Message], raw: bool = False) -> str | list[Message]:
+    """Text goes through the chat template where the model has one."""
+    if isinstance(content, str) and llm.has_chat_template and not raw:
+        return [{"role": "user", "content": content}]
+    return content
+
+
+def compare(
+    llm: LLM,
+    prompt: Prompt,
+    options: GenerateOptions,
+    *,
+    raw: bool = False,
+    on_tokens: Callable[[int], None] = lambda count: None,
+) -> Comparison:
+    """Runs both from cold caches. They take turns a pass at a time, and each is timed only in its
+    own turns, so that a change in the machine's load falls on both alike."""
+    given = as_input(llm, prompt.content, raw)
+    chunks: tuple[list[Chunk], list[Chunk]] = ([], [])
+    counts = [0, 0]
+    with (
+        closing(llm.stream(given, **options | {"speculate": False})) as plain_stream,
+        closing(llm.stream(given, **options | {"speculate": True})) as speculative_stream,
+    ):
+        streams = {0: plain_stream, 1: speculative_stream}
+        while streams:
+            side = min(streams, key=counts.__getitem__)
+            if not chunks[side]:
+                llm.clear_cache()
+            chunk = next(streams[side])
+            chunks[side].append(chunk)
+            counts[side] += len(chunk.token_ids)
+            on_tokens(sum(counts))
+            if chunk.finish_reason:
+                del streams[side]
+    plain, speculative = map(collect, chunks)
+    repeatable = not options.get("temperature") or options.get("seed") is not None
+    return Comparison(prompt, plain, speculative, plain == speculative if repeatable else None)
+
+
+def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    plain = _total([it.plain.stats for it in comparisons])
+    speculative = _total([it.speculative.stats for it in comparisons])
+    identical = [it.identical for it in comparisons if it.identical is not None]
+    positions = zip(speculative.accepted_by_position, speculative.checked_by_position, strict=True)
+
+    def speeds(stats: Stats) -> dict[str, float | None]:
+        return {
+            "decode_tokens_per_second": stats.tokens_per_second,
+            "mean_first_token_seconds": stats.first_token_seconds / len(comparisons),
+        }
+
+    def overall_rate(stats: Stats) -> float:
+        return stats.generated_tokens / (stats.first_token_seconds + stats.decode_seconds)
+
+    return {
+        "prompts": len(comparisons),
+        "identical": sum(identical) if identical else None,
+        "plain": speeds(plain),
+        "speculative": speeds(speculative),
+        "decode_speedup": _decode_speedup(plain, speculative),
+        "decode_speedup_95": _interval(comparisons),
+        "end_to_end_speedup": overall_rate(speculative) / overall_rate(plain),
+        "tokens_per_pass": speculative.tokens_per_pass,
+        "acceptance": speculative.acceptance,
+        "acceptance_by_position": [accepted / checked for accepted, checked in positions],
+    }
+
+
+def report(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    categories = dict.fromkeys(it.prompt.category for it in comparisons)
+    return {
+        "overall": summarise(comparisons),
+        "categories": {
+            name: summarise([it for it in comparisons if it.prompt.category == name])
+            for name in categories
+        },
+        "prompts": [
+            {
+                "id": it.prompt.id,
+                "category": it.prompt.category,
+                "identical": it.identical,
+                "plain": result_record(it.plain),
+                "speculative": result_record(it.speculative),
+            }
+            for it in comparisons
+        ],
+    }
+
+
+def result_record(result: Result) -> dict[str, Any]:
+    """A result as JSON, with the figures that `Stats` derives."""
+    record = asdict(result)
+    record["logprobs"] = result.logprobs and [it._asdict() for it in result.logprobs]
+    for name in ("accepted_tokens", "acceptance", "tokens_per_second", "tokens_per_pass"):
+        record["stats"][name] = getattr(result.stats, name)
+    return record
+
+
+def _total(all_stats: Sequence[Stats]) -> Stats:
+    sums: dict[str, Any] = {}
+    for name in (field.name for field in fields(Stats)):
+        values = [getattr(stats, name) for stats in all_stats]
+        by_position = isinstance(values[0], list)
+        sums[name] = (
+            list(map(sum, zip_longest(*values, fillvalue=0))) if by_position else sum(values)
+        )
+    return Stats(**sums)
+
+
+def _decode_speedup(plain: Stats, speculative: Stats) -> float | None:
+    if plain.tokens_per_second and speculative.tokens_per_second:
+        return speculative.tokens_per_second / plain.tokens_per_second
+    return None
+
+
+def _interval(comparisons: Sequence[Comparison]) -> list[float] | None:
+    """A 95% bootstrap interval over prompts."""
+    runs = [(it.plain.stats, it.speculative.stats) for it in comparisons]
+    table = np.array(  # [prompt, plain or speculative, tokens or seconds]
+        [
+            [(stats.decoded_tokens, stats.decode_seconds) for stats in pair]
+            for pair in runs
+            if _decode_speedup(*pair)
+        ]
+    )
+    if len(table) < 4:
+        return None
+    sums = np.random.default_rng(0).multinomial(len(table), [1 / len(table)] * len(table), 2000)
+    totals = np.tensordot(sums, table, 1)
+    rates = totals[..., 0] / totals[..., 1]
+    return [float(it) for it in np.quantile(rates[:, 1] / rates[:, 0], [0.025, 0.975])]

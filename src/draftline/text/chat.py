@@ -1,0 +1,113 @@
+"""Renders a model's chat template in Jinja's sandbox, with what transformers gives a template."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from draftline.errors import ModelError, UsageError, one_line
+from draftline.files import ModelFiles
+from draftline.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+"""Such as `{"role": "user", "content": "Hello"}`."""
+
+
+class ChatTemplate:
+    def __init__(self, files: ModelFiles, tokenizer: Tokenizer) -> None:
+        self._model, self._tokenizer = files.name, tokenizer
+        source = files.read_text("chat_template.jinja") or tokenizer.config.get("chat_template")
+        if isinstance(source, list):
+            source = {it.get("name"): it.get("template") for it in source if isinstance(it, dict)}
+        sources = source if isinstance(source, dict) else {"default": source}
+        self._sources = {name: it for name, it in sources.items() if it and isinstance(it, str)}
+
+    @property
+    def exists(self) -> bool:
+        return "default" in self._sources
+
+    def encode(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> list[int]:
+        """The template writes every special token itself, so the tokenizer adds none."""
+        if not self.exists:
+            raise UsageError(
+                f"{self._model} has no chat template; use an instruct model, or give raw text"
+            )
+        if not isinstance(variables, Mapping | None):
+            raise UsageError("chat_template_kwargs must map variable names to values")
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+        context = {**defaults, **self._tokenizer.named_tokens, **(variables or {})}
+        context["messages"] = _checked(messages)
+        name = "tool_use" if context["tools"] and "tool_use" in self._sources else "default"
+        template = self._templates[name]
+        try:
+            text = template.render(context)
+        except Exception as error:  # a template can fail in any way that Python's operators can
+            raise UsageError(
+                f"the chat template of {self._model} refuses these messages ({one_line(error)}); "
+                "change them, or give raw text"
+            ) from error
+        return self._tokenizer.encode(text)
+
+    @cached_property
+    def _templates(self) -> dict[str, jinja2.Template]:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+        try:
+            return {name: environment.from_string(it) for name, it in self._sources.items()}
+        except jinja2.TemplateError as error:
+            raise ModelError(
+                f"the chat template of {self._model} is not valid ({one_line(error)}); "
+                "mend it, or give raw text"
+            ) from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: object, ensure_ascii: bool = False, indent: int | None = None, **more: Any
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _checked(messages: object) -> list[dict[str, Any]]:
+    example = '[{"role": "user", "content": "Hello"}]'
+    if not isinstance(messages, list | tuple) or not messages:
+        raise UsageError(f"messages must be a list that is not empty, such as {example}")
+    checked = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise UsageError(f"message {index} needs a role and content, as in {example}")
+        content = message.get("content")
+        if isinstance(content, list) and all(map(_is_text_part, content)):
+            message = {**message, "content": "".join(part["text"] for part in content)}
+        elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+            raise UsageError(f"the content of message {index} must be text, as in {example}")
+        checked.append(dict(message))
+    return checked
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)

@@ -1,0 +1,95 @@
+"""A model's tokenizer, set up as transformers sets it up."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, pre_tokenizers
+
+from draftline.errors import UsageError, one_line
+from draftline.files import ModelFiles
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    def __init__(self, files: ModelFiles) -> None:
+        path = files.require("tokenizer.json")
+        self.config = files.read_json("tokenizer_config.json")
+        if "added_tokens_decoder" not in self.config:  # an older layout
+            self.config |= files.read_json("special_tokens_map.json")
+        self.named_tokens: dict[str, str] = {}  # such as {"bos_token": "<s>"}
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing more specific
+            raise files.damaged(path.name, one_line(error)) from error
+        try:
+            self._apply_config()
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise files.damaged("tokenizer_config.json", one_line(error)) from error
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(
+                f"the text is not valid Unicode at character {error.start}; supply it as UTF-8"
+            ) from None
+        ids: list[int] = self._inner.encode(text, add_special_tokens=add_special_tokens).ids
+        bos = self.named_tokens.get("bos_token")
+        if add_special_tokens and bos and text.startswith(bos) and ids[:1] == ids[1:2]:
+            return ids if text.startswith(bos * 2) else ids[1:]
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens, and ids that only pad the embedding, give no text."""
+        text: str = self._inner.decode(ids, skip_special_tokens=True)
+        return text
+
+    def token(self, token_id: int) -> str | None:
+        token: str | None = self._inner.id_to_token(token_id)
+        return token
+
+    def special_ids(self) -> dict[str, int]:
+        added = self._inner.get_added_tokens_decoder()
+        return {token.content: token_id for token_id, token in added.items() if token.special}
+
+    def ordinary_tokens(self) -> dict[int, str]:
+        """The vocabulary less the added tokens, which fine-tunes rename freely."""
+        added = self._inner.get_added_tokens_decoder()
+        vocabulary = self._inner.get_vocab(with_added_tokens=False)
+        return {token_id: token for token, token_id in vocabulary.items() if token_id not in added}
+
+    def added_ids(self) -> set[int]:
+        return set(self._inner.get_added_tokens_decoder())
+
+    def _apply_config(self) -> None:
+        inner, config = self._inner, self.config
+        inner.no_padding()
+        inner.no_truncation()
+        _match_pre_tokenizer(inner, config)
+
+        known = {token.content for token in inner.get_added_tokens_decoder().values()}
+        listed = config.get("added_tokens_decoder") or {}
+        for _, entry in sorted(listed.items(), key=lambda item: int(item[0])):
+            if entry["content"] not in known:
+                flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+                inner.add_tokens([AddedToken(entry["content"], **flags)])
+                known.add(entry["content"])
+        for key, value in config.items():
+            content = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(content, str):
+                self.named_tokens[key] = content
+        inner.add_special_tokens([it for it in self.named_tokens.values() if it not in known])
+
+
+def _match_pre_tokenizer(inner: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
+    """For these two classes, transformers 5 overrides how tokenizer.json splits text."""
+    kind = str(config.get("tokenizer_class")).removesuffix("Fast")
+    prefix_space = config.get("add_prefix_space")
+    if kind == "GPT2Tokenizer":
+        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif kind == "LlamaTokenizer" and getattr(inner.model, "byte_fallback", False):
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        inner.normalizer = None
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
