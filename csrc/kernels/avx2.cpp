@@ -14,6 +14,13 @@ INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a,
 INLINE Floats max_part(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats min_part(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 
+// Interleaves the lanes of a and b: the first halves into `low`, the second into `high`.
+INLINE void zip(Floats a, Floats b, Floats& low, Floats& high) {
+    Floats first = _mm256_unpacklo_ps(a, b), second = _mm256_unpackhi_ps(a, b);
+    low = _mm256_permute2f128_ps(first, second, 0x20);
+    high = _mm256_permute2f128_ps(first, second, 0x31);
+}
+
 INLINE Floats load_f16_part(const uint16_t* from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }

@@ -1,5 +1,5 @@
 // Lanes: one float for each output of a panel, held in as many native vectors as that takes.
-// The including file defines Floats, Ints and the *_part functions.
+// The including file defines Floats, Ints, zip and the *_part functions.
 
 constexpr int kWidth = sizeof(Floats) / sizeof(float);
 constexpr int kParts = kPanel / kWidth;
@@ -77,6 +77,17 @@ INLINE Lanes load_bf16(const uint16_t* from) {
         result.parts[part + kParts / 2] = Floats(both & 0xffff0000u);
     }
     return result;
+}
+
+// Rounds to nearest even. NaN is set apart, since rounding could carry out of it.
+INLINE void store_bf16(uint16_t* to, Lanes a) {
+    Bits rounded[kParts];
+    FOR_PARTS {
+        Bits bits = Bits(a.parts[part]), is_nan = Bits(a.parts[part] != a.parts[part]);
+        rounded[part] = ((bits + 0x7fff + ((bits >> 16) & 1)) | is_nan) & 0xffff0000u;
+    }
+    UNROLL for (int part = 0; part < kParts / 2; part++)
+        write(to + 2 * part * kWidth, Bits(rounded[part] >> 16 | rounded[part + kParts / 2]));
 }
 
 // Loads min(count, kPanel) values, and `fill` for the rest.

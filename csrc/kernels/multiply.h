@@ -1,8 +1,8 @@
 // Rows times a weight matrix, in tiles of a few rows by one panel with the sums in registers.
 // Every tile height does the same arithmetic for an output, so heights are chosen for speed alone.
 
-// Bytes in each plane. On Zen 3, 512 to 1024 are equally good; less suits one row, and more six.
-constexpr size_t kPrefetchDistance = 768;
+// Bytes in each plane. On Zen 3, 768 to 1792 are within a few percent, and this is the best.
+constexpr size_t kPrefetchDistance = 1280;
 
 struct Tile {
     const uint8_t* slices;   // the panel's first, in the first plane

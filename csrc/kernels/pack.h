@@ -22,9 +22,19 @@ INLINE void widen(const uint8_t* source, Format format, int count, float* out) {
     }
 }
 
-INLINE uint32_t round_to_bf16(float value) {
-    uint32_t bits = read<uint32_t>(&value);
-    return value != value ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+// Zipping the two halves of a square, once for each bit of its width, transposes it.
+INLINE void transpose(const float (&rows)[kPanel][kBlock], Block& block) {
+    for (int o = 0; o < kPanel; o += kWidth)
+        for (int k = 0; k < kBlock; k += kWidth) {
+            Floats square[kWidth], zipped[kWidth];
+            UNROLL for (int i = 0; i < kWidth; i++) square[i] = read<Floats>(&rows[o + i][k]);
+            UNROLL for (int bit = 1; bit < kWidth; bit *= 2) {
+                UNROLL for (int i = 0; i < kWidth / 2; i++)
+                    zip(square[i], square[i + kWidth / 2], zipped[2 * i], zipped[2 * i + 1]);
+                UNROLL for (int i = 0; i < kWidth; i++) square[i] = zipped[i];
+            }
+            UNROLL for (int i = 0; i < kWidth; i++) write(&block[k + i][o], square[i]);
+        }
 }
 
 INLINE Lanes inverse_or_zero(Lanes scale) {
@@ -85,10 +95,8 @@ void pack_slice(const float (*weights)[kPanel], Format format, Lanes inverse, ui
                 store_f16(reinterpret_cast<uint16_t*>(out) + k * kPanel, load(weights[k]));
             return;
         case Format::bf16:
-            for (int k = 0; k < kSlice; k++, out += 2 * kPanel)
-                for (int o = 0; o < kPanel / 2; o++)
-                    write(out + 4 * o, round_to_bf16(weights[k][o]) |
-                                           round_to_bf16(weights[k][o + kPanel / 2]) << 16);
+            for (int k = 0; k < kSlice; k++)
+                store_bf16(reinterpret_cast<uint16_t*>(out) + k * kPanel, load(weights[k]));
             return;
         case Format::int8:
             for (int k = 0; k < kSlice; k++) store_rounded(whole[k], load(weights[k]) * inverse, -127, 127);
@@ -129,8 +137,7 @@ void pack(const MatrixView& matrix, int panel, const void* source, Format source
             widen(static_cast<const uint8_t*>(source) + (size_t(o) * width + first) * item,
                   source_format, lesser(kBlock, width - first), rows[o]);
         Block block;
-        for (int k = 0; k < kBlock; k++)
-            UNROLL for (int o = 0; o < kPanel; o++) block[k][o] = rows[o][k];
+        transpose(rows, block);
         pack_block(matrix, index, block);
     }
 }

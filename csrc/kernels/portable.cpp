@@ -17,6 +17,11 @@ INLINE Ints select(Ints mask, Ints yes, Ints no) { return (mask & yes) | (~mask 
 INLINE Floats max_part(Floats a, Floats b) { return Floats(select(a > b, Ints(a), Ints(b))); }
 INLINE Floats min_part(Floats a, Floats b) { return Floats(select(a < b, Ints(a), Ints(b))); }
 
+INLINE void zip(Floats a, Floats b, Floats& low, Floats& high) {
+    low = Floats{a[0], b[0], a[1], b[1]};
+    high = Floats{a[2], b[2], a[3], b[3]};
+}
+
 #if defined(__aarch64__)
 
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

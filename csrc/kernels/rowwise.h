@@ -39,6 +39,13 @@ void rotate(float* head, const float* cos, const float* sin, float scale, int di
     }
 }
 
+// Zero, or NaN if the row is not finite. Added to a scale, it keeps rounding from hiding that.
+float taint_of(const float* row, int width) {
+    Lanes taint = splat(0);
+    for (int i = 0; i < width; i += kPanel) taint = taint + load_first(row + i, width - i) * splat(0);
+    return sum_of(taint);
+}
+
 // For int8 weights: int16 values with one scale for the row, stored after them.
 void prepare_int8(const float* row, int width, int padded, uint8_t* out) {
     Lanes largest = splat(0);
@@ -51,7 +58,7 @@ void prepare_int8(const float* row, int width, int padded, uint8_t* out) {
         store_rounded(whole, load_first(row + i, width - i) * inverse, -32767, 32767);
         for (int j = 0; j < kPanel; j++) values[i + j] = int16_t(whole[j]);
     }
-    write(values + padded, scale);
+    write(values + padded, scale + taint_of(row, width));
 }
 
 // For int4 weights: int8 values with a scale for each block.
@@ -72,6 +79,7 @@ void prepare_int4(const float* row, int width, int padded, uint8_t* out) {
         block->offsets[0] = int16_t(-8 * (sums[0] + sums[1]));
         block->offsets[1] = int16_t(-8 * (sums[2] + sums[3]));
     }
+    block[-1].scale += taint_of(row, width);
 }
 
 void prepare(const MatrixView& matrix, const float* row, int width, uint8_t* out) {

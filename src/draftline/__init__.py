@@ -6,21 +6,26 @@ from typing import TYPE_CHECKING
 from draftline.errors import DraftlineError, ModelError, UsageError
 
 if TYPE_CHECKING:
+    from draftline.drafters.protocol import DraftContext, Drafter, DraftSession, Pick
     from draftline.engine.results import Chunk, Result, Stats, TokenLogprob
     from draftline.llm import LLM
 
 __all__ = [
     "LLM",
     "Chunk",
+    "DraftContext",
+    "DraftSession",
+    "Drafter",
     "DraftlineError",
     "ModelError",
+    "Pick",
     "Result",
     "Stats",
     "TokenLogprob",
     "UsageError",
 ]
 
-_HOMES = ("draftline.engine.results", "draftline.llm")
+_HOMES = ("draftline.drafters.protocol", "draftline.engine.results", "draftline.llm")
 
 
 def __getattr__(name: str) -> object:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypedDict, Unpack
@@ -14,9 +15,12 @@ from draftline.backends.native.loader import WEIGHT_FORMATS, NativeBackend
 from draftline.decoding.noise import Noise
 from draftline.decoding.options import Options
 from draftline.decoding.verifiers import Coupled, Rejection, Verifier
-from draftline.drafters.loading import Draft, load_drafters
+from draftline.drafters.loading import Draft, DraftLoader
 from draftline.engine.engine import Engine
 from draftline.engine.guard import name_of
+from draftline.engine.planning.fixed import FixedChain, FixedTree
+from draftline.engine.planning.planner import Planner
+from draftline.engine.planning.policy import Policy
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, Result
 from draftline.errors import UsageError
@@ -43,6 +47,7 @@ class GenerateOptions(TypedDict, total=False):
     presence_penalty: float
     frequency_penalty: float
     speculate: bool
+    prediction: str | Sequence[int] | None
 
 
 class LLM:
@@ -50,9 +55,10 @@ class LLM:
 
     Args:
         model: A Hugging Face Hub id, or a folder.
-        draft: A smaller model with the same vocabulary, "auto" for the target's sibling if one is
-            known, or None.
-        draft_tokens: How many tokens to draft for each target pass. "auto" is 3.
+        draft: A smaller model with the same vocabulary; "lookup"; a `Drafter`, or "module:Class";
+            a list of these; or None. "auto" is lookup, plus the target's sibling if one is known.
+        draft_tokens: "auto" lets the planner size each draft. A number gives a fixed chain.
+        tree_nodes: Gives a tree of this many drafted tokens instead.
         weights: The target's precision: "stored", "f32", "f16", "bf16", "int8" or "int4".
         draft_weights: The same for a draft model.
         verifier: How sampled drafts are checked: "auto", "coupled" or "rejection". The last takes
@@ -71,13 +77,14 @@ class LLM:
         *,
         draft: Draft = "auto",
         draft_tokens: int | str = "auto",
+        tree_nodes: int | None = None,
         weights: str = "stored",
         draft_weights: str = "int8",
         verifier: str = "auto",
         backend: str = "auto",
         threads: int | None = None,
     ) -> None:
-        length = 3 if draft_tokens == "auto" else checks.whole("draft_tokens", draft_tokens, 0, 64)
+        fixed = _fixed_policy(draft_tokens, tree_nodes)
         checks.choice("weights", weights, WEIGHT_FORMATS)
         checks.choice("draft_weights", draft_weights, WEIGHT_FORMATS)
         checks.choice("backend", backend, ("auto", "native"))
@@ -91,8 +98,11 @@ class LLM:
         self._tokenizer = Tokenizer(files)
         self._template = ChatTemplate(files, self._tokenizer)
         self._endings = Endings(files, self._tokenizer)
-        drafters = load_drafters(draft, files, self._tokenizer, self._backend, draft_weights)
-        self._engine = Engine(self._backend.load(files, weights), drafters, length)
+        drafters = DraftLoader(files, self._tokenizer, self._backend, draft_weights).load(draft)
+        target, clock = self._backend.load(files, weights), time.perf_counter
+        self._engine = Engine(
+            target, drafters, fixed or Planner(target.info, drafters, clock), clock
+        )
 
     @property
     def drafters(self) -> list[str]:
@@ -133,6 +143,7 @@ class LLM:
         presence_penalty: float = 0,
         frequency_penalty: float = 0,
         speculate: bool = True,
+        prediction: str | Sequence[int] | None = None,
     ) -> Result:
         """Continues raw text or token ids.
 
@@ -150,6 +161,8 @@ class LLM:
             presence_penalty: Taken from the logit of each token in the answer.
             frequency_penalty: The same, for each time that it occurs.
             speculate: False decodes plainly.
+            prediction: Text that much of the answer is expected to repeat, such as the file being
+                edited. It only affects speed.
         """
         given = locals()
         options = Options(**{option.name: given[option.name] for option in fields(Options)})
@@ -209,9 +222,13 @@ class LLM:
                 f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context "
                 f"of {info.context_length}; shorten it"
             )
+        prediction = () if options.prediction is None else options.prediction
+        if isinstance(prediction, str):
+            prediction = self._tokenizer.encode(prediction)
         request = Request(
             prompt,
             options,
+            prediction=checks.token_ids("the prediction", prediction, info.vocab_size),
             verifier=self._verifier_for(options),
             eos_ids=self._endings.ids(options.stop, chat=chat),
             context_length=info.context_length,
@@ -231,6 +248,18 @@ class LLM:
             return Rejection(np.random.default_rng())
         seed = secrets.randbits(64) if options.seed is None else options.seed
         return Coupled(Noise(seed, self._engine.target.info.vocab_size))
+
+
+def _fixed_policy(draft_tokens: int | str, tree_nodes: int | None) -> Policy | None:
+    if draft_tokens == "auto":
+        return (
+            None
+            if tree_nodes is None
+            else FixedTree(checks.whole("tree_nodes", tree_nodes, 1, 128))
+        )
+    if tree_nodes is not None:
+        raise UsageError("draft_tokens gives a chain and tree_nodes a tree; set only one of them")
+    return FixedChain(checks.whole("draft_tokens, unless it is auto,", draft_tokens, 0, 128))
 
 
 def _options(given: GenerateOptions) -> Options:

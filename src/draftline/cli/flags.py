@@ -5,13 +5,17 @@ Commands import the engine only when they run, so that `--help` answers at once.
 
 import functools
 import inspect
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from draftline.errors import UsageError
+from draftline.text.encoding import read_text
 
 if TYPE_CHECKING:
     from draftline.llm import LLM, GenerateOptions
@@ -34,8 +38,12 @@ ShowDrafts = Annotated[
 @dataclass(frozen=True)
 class ModelFlags:
     model: Annotated[str, _model("--model", "-m", help="A Hub id or a folder.")] = DEFAULT_MODEL
-    draft: Annotated[str, _model(help="A draft model, auto or none.")] = "auto"
-    draft_tokens: Annotated[str, _model(help="Tokens to draft for each pass, or auto.")] = "auto"
+    draft: Annotated[
+        list[str] | None,
+        _model(help="auto (the default), none, lookup, a model or module:Class. May be repeated."),
+    ] = None
+    draft_tokens: Annotated[str, _model(help="auto, or the length of a fixed chain.")] = "auto"
+    tree_nodes: Annotated[int | None, _model(help="The size of a fixed tree.")] = None
     weights: Annotated[str, _model(help="stored, f32, f16, bf16, int8 or int4.")] = "stored"
     draft_weights: Annotated[str, _model(help="The same, for a draft model.")] = "int8"
     verifier: Annotated[str, _model(help="auto, coupled or rejection.")] = "auto"
@@ -44,9 +52,12 @@ class ModelFlags:
 
     def load(self) -> "LLM":
         from draftline.cli.display import loading_progress
+        from draftline.drafters.loading import IMPORT_PATH
         from draftline.llm import LLM
 
-        arguments = asdict(self)
+        arguments: dict[str, Any] = asdict(self) | {"draft": self.draft or "auto"}
+        if any(map(IMPORT_PATH.fullmatch, self.draft or ())):
+            sys.path.append(os.getcwd())
         if self.draft_tokens.isdecimal():
             arguments["draft_tokens"] = int(self.draft_tokens)
         with loading_progress():
@@ -67,6 +78,9 @@ class SamplingFlags:
     repetition_penalty: Annotated[float, _sampling(help="Above 1, discourages repeats.")] = 1
     presence_penalty: Annotated[float, _sampling(help="Taken from each token used.")] = 0
     frequency_penalty: Annotated[float, _sampling(help="Taken for each use of a token.")] = 0
+    prediction: Annotated[
+        Path | None, typer.Option(help="A file that much of the answer is expected to repeat.")
+    ] = None
 
     def options(self, **more: object) -> "GenerateOptions":
         """Checked here, so that a mistake does not wait for the model to load."""
@@ -75,6 +89,7 @@ class SamplingFlags:
         given: dict[str, Any] = (
             asdict(self) | {"logit_bias": dict(map(_bias, self.logit_bias or ()))} | more
         )
+        given["prediction"] = self.prediction and read_text(self.prediction)
         Options(**given)
         return cast("GenerateOptions", given)
 

@@ -35,6 +35,7 @@ class Options:
     presence_penalty: float = 0
     frequency_penalty: float = 0
     speculate: bool = True
+    prediction: str | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         replace = partial(object.__setattr__, self)

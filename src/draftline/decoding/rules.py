@@ -52,7 +52,8 @@ class LogitRules:
             scores[_indices(counts)] -= times * options.frequency_penalty + options.presence_penalty
         if options.temperature == 0:
             return scores
-        scores = (scores - scores.max()) / np.float32(max(options.temperature, _COLDEST))
+        scores = scores - float(scores.max())
+        scores /= max(options.temperature, _COLDEST)
         if (floor := self._floor(scores)) > -np.inf:
             scores[scores < floor] = -np.inf
         return scores

@@ -1,39 +1,88 @@
 """Turns the `draft` argument into drafters."""
 
 import os
+import pkgutil
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from draftline.backends.native.loader import NativeBackend
+from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.drafters.protocol import Drafter
 from draftline.drafters.siblings import check_vocabulary, sibling_of
-from draftline.errors import ModelError
+from draftline.errors import ModelError, UsageError, one_line
 from draftline.files import ModelFiles
 from draftline.notices import log
 from draftline.text.tokenizer import Tokenizer
 
-Draft = str | os.PathLike[str] | None
+_One = str | os.PathLike[str] | Drafter
+Draft = _One | Sequence[_One] | None
+
+IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
 
 
-def load_drafters(
-    draft: Draft, target: ModelFiles, tokenizer: Tokenizer, backend: NativeBackend, weights: str
-) -> list[Drafter]:
-    def load(model: str | os.PathLike[str]) -> Drafter:
+@dataclass(frozen=True)
+class DraftLoader:
+    target: ModelFiles
+    tokenizer: Tokenizer
+    backend: NativeBackend
+    weights: str
+
+    def load(self, draft: Draft) -> list[Drafter]:
+        entries = list(draft) if isinstance(draft, list | tuple) else [draft]
+        if draft is None or entries == ["none"]:
+            return []
+        if "none" in entries:
+            raise UsageError("the draft none cannot be combined with others; drop it or them")
+        drafters = []
+        if "auto" in entries:
+            drafters = self._sibling()
+            named = [drafter.name for drafter in drafters]
+            entries = [it for it in (*entries, "lookup") if it not in ("auto", *named)]
+        once = [it for index, it in enumerate(entries) if it not in entries[:index]]
+        return [*drafters, *map(self._one, once)]
+
+    def _one(self, entry: object) -> Drafter:
+        if entry == "lookup":
+            return LookupDrafter()
+        if isinstance(entry, str) and IMPORT_PATH.fullmatch(entry) and not os.path.isdir(entry):
+            entry = _instantiate(entry)
+        elif isinstance(entry, str | os.PathLike):
+            return self._model(entry)
+        if isinstance(entry, type):
+            raise UsageError(f"the draft {entry.__name__} is a class; pass an instance of it")
+        if not callable(getattr(entry, "start", None)):
+            raise UsageError(
+                "a draft must be auto, lookup, a model, or a Drafter with a start() method, "
+                f"not {entry!r:.60}"
+            )
+        return entry  # type: ignore[return-value]
+
+    def _model(self, model: str | os.PathLike[str]) -> ModelDrafter:
         files = ModelFiles(model)
-        check_vocabulary(target, tokenizer, files)
-        return ModelDrafter(files.name, files.revision, backend.load(files, weights))
+        check_vocabulary(self.target, self.tokenizer, files)
+        return ModelDrafter(files.name, files.revision, self.backend.load(files, self.weights))
 
-    if draft is None or draft == "none":
-        return []
-    if draft != "auto":
-        return [load(draft)]
-    sibling = sibling_of(target, tokenizer)
-    if sibling is None:
-        log.info("no draft model is known for %s; going on without one", target.name)
-        return []
+    def _sibling(self) -> list[ModelDrafter]:
+        sibling = sibling_of(self.target, self.tokenizer)
+        if sibling is None:
+            log.info("no draft model is known for %s; drafting by lookup", self.target.name)
+            return []
+        try:
+            drafter = self._model(sibling)
+        except ModelError as error:
+            log.warning("drafting by lookup alone: %s", error)
+            return []
+        log.info("drafting with %s and lookup", sibling)
+        return [drafter]
+
+
+def _instantiate(path: str) -> object:
     try:
-        drafter = load(sibling)
-    except ModelError as error:
-        log.warning("going on without a draft model: %s", error)
-        return []
-    log.info("drafting with %s", sibling)
-    return [drafter]
+        return pkgutil.resolve_name(path)()
+    except Exception as error:  # it runs the user's own code
+        raise UsageError(
+            f"cannot make the drafter {path} ({type(error).__name__}: {one_line(error)}); name a "
+            "class that can be imported and takes no arguments, as module:Class"
+        ) from error

@@ -3,10 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from draftline.backends.model import COMMITTED, PROMPT_ROWS, Cache, Model, Rows
 from draftline.backends.prefix import PrefixCache
 from draftline.drafters.protocol import DraftContext, Path, Proposal
+
+# Of a long prompt the draft reads the instruction at its head and the question at its tail.
+# Lookup covers what is copied from the middle.
+_HEAD, _TAIL = 128, 160
 
 
 @dataclass
@@ -52,6 +57,10 @@ class ModelSession:
         self._rows: dict[Path, int] = {}
         self._logits: dict[Path, Proposal] = {}
 
+    @property
+    def backlog(self) -> int:
+        return 0 if self._rows else sum(map(len, self._unread())) - 1
+
     def propose(self, paths: Sequence[Path]) -> list[Proposal]:
         tokens: list[int] = []
         parents: list[int] = []
@@ -91,18 +100,19 @@ class ModelSession:
     def close(self) -> None:
         self._prefixes.put(self._tokens[: self._reading.end], self._reading)
 
-    def _unread(self) -> list[int]:
-        """The indices of the tokens to read. If they do not fit, it starts again from half."""
+    def _unread(self) -> tuple[range, range]:
+        """The indices of the tokens to read. Of a long stretch, only its head and tail are. Where
+        even that would overflow the draft's context, it starts again, with half as much."""
         context, end = self._model.info.context_length, len(self._tokens)
-        if len(self._reading.indices) + end - self._reading.end < context:
-            return list(range(self._reading.end, end))
-        self._reading.truncate(context // 8)
-        head = range(self._reading.end, context // 8)
-        return [*head, *range(max(end - context // 2, head.stop), end)]
+        head, tail = min(_HEAD, context // 8), min(_TAIL, context // 2)
+        if len(self._reading.indices) + min(end - self._reading.end, head + tail) >= context:
+            self._reading.truncate(head)
+        first = range(self._reading.end, min(self._reading.end + head, end))
+        return first, range(max(end - tail, first.stop), end)
 
     def _catch_up(self) -> list[int]:
         """Reads and commits all but the last few unread tokens, and returns their indices."""
-        unread, cache = self._unread(), self._reading.cache
+        unread, cache = list(chain(*self._unread())), self._reading.cache
         while len(unread) > PROMPT_ROWS:
             chunk, unread = unread[:PROMPT_ROWS], unread[PROMPT_ROWS:]
             tokens = self._readable([self._tokens[index] for index in chunk])

@@ -1,6 +1,6 @@
 """What a drafter is. It proposes, and hears what was committed; it cannot change the output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -13,7 +13,7 @@ class Pick(NamedTuple):
 
     token: int
     confidence: float = 0.5
-    """The chance that it is right, from 0 to 1."""
+    """The chance that it is right, from 0 to 1. The planner corrects it as it runs."""
 
 
 Path = tuple[int, ...]
@@ -23,24 +23,44 @@ Proposal = Sequence[Pick] | NDArray[np.floating]
 """For the token after one path: any number of alternative picks, or one row of logits."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DraftContext:
     """What a drafter is told about a request."""
 
     prompt: tuple[int, ...]
+    prediction: tuple[int, ...]
+    """The tokens that the user expects, if any."""
     vocab_size: int
+    hidden_states: Callable[[int], NDArray[np.float32]]
+    """Given one of the drafter's `hidden_layers`, the target's states there as they now stand:
+    one read-only row for each token of the prompt and the answer but the last."""
 
 
 class DraftSession(Protocol):
-    """A drafter's state for one request. Any `close()` method is called at the end."""
+    """A drafter's state for one request. These are optional:
+
+    - `close()` is called when the request ends.
+    - `backlog` is how many tokens it must read before it can next propose. The planner then
+      spreads that cost over the rest of the answer.
+    """
 
     def propose(self, paths: Sequence[Path]) -> Sequence[Proposal]:
-        """One proposal for each path. The empty path asks for the very next token."""
+        """One proposal for each path. The empty path asks for the very next token.
+
+        It is called any number of times between commits, and paths may hold other drafters' tokens.
+        """
 
     def commit(self, tokens: Sequence[int]) -> None:
         """Hears the tokens that were generated. Later paths follow them."""
 
 
 class Drafter(Protocol):
+    """These are optional:
+
+    - `name` labels its tokens and its failures.
+    - `hidden_layers` lists the target's layers whose input it needs; -1 is the final hidden state.
+    - `clear_cache()` is called by `LLM.clear_cache`, and before each run of a benchmark.
+    """
+
     def start(self, context: DraftContext) -> DraftSession:
         """Called once for each request, when its prompt has been read."""

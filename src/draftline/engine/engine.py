@@ -1,16 +1,18 @@
 """The only decoding loop. Plain decoding is an empty draft, and a prompt is rows with no logits."""
 
 import threading
-import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
 from draftline.backends.model import COMMITTED, PROMPT_ROWS, Cache, Model, Output, Rows
 from draftline.backends.prefix import PrefixCache
 from draftline.decoding.tree import DraftTree
+from draftline.drafters.prediction import PredictionDrafter
 from draftline.drafters.protocol import DraftContext, Drafter
-from draftline.engine.chain import draft_chain
+from draftline.engine.features import Features, layers_wanted
 from draftline.engine.guard import GuardedSession
+from draftline.engine.planning.candidates import Candidates
+from draftline.engine.planning.policy import Policy
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
 
@@ -21,6 +23,8 @@ class Running:
 
     request: Request
     cache: Cache
+    features: Features
+    drafters: Sequence[Drafter]
     sessions: list[GuardedSession] = field(default_factory=list)
 
 
@@ -30,20 +34,17 @@ class _Work:
 
     rows: Rows
     known: int
-    tree: DraftTree | None
+    tree: DraftTree | None = None
+    candidates: Candidates | None = None
 
 
 class Engine:
     def __init__(
-        self,
-        target: Model,
-        drafters: Sequence[Drafter],
-        draft_tokens: int,
-        clock: Callable[[], float] = time.perf_counter,
+        self, target: Model, drafters: Sequence[Drafter], policy: Policy, clock: Callable[[], float]
     ) -> None:
-        self.target, self.drafters, self._draft_tokens = target, drafters, draft_tokens
-        self._clock = clock
-        self._prefixes: PrefixCache[Cache] = PrefixCache()
+        self.target, self.drafters, self._policy, self._clock = target, drafters, policy, clock
+        self._hidden_layers = layers_wanted(drafters, target.info)
+        self._prefixes: PrefixCache[tuple[Cache, Features]] = PrefixCache()
         self._stepping = threading.Lock()
 
     def run(self, request: Request) -> Generator[Chunk, None, None]:
@@ -64,33 +65,37 @@ class Engine:
             start = self._clock()
             work = [self._schedule(running) for running in batch]
             drafted = self._clock()
-            outputs = self.target.forward([each.rows for each in work])
+            outputs = self.target.forward([it.rows for it in work], [*self._hidden_layers.values()])
             passed = self._clock()
             chunks = [self._commit(*each) for each in zip(batch, work, outputs, strict=True)]
+
+            if any(running.drafters for running in batch):
+                rows = sum(len(it.rows.tokens) for it in work)
+                self._policy.hear_pass(rows, sum(it.cache.length for it in batch), passed - drafted)
+            for each, chunk in zip(work, chunks, strict=True):
+                if each.candidates and chunk:
+                    self._policy.hear_step(each.candidates, chunk.token_ids, passed - start)
             seconds = self._clock() - start
-        for running, each in zip(batch, work, strict=True):
-            stats = running.request.stats
-            if each.tree and stats.generated_tokens > 1:
-                stats.decoded_tokens = stats.generated_tokens - 1
-                stats.target_passes += 1
-                stats.drafted_tokens += len(each.tree) - 1
-                stats.decode_seconds += seconds
-                stats.draft_seconds += drafted - start
-                stats.target_seconds += passed - drafted
-            else:
-                stats.first_token_seconds += seconds
-        return chunks
+            for running, each in zip(batch, work, strict=True):
+                running.request.count_step(each.tree, seconds, drafted - start, passed - drafted)
+            return chunks
 
     def admit(self, request: Request) -> Running:
-        cache, request.stats.cached_tokens = self._prefixes.take(request.prompt)
-        cache = cache or self.target.new_cache()
-        cache.truncate(request.stats.cached_tokens)
-        return Running(request, cache)
+        kept, shared = self._prefixes.take(request.prompt)
+        cache, features = kept or (
+            self.target.new_cache(),
+            Features(list(self._hidden_layers), self.target.info.hidden_size),
+        )
+        cache.truncate(shared)
+        features.length = request.stats.cached_tokens = shared
+        drafters = [*self.drafters, PredictionDrafter()] if request.prediction else self.drafters
+        return Running(request, cache, features, drafters if request.options.speculate else ())
 
     def release(self, running: Running) -> None:
         for session in running.sessions:
             session.close()
-        self._prefixes.put(running.request.tokens[: running.cache.length], running.cache)
+        read = running.request.tokens[: running.cache.length]
+        self._prefixes.put(read, (running.cache, running.features))
 
     def clear_cache(self) -> None:
         self._prefixes.clear()
@@ -100,32 +105,37 @@ class Engine:
 
     def _schedule(self, running: Running) -> _Work:
         request, cache = running.request, running.cache
-        known = request.tokens[
-            cache.length : min(cache.length + PROMPT_ROWS, len(request.tokens) - 1)
-        ]
-        if len(known) == PROMPT_ROWS:
-            return _Work(Rows.chain(cache, known), len(known), None)
-        tree = self._draft(running)
+        known = request.tokens[cache.length : -1]
+        if len(known) >= PROMPT_ROWS:
+            return _Work(Rows.chain(cache, known[:PROMPT_ROWS]), PROMPT_ROWS)
+        candidates, tree = None, DraftTree(request.tokens[-1])
+        if running.drafters and request.generated:  # so that they never delay the first token
+            candidates, tree = self._policy.draft(request, self._sessions(running))
         first = len(known)
         parents = [*range(COMMITTED, first - 1), *(first + parent for parent in tree.parents)]
         wanted = range(first, first + len(tree))
-        return _Work(Rows(cache, known + tree.tokens, parents, wanted), first, tree)
+        return _Work(Rows(cache, known + tree.tokens, parents, wanted), first, tree, candidates)
 
-    def _draft(self, running: Running) -> DraftTree:
-        """Drafters start after the first token, so they never delay it."""
-        request = running.request
-        if not (request.generated and request.options.speculate and self.drafters):
-            return DraftTree(request.tokens[-1])
+    def _sessions(self, running: Running) -> list[GuardedSession]:
         if not running.sessions:
-            context = DraftContext(request.prompt, self.target.info.vocab_size)
-            running.sessions = [GuardedSession(drafter, context) for drafter in self.drafters]
-            for session in running.sessions:
-                session.commit(request.tokens[len(request.prompt) :])
-        return draft_chain(request, running.sessions[0], self._draft_tokens)
+            request = running.request
+            context = DraftContext(
+                prompt=request.prompt,
+                prediction=request.prediction,
+                vocab_size=self.target.info.vocab_size,
+                hidden_states=running.features.of_layer,
+            )
+            for drafter in running.drafters:
+                running.sessions.append(GuardedSession(drafter, context))
+                running.sessions[-1].commit(request.tokens[len(request.prompt) :])
+        return running.sessions
 
     def _commit(self, running: Running, work: _Work, output: Output) -> Chunk | None:
         path, chunk = running.request.verify(work.tree, output.logits) if work.tree else ([], None)
-        running.cache.keep([*range(work.known), *(work.known + node for node in path)])
+        kept = [*range(work.known), *(work.known + node for node in path)]
+        if self._hidden_layers:
+            running.features.extend(output.hidden[:, kept])
+        running.cache.keep(kept)
         if chunk:
             for session in running.sessions:
                 session.commit(chunk.token_ids)

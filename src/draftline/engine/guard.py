@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from draftline.errors import one_line
 from draftline.notices import log
 
 Checked = list[Pick] | NDArray[np.float32]
-"""Picks within the vocabulary, or logits of its length whose largest is finite."""
+"""Picks within the vocabulary, or finite logits of its length."""
 
 _LOGIT_LIMIT = 1e20  # leaves the logit rules room in a float32
 
@@ -28,37 +28,53 @@ class GuardedSession:
     def __init__(self, drafter: Drafter, context: DraftContext) -> None:
         self.name, self._vocab_size = name_of(drafter), context.vocab_size
         self._session: DraftSession | None = None
-        with self._guard():
+        with self:
             self._session = drafter.start(context)
+            if self._session is None:
+                raise TypeError("start() must return an object with propose() and commit()")
+
+    def __enter__(self) -> None:
+        """Calls into the drafter are made `with self`."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        log.warning("the drafter %s failed (%s); going on without it", self.name, cause)
+        log.debug("its traceback:", exc_info=error)
+        self.close()
+        return True
+
+    @property
+    def failed(self) -> bool:
+        return self._session is None
+
+    @property
+    def backlog(self) -> int:
+        with self:
+            return min(max(int(getattr(self._session, "backlog", 0)), 0), 2**30)
+        return 0
 
     def propose(self, paths: Sequence[Path]) -> list[Checked]:
         if self._session is not None:
-            with self._guard():
+            with self:
                 proposals = self._session.propose(tuple(paths))
-                if len(proposals) != len(paths):
-                    raise ValueError(f"{len(proposals)} proposals came for {len(paths)} paths")
-                return [self._check(proposal) for proposal in proposals]
+                checked = [self._check(it) for it in islice(proposals, len(paths) + 1)]
+                if len(checked) == len(paths):
+                    return checked
+                raise ValueError("propose() must return one proposal for each path")
         return [[] for _ in paths]
 
     def commit(self, tokens: Sequence[int]) -> None:
         if self._session is not None:
-            with self._guard():
+            with self:
                 self._session.commit(tuple(tokens))
 
     def close(self) -> None:
-        with self._guard():
-            if close := getattr(self._session, "close", None):
+        session, self._session = self._session, None
+        with self:
+            if close := getattr(session, "close", None):
                 close()
-        self._session = None
-
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._session = None
-            cause = f"{type(error).__name__}: {one_line(error)}"
-            log.warning("the drafter %s failed (%s); going on without it", self.name, cause)
 
     def _check(self, proposal: object) -> Checked:
         if isinstance(proposal, list | tuple):
@@ -74,4 +90,6 @@ class GuardedSession:
         if len(logits) < self._vocab_size:
             logits = np.pad(logits, (0, self._vocab_size - len(logits)), constant_values=-math.inf)
         logits = logits[: self._vocab_size]
-        return logits if abs(logits.max()) < _LOGIT_LIMIT else []
+        if not abs(logits.max()) < _LOGIT_LIMIT:
+            return []
+        return logits if logits.min() > -_LOGIT_LIMIT else np.maximum(logits, -_LOGIT_LIMIT)

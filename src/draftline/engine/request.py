@@ -23,12 +23,14 @@ class Request:
         prompt: Sequence[int],
         options: Options,
         *,
+        prediction: Sequence[int],
         verifier: Verifier,
         eos_ids: Collection[int],
         context_length: int,
         detokenizer: Detokenizer,
     ) -> None:
         self.prompt, self.options, self.verifier = tuple(prompt), options, verifier
+        self.prediction = tuple(prediction)
         self.tokens = list(prompt)
         self.rules = LogitRules(options, prompt)
         self.stats = Stats(prompt_tokens=len(prompt))
@@ -77,6 +79,20 @@ class Request:
             finish_reason=self.finish_reason,
             stats=self.stats if self.finish_reason else None,
         )
+
+    def count_step(
+        self, tree: DraftTree | None, seconds: float, draft_seconds: float, target_seconds: float
+    ) -> None:
+        stats = self.stats
+        if tree is None or self.generated == 1:
+            stats.first_token_seconds += seconds
+            return
+        stats.decoded_tokens = self.generated - 1
+        stats.target_passes += 1
+        stats.drafted_tokens += len(tree) - 1
+        stats.decode_seconds += seconds
+        stats.draft_seconds += draft_seconds
+        stats.target_seconds += target_seconds
 
     def _commit(self, token: int) -> str:
         """Checks for EOS, stop strings, then the limit. Returns the text that is released."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from draftline.backends.native._kernels import Format, Matrix
 from draftline.backends.native.config import Config
-from draftline.backends.native.tensors import DTYPES, Tensor, Tensors
+from draftline.backends.native.tensors import Tensor, Tensors
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Stack:
         pieces = []
         for part in self.parts:
             if first < part.shape[0] and last > 0:
-                rows = part.read(max(first, 0), min(last, part.shape[0]))
-                pieces.append(rows.astype(DTYPES[stored], copy=False).view(np.uint8))
+                read = part.read if part.format is stored else part.read_f32
+                pieces.append(read(max(first, 0), min(last, part.shape[0])).view(np.uint8))
             first, last = first - part.shape[0], last - part.shape[0]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces), stored
 

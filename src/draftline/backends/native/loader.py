@@ -2,8 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from draftline.backends.model import ModelInfo
 from draftline.backends.native import _kernels, machine
 from draftline.backends.native.config import Config, read_config
@@ -82,7 +80,7 @@ def _describe(
     config: Config, layout: Layout, matrices: dict[Stack, _kernels.Matrix]
 ) -> _kernels.Architecture:
     def vector(*tensors: Tensor | None) -> list[float]:
-        return [x for it in tensors if it for x in it.read().astype(np.float32).tolist()]
+        return [x for it in tensors if it for x in it.read_f32().tolist()]
 
     def linear(stack: Stack) -> _kernels.Linear:
         return _kernels.Linear(matrices[stack], vector(*stack.biases))

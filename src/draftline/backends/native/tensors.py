@@ -9,7 +9,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -19,11 +18,7 @@ from draftline.errors import ModelError, one_line
 from draftline.files import USE_ORIGINAL, ModelFiles
 
 _FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
-DTYPES = {
-    Format.f32: np.dtype(np.float32),
-    Format.f16: np.dtype(np.float16),
-    Format.bf16: np.dtype(ml_dtypes.bfloat16),
-}
+_DTYPES = {Format.f32: np.float32, Format.f16: np.float16, Format.bf16: np.uint16}
 
 
 @dataclass(frozen=True)
@@ -38,9 +33,9 @@ class Tensor:
         return _FORMATS[self.dtype]
 
     def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
-        """Rows [first, last) in the stored type."""
+        """Rows [first, last) in the stored type. NumPy has no bf16, so that comes as its bits."""
         count = (self.shape[0] if last is None else last) - first
-        rows = np.empty((count, *self.shape[1:]), DTYPES[self.format])
+        rows = np.empty((count, *self.shape[1:]), _DTYPES[self.format])
         try:
             with open(self.path, "rb") as file:
                 start = self.offset + first * rows.strides[0]
@@ -50,25 +45,31 @@ class Tensor:
             raise ModelError(f"cannot read {self.path} ({one_line(error)}); try again") from error
         return rows
 
+    def read_f32(self, first: int = 0, last: int | None = None) -> NDArray[np.float32]:
+        rows = self.read(first, last)
+        if self.format is Format.bf16:
+            return (rows.astype(np.uint32) << 16).view(np.float32)
+        return rows.astype(np.float32, copy=False)
+
 
 class Tensors:
     """All of a model's tensors. Each is taken once, so that leftovers can be noticed."""
 
     def __init__(self, files: ModelFiles) -> None:
         self._model = files.name
-        self._left: dict[str, Tensor] = {}
+        self.left: dict[str, Tensor] = {}
         for path in files.weights():
             try:
-                self._left |= _read_header(path)
+                self.left |= _read_header(path)
             except (SafetensorError, OSError) as error:
                 cause = f"it is truncated or not a safetensors file: {one_line(error)}"
                 raise files.damaged(path.name, cause) from error
 
     def __contains__(self, name: str) -> bool:
-        return name in self._left
+        return name in self.left
 
     def take(self, name: str, *shape: int) -> Tensor:
-        tensor = self._left.pop(name, None)
+        tensor = self.left.pop(name, None)
         if tensor is None:
             raise self._mismatch(f"{name} is missing")
         if tensor.dtype not in _FORMATS:
@@ -82,7 +83,7 @@ class Tensors:
 
     def check_all_taken(self) -> None:
         """A leftover in the decoder would be arithmetic that we skip. Other heads do no harm."""
-        for name in self._left:
+        for name in self.left:
             if name.startswith(("model.", "lm_head.")) and "rotary_emb" not in name:
                 raise self._mismatch(f"{name} has no place in the model")
 

@@ -1,0 +1,124 @@
+"""What target passes and drafters cost on this machine, learned from the work itself."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+MAX_ROWS = 32
+"""The largest pass that is planned. Beyond it, cost is taken as proportional to rows."""
+
+_ROWS = np.arange(1, MAX_ROWS + 1)
+_GAPS = _ROWS[None, :] - _ROWS[:, None]
+_ALIKE = np.exp(-0.5 * (np.log(_ROWS[None, :] / _ROWS[:, None]) / 0.8) ** 2)
+
+
+# Before any timing, in logs: bound by memory up to about five rows, and by arithmetic after.
+_USUAL = np.log1p((_ROWS / 5) ** 3) / 3
+# The way from there to a machine that is bound by arithmetic from the first row.
+_KNEE = np.log(_ROWS / 5) - _USUAL
+
+
+def _spread(
+    together: float, knee: float, smooth: float, apart: float, context: float
+) -> np.ndarray:
+    """A covariance from the deviations of all sizes, of the knee, of neighbouring sizes, and of
+    each alone."""
+    spread = np.diag(np.array([apart] * MAX_ROWS + [context], float) ** 2)
+    spread[:-1, :-1] += together**2 + knee**2 * np.outer(_KNEE, _KNEE) + smooth**2 * _ALIKE
+    return spread
+
+
+_PRIOR_SPREAD = _spread(10, 0.5, 0.15, 0.06, 0.15)
+_DRIFT = _spread(0.02, 0.012, 0.004, 0.002, 0.001)  # for each pass
+_AFTER_JUMP = _spread(0.05, 0.05, 0, 0, 0)
+_NOISE = 0.06
+
+
+class PassCosts:
+    """A Kalman filter on the log of a pass's time for each number of rows, plus a term for context.
+
+    One timing says something about every size, and most about its neighbours, so the curve needs
+    no calibration run and follows the machine's load. Sizes that have not been tried lately are
+    priced a little low, so that they get tried again.
+    """
+
+    def __init__(self) -> None:
+        self._mean = np.append(_USUAL, 0.1)
+        self._spread = _PRIOR_SPREAD.copy()
+        self._timings = 0
+        self._last_plain = (0, 0.0)  # when one row was last timed, and its estimate then
+        self._reprice()
+
+    @property
+    def needs_plain_pass(self) -> bool:
+        """Timings of one size cannot tell a slower machine from drafts that have stopped paying,
+        so one row is timed after a large change, and once in a long while."""
+        when, estimate = self._last_plain
+        return self._timings - when > 300 or abs(self._mean[0] - estimate) > 0.5
+
+    def one_row_seconds(self, context: int) -> float:
+        return math.exp(self._mean[0] + self._mean[-1] * _reach(context))
+
+    def observe(self, rows: int, context: int, seconds: float) -> None:
+        size, reach = min(rows, MAX_ROWS) - 1, _reach(context)
+        mean, spread = self._mean, self._spread
+        spread += _DRIFT
+        link = spread[size] + reach * spread[-1]
+        variance = link[size] + reach * link[-1] + _NOISE**2
+        surprise = math.log(max(seconds, 1e-9) * (size + 1) / rows) - mean[size] - reach * mean[-1]
+        if abs(surprise) > (limit := 3 * math.sqrt(variance)):
+            # A stall or a jump in load. It moves the whole curve, and puts the knee in doubt.
+            spread += _AFTER_JUMP
+            mean[:MAX_ROWS] += (surprise - math.copysign(limit, surprise)) / 4
+            surprise = math.copysign(limit, surprise)
+        gain = link / variance
+        mean += gain * surprise
+        spread -= gain[:, None] * link
+        self._timings += 1
+        if rows == 1 or self._timings == 1:
+            self._last_plain = self._timings, mean[0]
+        if self._timings < 32 or self._timings % 4 == 0:
+            self._reprice()
+
+    def _reprice(self) -> None:
+        variances = self._spread.diagonal()[:MAX_ROWS]
+        doubt = np.sqrt(np.minimum(variances - variances.min(), 0.1))
+        costs = np.exp(self._mean[:MAX_ROWS] - self._mean[0] - doubt / 4)
+        costs = np.maximum.accumulate(costs) + 0.003 * (_ROWS - 1)
+        self.relative: list[float] = costs.tolist()
+        """By the number of drafted rows, the cost of a pass in one-row passes."""
+        slopes = np.where(_GAPS > 0, (costs - costs[:, None]) / np.maximum(_GAPS, 1), np.inf)
+        self.next_row: list[float] = slopes.min(axis=1).tolist()
+        """And the lowest average cost of further rows from there."""
+
+
+def _reach(context: int) -> float:
+    return math.log1p(context / 2048)
+
+
+@dataclass
+class DrafterCost:
+    """In one-row target passes, a unit that stays true when the load changes."""
+
+    call: float = 0
+    reading: float = 0  # for each token of a backlog
+    timed: bool = False
+
+    FURTHER_PATH = 0.15  # of a call
+
+    def of(self, paths: int) -> float:
+        return self.call * (1 + self.FURTHER_PATH * (paths - 1))
+
+    def observe(self, paths: int, backlog: int, cost: float) -> None:
+        if backlog > 8:
+            self.reading = _follow(self.reading, max(cost - self.of(paths), cost / 4) / backlog)
+        else:
+            call = cost / (1 + self.FURTHER_PATH * (paths + backlog - 1))
+            self.call = _follow(self.call, call) if self.timed else call
+            self.timed = True
+
+
+def _follow(old: float, new: float) -> float:
+    """Falls faster than it rises, since a timing can be too long by accident but not too short."""
+    return old + (min(new, 3 * old) - old) * (0.15 if new > old else 0.3) if old else new
