@@ -1,0 +1,119 @@
+"""No argument, thread or fork can crash the extension."""
+
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
+from support.tiny import VOCAB, load, write_model
+
+from draftline.backends.model import Rows
+from draftline.backends.native import _kernels
+
+NUMBERS = st.lists(
+    st.integers(-2, 5) | st.sampled_from([VOCAB, 2**31 - 1, -(2**31), 2**70]), max_size=5
+)
+
+
+@pytest.fixture(scope="module")
+def model(target):
+    return load(target)
+
+
+def logits(model, cache=None):
+    return model.forward([Rows.chain(cache or model.new_cache(), [1, 2, 3], [2])])[0].logits
+
+
+@given(tokens=NUMBERS, parents=NUMBERS, wanted=NUMBERS, layers=NUMBERS, path=NUMBERS)
+def test_any_rows_are_run_or_refused_without_a_trace(model, tokens, parents, wanted, layers, path):
+    cache = model.new_cache()
+    try:
+        model.forward([Rows(cache, tokens, parents, wanted)], layers)
+    except (ValueError, TypeError):
+        assert cache.pending == 0
+    with suppress(ValueError, TypeError):
+        cache.keep(path)
+    cache.truncate(0)
+    np.testing.assert_array_equal(logits(model, cache), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "parents", "wanted", "message"),
+    [
+        ([VOCAB], [-1], [], "vocabulary"),
+        ([-1], [-1], [], "vocabulary"),
+        ([1], [0], [], "parent"),
+        ([1], [-2], [], "parent"),
+        ([1, 2], [-1], [], "one parent"),
+        ([1], [-1], [1], "wanted"),
+        ([1, 2], [-1, 0], [1, 1], "wanted"),
+    ],
+)
+def test_bad_rows(model, tokens, parents, wanted, message):
+    with pytest.raises(ValueError, match=message):
+        model.forward([Rows(model.new_cache(), tokens, parents, wanted)])
+
+
+def test_bad_caches(model, tmp_path):
+    cache, other = model.new_cache(), load(write_model(tmp_path, num_hidden_layers=1))
+    with pytest.raises(ValueError, match="another model"):
+        logits(other, cache)
+    with pytest.raises(ValueError, match="in use"):
+        model.forward([Rows.chain(cache, [1])] * 2)
+    with pytest.raises((ValueError, TypeError)):
+        model.forward([Rows.chain(None, [1])])
+    model.forward([Rows(cache, [1, 2], [-1, -1], [])])
+    for path in ([0, 1], [2], [-1]):
+        with pytest.raises(ValueError, match="path"):
+            cache.keep(path)
+    with pytest.raises(ValueError, match="length"):
+        cache.truncate(1)
+
+
+def test_bad_weights():
+    def matrix(outputs, inputs):
+        return _kernels.Matrix(_kernels.Arena(), "portable", _kernels.Format.int8, outputs, inputs)
+
+    for sides in [(0, 4), (4, -1), (2**30, 4)]:
+        with pytest.raises(ValueError, match="sides"):
+            matrix(*sides)
+    for first, shape in [(0, (17, 16)), (0, (4, 15)), (1, (4, 16)), (16, (1, 16)), (-16, (1, 16))]:
+        with pytest.raises(ValueError, match="rows"):
+            matrix(16, 4).fill(first, np.zeros(shape, np.uint8), _kernels.Format.f32)
+
+    linear, norm = _kernels.Linear(matrix(4, 4), []), [1.0] * 4
+    layer = _kernels.Layer(norm, linear, [], [], 0, linear, norm, linear, linear)
+    parts = (1e-6, [1.0, 1.0], 1.0, matrix(8, 4), [layer], norm, matrix(8, 4))
+    for heads in [(1, 1, 4), (1, 0, 4), (1, 1, 6), (-1, -1, 4)]:
+        with pytest.raises(ValueError, match="head"):
+            _kernels.Model(_kernels.Architecture(*heads, *parts), "portable", _kernels.Pool(1))
+    with pytest.raises(ValueError, match="threads"):
+        _kernels.Pool(0)
+
+
+def test_keys_and_values_beyond_f16_saturate(folder, instruction_set):
+    tensors = load_file(folder / "model.safetensors")
+    for name in ("k", "v"):
+        tensors[f"model.layers.0.self_attn.{name}_proj.weight"] *= 1e6
+    save_file(tensors, folder / "model.safetensors")
+    assert np.isfinite(logits(load(folder))).all()
+
+
+def test_passes_from_several_threads(model):
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: logits(model), range(200)))
+    np.testing.assert_array_equal(results, [logits(model)] * 200)
+
+
+def test_a_forked_child_can_go_on(model):
+    expected = logits(model)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child == 0:
+        os._exit(0 if np.array_equal(logits(model), expected) else 1)
+    assert os.waitpid(child, 0)[1] == 0

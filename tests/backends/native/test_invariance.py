@@ -1,0 +1,105 @@
+"""A row's logits are the same bits whatever else is in the pass."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support.tiny import VOCAB, load, write_model
+
+from draftline.backends.model import COMMITTED, Rows
+
+SHAPES = {
+    "grouped": {},
+    "windowed": {"model_type": "mistral", "sliding_window": 8},
+    "wide-heads": {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 80},
+}
+TOKENS = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
+
+pytestmark = [
+    pytest.mark.usefixtures("instruction_set"),
+    pytest.mark.parametrize("weights", ["f32", "f16", "bf16", "int8", "int4"]),
+]
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def checkpoint(request, tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), **SHAPES[request.param])
+
+
+def read(model, tokens, chunk=1, cache=None):
+    cache, logits = cache or model.new_cache(), []
+    for first in range(0, len(tokens), chunk):
+        part = tokens[first : first + chunk]
+        logits += list(model.forward([Rows.chain(cache, part, range(len(part)))])[0].logits)
+        cache.keep(range(len(part)))
+    assert np.isfinite(logits).all()
+    return np.array(logits)
+
+
+def cache_after(model, tokens):
+    cache = model.new_cache()
+    model.forward([Rows.chain(cache, tokens)])
+    cache.keep(range(len(tokens)))
+    return cache
+
+
+def test_chains_and_prefill_chunks_of_any_length(checkpoint, weights):
+    model = load(checkpoint, weights)
+    expected = read(model, TOKENS)
+    for chunk in [*range(2, 33), 63, 64, 65, 96, 200]:
+        assert_array_equal(read(model, TOKENS, chunk), expected)
+
+
+def test_rows_read_without_logits(checkpoint, weights):
+    model = load(checkpoint, weights)
+    expected, cache = read(model, TOKENS[:90]), cache_after(model, TOKENS[:70])
+    logits = model.forward([Rows.chain(cache, TOKENS[70:90], [3, 4, 19])])[0].logits
+    assert_array_equal(logits, expected[[73, 74, 89]])
+
+
+def test_thread_counts(checkpoint, weights):
+    expected = read(load(checkpoint, weights, threads=1), TOKENS[:80])
+    for threads in (2, 3, 7):
+        assert_array_equal(read(load(checkpoint, weights, threads), TOKENS[:80], 13), expected)
+
+
+def test_trees_and_the_path_that_is_kept(checkpoint, weights):
+    model, random = load(checkpoint, weights), np.random.default_rng(1)
+    for size in range(1, 33):
+        prefix = TOKENS[: random.choice([0, 3, 50, 60])]
+        tokens = random.integers(VOCAB, size=size).tolist()
+        parents = [int(random.integers(max(COMMITTED, row - 4), row)) for row in range(size)]
+        paths = []
+        for row, parent in enumerate(parents):
+            paths.append([*(paths[parent] if parent != COMMITTED else []), row])
+
+        cache, logits, split = cache_after(model, prefix), [], random.integers(size)
+        for part in (slice(split), slice(split, size)):  # grown over two passes
+            rows = Rows(cache, tokens[part], parents[part], range(len(tokens[part])))
+            logits += list(model.forward([rows])[0].logits)
+        for row, path in enumerate(paths):
+            text = [tokens[it] for it in path]
+            assert_array_equal(logits[row], read(model, text, 32, cache_after(model, prefix))[-1])
+
+        cache.keep(path)
+        assert (cache.length, cache.pending) == (len(prefix) + len(path), 0)
+        assert_array_equal(read(model, [5], 1, cache), read(model, [*prefix, *text, 5], 99)[-1:])
+
+
+def test_batches(checkpoint, weights):
+    model = load(checkpoint, weights)
+    spans = [(0, 0, 1), (10, 75, 83), (100, 103, 125), (130, 199, 200)]
+    batch = [
+        Rows.chain(cache_after(model, TOKENS[start:new]), TOKENS[new:end], range(end - new))
+        for start, new, end in spans
+    ]
+    for (start, new, end), output in zip(spans, model.forward(batch), strict=True):
+        assert_array_equal(output.logits, read(model, TOKENS[start:end])[new - start :])
+
+
+def test_a_truncated_cache(checkpoint, weights):
+    model = load(checkpoint, weights)
+    cache = cache_after(model, TOKENS[:40] + TOKENS[::-1])
+    before = cache.nbytes
+    cache.truncate(40)
+    assert cache.nbytes == before / 4
+    assert_array_equal(read(model, TOKENS[40:80], 7, cache), read(model, TOKENS[:80])[40:])

@@ -1,0 +1,101 @@
+"""What cannot be run faithfully is refused, in one line that gives the cause."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from support.tiny import edit_json
+
+from draftline import LLM, ModelError
+from draftline.backends.native import machine
+
+
+def refusal(folder, **arguments):
+    with pytest.raises(ModelError) as caught:
+        LLM(folder, draft=None, **arguments).generate("hi", max_tokens=1)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def edit_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gpt2"}, "gpt2, which is not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        ({"quantization": {"bits": 4}}, "MLX"),
+        ({"hidden_size": "72"}, "hidden_size"),
+        ({"vocab_size": None}, "vocab_size"),
+        ({"num_key_value_heads": 4}, "divisor"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"intermediate_size": 96}, "has shape"),
+        ({"num_hidden_layers": 3}, "is missing"),
+        ({"num_hidden_layers": 1}, "has no place"),
+        ({"attention_bias": True}, "bias is missing"),
+        ({"eos_token_id": "2"}, "eos_token_id"),
+    ],
+)
+def test_configs(folder, changes, cause):
+    edit_json(folder / "config.json", **changes)
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize("keep", [0, 5, 100, -1])
+def test_a_truncated_file(folder, keep):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:keep])
+    assert "truncated" in refusal(folder)
+
+
+def test_a_foreign_file(folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "not a safetensors file" in refusal(folder)
+
+
+def test_integer_tensors(folder):
+    edit_tensors(folder, {"model.norm.weight": np.ones(72, np.int8)})
+    assert "stored as I8" in refusal(folder)
+
+
+@pytest.mark.parametrize("weights", ["stored", "f16", "bf16", "int8", "int4"])
+def test_weights_that_are_not_finite(folder, weights, instruction_set):
+    damaged = np.ones((72, 100), np.float32)
+    damaged[3, 4] = np.nan
+    edit_tensors(folder, {"model.layers.0.mlp.down_proj.weight": damaged})
+    assert "not finite" in refusal(folder, weights=weights)
+
+
+def test_a_model_larger_than_free_memory(folder, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    assert "of memory is free" in refusal(folder)
+
+
+def test_code_in_the_folder_is_not_run(folder):
+    (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "custom.Model"})
+    assert LLM(folder).generate("hi", max_tokens=2).token_ids
+    assert not (folder / "ran").exists()
+
+
+def test_cgroup_limits(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
+    (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\n")
+    for name, text in {"cpu.max": "max 100000", "memory.max": "max"}.items():
+        (tmp_path / name).write_text(text)
+    assert machine.free_memory() > 10**6
+    for name, text in {"cpu.max": "50000 100000", "memory.max": "5000"}.items():
+        (tmp_path / name).write_text(text)
+    assert machine.free_memory() == 4000
+    assert machine.default_threads() == 1 or machine.sys.platform == "darwin"

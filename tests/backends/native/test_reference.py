@@ -1,0 +1,148 @@
+"""Logits against transformers in fp32. What separates them is the f16 KV cache."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+from support.tiny import CONFIG, load, write_json
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+from draftline.backends.model import Rows
+
+TINY_TOLERANCE = 0.03  # on logits with a deviation of about 1.3
+REAL_TOLERANCE = 0.05
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+    "rope_theta": 500.0,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+CASES = {
+    "llama": {},
+    "llama-tied": {"tie_word_embeddings": True, "num_key_value_heads": 6},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01},
+    "llama3-rope": {"rope_parameters": LLAMA3},
+    "linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 3.0}},
+    "mistral": {"model_type": "mistral", "sliding_window": None, "head_dim": 16},
+    "mistral-window": {"model_type": "mistral", "sliding_window": 8},
+    "qwen2": {"model_type": "qwen2", "sliding_window": 9},
+    "qwen2-window": {"model_type": "qwen2", **SLIDING},
+    "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": YARN},
+    "qwen3": {"model_type": "qwen3", "head_dim": 24},
+    "qwen3-biases": {"model_type": "qwen3", "head_dim": 32, "attention_bias": True, **SLIDING},
+}
+TOKENS = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=150).tolist()
+
+
+def reference(changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG | changes)).eval()
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+    return model
+
+
+class HalfCache(DynamicCache):
+    def update(self, keys, values, *more, **named):
+        return super().update(keys.half().float(), values.half().float(), *more, **named)
+
+
+@torch.no_grad()
+def logits_of(model, tokens=TOKENS, **arguments):
+    return model(torch.tensor([tokens]), **arguments).logits[0].numpy()
+
+
+def ours(folder, weights="stored", tokens=TOKENS):
+    model = load(folder, weights)
+    return model.forward([Rows.chain(model.new_cache(), tokens, range(len(tokens)))])[0].logits
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_architectures(case, tmp_path, instruction_set):
+    model = reference(CASES[case])
+    model.save_pretrained(tmp_path)
+    assert abs(ours(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
+    # With the cache rounded alike, only the odd value that rounds the other way is left.
+    rounded = logits_of(model, past_key_values=HalfCache())
+    assert abs(ours(tmp_path) - rounded).mean() < 2e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_half_precision_files(dtype, tmp_path, instruction_set):
+    reference({}).to(dtype).save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert abs(ours(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
+    np.testing.assert_array_equal(ours(tmp_path), ours(tmp_path, "f32"))
+
+
+@pytest.mark.parametrize("case", ["llama3-rope", "qwen2-yarn", "qwen2-window"])
+def test_the_old_spelling_of_a_config(case, tmp_path):
+    reference(CASES[case]).save_pretrained(tmp_path)
+    expected, config = ours(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config["rope_theta"], scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    config.pop("layer_types", None)
+    write_json(tmp_path / "config.json", config | {"rope_scaling": scaling, "unrelated": [1]})
+    np.testing.assert_array_equal(ours(tmp_path), expected)
+
+
+def test_a_tied_checkpoint_that_stores_both_tables(tmp_path):
+    reference(CASES["llama-tied"]).save_pretrained(tmp_path)
+    expected, tensors = ours(tmp_path), load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    save_file(tensors, tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(ours(tmp_path), expected)
+
+
+def round_to_nearest(matrix, weights):
+    if weights in ("f16", "bf16"):
+        return matrix.to(torch.float16 if weights == "f16" else torch.bfloat16).float()
+    low, high = (-127, 127) if weights == "int8" else (-8, 7)
+    rounded = []
+    for block in matrix.split(32, dim=1):
+        scale = (block.gather(1, block.abs().argmax(1, keepdim=True)) / low).half().float()
+        rounded.append((block / scale).round().clamp(low, high) * scale)
+    return torch.cat(rounded, dim=1)
+
+
+@pytest.mark.parametrize("weights", ["f16", "bf16", "int8", "int4"])
+def test_converted_weights_against_round_to_nearest(weights, tmp_path, instruction_set):
+    model = reference({})
+    model.save_pretrained(tmp_path)
+    exact = logits_of(model)
+    for parameter in model.parameters():
+        if parameter.ndim == 2:
+            parameter.data = round_to_nearest(parameter.data, weights)
+    rounded, logits = logits_of(model), ours(tmp_path, weights)
+    if weights == "int4":  # its scales are searched for, so it only has to be as close
+        assert (logits - exact).std() < (rounded - exact).std()
+    else:
+        assert abs(logits - rounded).max() < TINY_TOLERANCE
+
+
+@torch.no_grad()
+def test_hidden_states(tmp_path):
+    model = reference({})
+    model.save_pretrained(tmp_path)
+    expected = model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
+    native = load(tmp_path)
+    for layers in ([2, 0, 1], [1]):
+        (output,) = native.forward([Rows.chain(native.new_cache(), TOKENS, [7])], layers)
+        for layer, states in zip(layers, output.hidden, strict=True):
+            assert abs(states - expected[layer][0].numpy()).max() < 0.02
+        np.testing.assert_array_equal(output.logits[0], ours(tmp_path)[7])
+
+
+def test_the_real_135m(smollm, instruction_set):
+    text = "The tide came in at six, and by seven the 12 boats had left the harbour. " * 5
+    tokens = AutoTokenizer.from_pretrained(smollm).encode(text)
+    expected = logits_of(AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), tokens)
+    assert abs(ours(smollm, tokens=tokens) - expected).max() < REAL_TOLERANCE

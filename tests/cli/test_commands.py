@@ -1,0 +1,133 @@
+"""The command, run as a user runs it."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from support.tiny import write_model
+
+COMMAND = [sys.executable, "-P", "-m", "draftline"]
+LETTERS = [f"--logit-bias={token}=100" for token in range(64, 90)]
+
+
+def run(*arguments, stdin="", **more):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(
+        command, input=stdin, capture_output=True, encoding="utf-8", timeout=60, **more
+    )
+
+
+def test_the_answer_goes_to_standard_output_and_the_rest_to_standard_error(target, draft, plain):
+    done = run(
+        "generate",
+        "-m",
+        target,
+        "--draft",
+        draft,
+        "--draft-tokens=2",
+        "--max-tokens=20",
+        *LETTERS,
+        stdin="héllo",
+    )
+    bias = dict.fromkeys(range(64, 90), 100)
+    expected = plain.chat([{"role": "user", "content": "héllo"}], max_tokens=20, logit_bias=bias)
+    assert (done.returncode, done.stdout) == (0, expected.text + "\n")
+    assert all(it in done.stderr for it in ("loading", "tokens/s", "per target pass", "acceptance"))
+
+
+def test_json_with_sampling_flags_and_a_prediction(target, plain, tmp_path):
+    (tmp_path / "expected.txt").write_text("some text")
+    flags = (
+        "--raw --json --logprobs=2 --temperature=0.8 --seed=4 --top-k=9 --max-tokens=9 --draft=none"
+    )
+    done = run(
+        "generate", "abc", "-m", target, "--prediction", tmp_path / "expected.txt", *flags.split()
+    )
+    record = json.loads(done.stdout)
+    expected = plain.generate("abc", logprobs=2, temperature=0.8, seed=4, top_k=9, max_tokens=9)
+    assert record["token_ids"] == expected.token_ids
+    assert record["logprobs"][3]["logprob"] == expected.logprobs[3].logprob
+    assert record["stats"]["generated_tokens"] == 9
+
+
+def test_show_drafts(target, draft):
+    done = run(
+        "generate",
+        "abc",
+        "-m",
+        target,
+        "--draft",
+        draft,
+        "--draft-tokens=3",
+        "--show-drafts",
+        *LETTERS,
+    )
+    assert "\x1b[32m" in done.stdout
+    assert "\x1b[31m" in done.stdout
+
+
+def test_chat_reuses_the_cache(target):
+    done = run("chat", "-m", target, "--max-tokens=5", *LETTERS, stdin="one\ntwo\n/clear\nsix\n")
+    assert [len(line) for line in done.stdout.splitlines()] == [5, 5, 5]
+    assert "read 21 of 21" in done.stderr
+    assert "read 23 of 48" in done.stderr
+
+
+def test_bench(target, draft, tmp_path):
+    table = run("bench", "-m", target, "--draft", draft, "--max-tokens=12", "--tree-nodes=3").stdout
+    assert all(it in table for it in ("code", "overall", "8/8", "Acceptance by draft position"))
+
+    (tmp_path / "mine.py").write_text("from draftline.drafters.lookup import LookupDrafter as Mine")
+    (tmp_path / "p.txt").write_text("one\ntwo\n")
+    flags = "--json --prompts=p.txt --draft=mine:Mine --temperature=1 --seed=1 --max-tokens=9"
+    record = json.loads(
+        run("bench", "-m", target, "--draft", draft, *flags.split(), cwd=tmp_path).stdout
+    )
+    assert (record["format_version"], record["overall"]["identical"]) == (1, 2)
+    assert [it["name"] for it in record["loaded"]["drafters"]] == [str(draft), "lookup"]
+    assert (record["settings"]["seed"], len(record["prompts"])) == (1, 2)
+    assert record["versions"]["draftline"]
+    assert record["hardware"]["processor"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate"], "prompt is empty"),
+        (["generate", "x" * 2000], "shorten"),
+        (["generate", "a", "--temperature=nan"], "temperature"),
+        (["generate", "a", "--max-tokens=many"], "--max-tokens"),
+        (["generate", "a", "--logit-bias=5"], "ID=BIAS"),
+        (["generate", "a", "--draft=./gone"], "no folder"),
+        (["generate", "a", "--prediction=gone.txt"], "cannot read gone.txt"),
+        (["generate", "a", "--colour"], "--colour"),
+        (["bench", "--prompts=gone.jsonl"], "cannot read gone.jsonl"),
+    ],
+)
+def test_bad_input_is_one_line(target, arguments, cause):
+    done = run(*arguments, "-m", target)
+    assert done.returncode
+    assert not done.stdout
+    assert "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("error: ")
+    assert cause in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_it_ends_quietly(tmp_path, ending):
+    model = write_model(tmp_path, max_position_embeddings=10**6)
+    with subprocess.Popen(
+        [*COMMAND, "generate", "a", "-m", model, "--draft=none", "--max-tokens=50000", *LETTERS],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        process.stdout.read(5)
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        assert process.wait(timeout=30) != 0
+        assert process.stderr.read().decode() == f"loading {model}\n"

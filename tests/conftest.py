@@ -1,0 +1,41 @@
+import pytest
+from hypothesis import settings
+from support.tiny import write_model
+
+from draftline import LLM
+from draftline.backends.native import _kernels
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def draft(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("draft"), blur=0.08)
+
+
+@pytest.fixture(scope="session")
+def plain(target):
+    return LLM(target, draft=None)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A checkpoint that the test may spoil."""
+    return write_model(tmp_path / "model")
+
+
+@pytest.fixture(params=_kernels.instruction_sets())
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("DRAFTLINE_KERNELS", request.param)
+    return request.param

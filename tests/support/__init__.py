@@ -1,0 +1,1 @@
+"""Models and drafters whose right answers are known."""

@@ -1,0 +1,62 @@
+import huggingface_hub
+import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
+from support.tiny import write_json
+
+from draftline import LLM, ModelError
+
+
+@pytest.mark.parametrize(
+    ("removed", "added", "cause"),
+    [
+        ("model.safetensors", "model.Q4_0.gguf", "GGUF.*original safetensors"),
+        ("config.json", "adapter_config.json", "LoRA.*merge"),
+        ("model.safetensors", "pytorch_model.bin", "pickled"),
+        ("model.safetensors", "notes.txt", "has no model.safetensors"),
+        ("tokenizer.json", "tokenizer.model", "has no tokenizer.json"),
+        ("config.json", "config.json", "cannot read config.json"),
+        ("tokenizer.json", "tokenizer.json", "cannot read tokenizer.json"),
+    ],
+)
+def test_other_packagings(folder, removed, added, cause):
+    (folder / removed).unlink()
+    (folder / added).write_text("{")
+    with pytest.raises(ModelError, match=cause):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("./no/such/folder", "no folder"), ("model.gguf", "GGUF"), (__file__, "is a file")],
+)
+def test_paths_that_are_no_model(name, cause):
+    with pytest.raises(ModelError, match=cause):
+        LLM(name)
+
+
+@pytest.mark.parametrize(
+    ("shard", "cause"), [("gone.safetensors", "has no gone"), ("../x.safetensors", "weight_map")]
+)
+def test_a_bad_shard_index(folder, shard, cause):
+    (folder / "model.safetensors").unlink()
+    write_json(folder / "model.safetensors.index.json", {"weight_map": {"a": shard}})
+    with pytest.raises(ModelError, match=cause):
+        LLM(folder)
+
+
+def test_a_config_saved_with_a_byte_order_mark(folder, plain):
+    path = folder / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig")
+    assert LLM(folder).generate("a", max_tokens=5) == plain.generate("a", max_tokens=5)
+
+
+def test_without_a_network_only_cached_models_load(smollm, monkeypatch):
+    expected = LLM(smollm).generate("Hello", max_tokens=3)
+
+    def unreachable(*arguments):
+        raise LocalEntryNotFoundError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
+    assert LLM(smollm).generate("Hello", max_tokens=3) == expected
+    with pytest.raises(ModelError, match="Hub cannot be reached"):
+        LLM("nobody/nothing")
