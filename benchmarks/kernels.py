@@ -10,6 +10,7 @@ import os
 import subprocess
 import tempfile
 import time
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
@@ -88,6 +89,7 @@ def measure(arguments):
         "format_version": 1,
         "hardware": hardware() | {"kernels": backend.instruction_set, "threads": backend.threads},
         "settings": vars(arguments),
+        "model": asdict(info),
         "bandwidth_gb_per_second": typical(lambda it: it[best]) / 1e9,
         "fma_peak_gflops": typical(lambda it: it["fma"]) / 1e9,
         "share_of_bandwidth": typical(lambda it: info.pass_bytes / it[1] / it[best]),
@@ -109,7 +111,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--weights", default="stored")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 5, 6, 8, 12, 16])
+    parser.add_argument("--rows", type=int, nargs="+", default=[*range(1, 9), 12, 16])
     parser.add_argument("--context", type=int, default=64, help="tokens before each pass")
     parser.add_argument("--prefill", type=int, default=192, help="tokens in the timed prompt")
     parser.add_argument("--rounds", type=int, default=7)

@@ -1,0 +1,229 @@
+"""draftline, llama-cpp-python, transformers and any OpenAI-compatible server, on the same prompts.
+
+Decoding is greedy. The engines take turns on each prompt, in an order that rotates, from cold
+caches. Decode speed is all tokens after each first one, over the time that they took.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import sys
+import time
+import urllib.request
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from draftline import LLM, DraftlineError
+from draftline.measure import environment
+from draftline.measure.prompts import read_prompts
+
+PACKAGES = {"llama": "llama-cpp-python", "transformers": "transformers"}
+ENGINES = [f"{name}{mode}" for name in ("draftline", *PACKAGES) for mode in ("", "+draft")]
+
+
+@dataclass
+class Run:
+    output: object  # token ids, or a server's text
+    tokens: int
+    first_token_seconds: float
+    decode_seconds: float
+
+
+def timed(tokens, limit, eos_ids):
+    """Drains an iterator of token ids."""
+    output, times = [], [time.perf_counter()]
+    for token in itertools.islice(tokens, limit):
+        output.append(int(token))
+        times.append(time.perf_counter())
+        if token in eos_ids:
+            break
+    return Run(output, len(output), times[1] - times[0], times[-1] - times[1])
+
+
+class Engines:
+    """Each method takes whether to speculate, and returns a function from messages to a Run."""
+
+    def __init__(self, arguments):
+        self.arguments, self.limit = arguments, arguments.max_tokens
+        self.llm = LLM(
+            arguments.model, draft=[arguments.draft, "lookup"], weights=arguments.weights
+        )
+        self.threads = self.llm.describe()["threads"]
+        self.eos_ids = self.llm._endings.ids((), chat=True)
+
+    def encode(self, messages):
+        return self.llm._template.encode(messages, None)
+
+    def draftline(self, speculate):
+        def run(messages):
+            self.llm.clear_cache()
+            chunks = self.llm.stream(messages, max_tokens=self.limit, speculate=speculate)
+            return timed((token for it in chunks for token in it.token_ids), self.limit, ())
+
+        return run
+
+    def llama(self, speculate):
+        from gguf_export import export
+        from llama_cpp import Llama
+        from llama_cpp.llama_speculative import LlamaDraftModel
+
+        arguments = self.arguments
+
+        def load(model, weights, **more):
+            path = str(export(model, weights, arguments.gguf_folder))
+            threads = {"n_threads": self.threads, "n_threads_batch": self.threads}
+            return Llama(
+                path, n_ctx=arguments.context, use_mmap=False, verbose=False, **threads, **more
+            )
+
+        class Draft(LlamaDraftModel):
+            def __call__(self, tokens, /, **_):
+                guesses = small.generate(tokens.tolist(), temp=0)
+                return np.fromiter(itertools.islice(guesses, arguments.llama_draft_tokens), np.intc)
+
+        small = load(arguments.draft, "int8") if speculate else None
+        drafting = {"draft_model": Draft(), "logits_all": True} if speculate else {}
+        target = load(arguments.model, arguments.weights, **drafting)
+
+        def run(messages):
+            for model in filter(None, (target, small)):
+                model.reset()
+            return timed(target.generate(self.encode(messages), temp=0), self.limit, self.eos_ids)
+
+        return run
+
+    @functools.cached_property
+    def transformers_models(self):
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        torch.set_num_threads(self.threads)
+        dtype = getattr(torch, self.arguments.torch_dtype)
+        names = self.arguments.model, self.arguments.draft
+        return [AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in names]
+
+    def transformers(self, speculate):
+        import torch
+
+        target, small = self.transformers_models
+
+        class Times(list):
+            def put(self, tokens):
+                self.append(time.perf_counter())
+
+            def end(self):
+                pass
+
+        def run(messages):
+            prompt, times = torch.tensor([self.encode(messages)]), Times()
+            output = target.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                do_sample=False,
+                max_new_tokens=self.limit,
+                assistant_model=small if speculate else None,
+                streamer=times,  # hears the prompt, then the tokens of each step
+            )[0, prompt.shape[1] :].tolist()
+            return Run(output, len(output), times[1] - times[0], times[-1] - times[1])
+
+        return run
+
+    def server(self, url):
+        headers = {"Content-Type": "application/json"}
+        if key := os.environ.get("PEER_API_KEY"):
+            headers["Authorization"] = f"Bearer {key}"
+
+        def run(messages):
+            body = {"model": self.arguments.served_name or self.arguments.model}
+            body |= {"messages": messages, "temperature": 0, "max_tokens": self.limit}
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            route = f"{url.rstrip('/')}/chat/completions"
+            request = urllib.request.Request(route, json.dumps(body).encode(), headers)
+            text, usage, times = "", None, [time.perf_counter()]
+            with urllib.request.urlopen(request, timeout=600) as response:
+                for line in response:
+                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                        event = json.loads(line[5:])
+                        usage = event.get("usage") or usage
+                        for choice in event.get("choices") or ():
+                            piece = choice["delta"].get("content") or ""
+                            text += piece
+                            if piece or choice.get("finish_reason"):
+                                times.append(time.perf_counter())
+            if not usage or len(times) < 2:
+                raise SystemExit(f"{url} streamed no answer with usage, so it cannot be timed")
+            return Run(text, usage["completion_tokens"], times[1] - times[0], times[-1] - times[1])
+
+        return run
+
+
+def summarise(name, runs):
+    own, plain = runs[name], runs.get(name.removesuffix("+draft"))
+    seconds = sum(it.decode_seconds for it in own)
+    same = sum(a.output == b.output for a, b in zip(own, plain, strict=True)) if plain else None
+    return {
+        "decode_tokens_per_second": sum(it.tokens - 1 for it in own) / seconds if seconds else 0,
+        "mean_first_token_seconds": sum(it.first_token_seconds for it in own) / len(own),
+        "tokens": sum(it.tokens for it in own),
+        "same_as_its_plain": None if plain is own else same,
+    }
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--prompts", type=Path)
+    add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--weights", default="stored", help="for draftline and llama.cpp")
+    add("--max-tokens", type=int, default=128)
+    add("--engines", nargs="*", choices=ENGINES, default=ENGINES)
+    add("--url", action="append", default=[], help="such as http://127.0.0.1:8000/v1")
+    add("--served-name", help="the model's name on the servers; PEER_API_KEY holds any key")
+    add("--llama-draft-tokens", type=int, default=3)
+    add("--context", type=int, default=2048, help="llama.cpp's")
+    add("--gguf-folder", type=Path, default=Path("build/gguf"))
+    add("--torch-dtype", default="float32", help="assisted generation is a loss in bfloat16")
+    add("--json", action="store_true")
+    return parser.parse_args()
+
+
+def main():
+    arguments = parse_arguments()
+    prompts, engines = read_prompts(arguments.prompts), Engines(arguments)
+    runners = {url: engines.server(url) for url in arguments.url}
+    for name in arguments.engines:
+        runners[name] = getattr(engines, name.removesuffix("+draft"))(name.endswith("+draft"))
+    runs, order = {name: [] for name in runners}, list(runners)
+    for index, prompt in enumerate(prompts, 1):
+        content = prompt.content
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        for name in order:
+            runs[name].append(runners[name](messages))
+        order.append(order.pop(0))
+        print(f"prompt {index} of {len(prompts)} done", file=sys.stderr)
+
+    results = {name: summarise(name, runs) for name in runs}
+    if arguments.json:
+        used = [it for name, it in PACKAGES.items() if name in " ".join(arguments.engines)]
+        record = {"format_version": 1, "settings": vars(arguments), "engines": results}
+        record["versions"] = environment.versions() | {it: version(it) for it in used}
+        record["runs"] = {name: list(map(vars, it)) for name, it in runs.items()}
+        return print(json.dumps(record | {"hardware": environment.hardware()}, default=str))
+    print(f"{'engine':20} tokens/s  first token  same as its plain")
+    for name, (rate, first, _, same) in ((name, it.values()) for name, it in results.items()):
+        print(f"{name:20} {rate:8.2f} {first:10.2f} s  {'' if same is None else same}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ImportError as error:
+        sys.exit(f'error: {error}; run `pip install ".[peers]"`, or leave it out of --engines')
+    except (DraftlineError, OSError) as error:
+        sys.exit(f"error: {error}")
