@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import huggingface_hub
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
@@ -60,3 +62,15 @@ def test_without_a_network_only_cached_models_load(smollm, monkeypatch):
     assert LLM(smollm).generate("Hello", max_tokens=3) == expected
     with pytest.raises(ModelError, match="Hub cannot be reached"):
         LLM("nobody/nothing")
+
+
+def test_a_mirror_that_answers_a_missing_file_with_a_bare_404(target, plain, monkeypatch):
+    def download(model, name):
+        if (target / name).exists():
+            return str(target / name)
+        refusal = OSError("404")
+        refusal.response = SimpleNamespace(status_code=404)
+        raise LocalEntryNotFoundError("not in the cache") from refusal
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert LLM("some/model").generate("a", max_tokens=5) == plain.generate("a", max_tokens=5)

@@ -90,7 +90,9 @@ class ModelFiles:
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the client passes on its HTTP library's errors too
-            self._unreachable = ModelError(_explain_download(self.name, name, error))
+            # A mirror's 404 does not say what is missing. After the config, it is this file.
+            if _status(error) != 404 or name == "config.json":
+                self._unreachable = ModelError(_explain_download(self.name, name, error))
             return None
 
     def _listing(self) -> Collection[str]:
@@ -145,11 +147,14 @@ def _is_inside(name: object) -> bool:
     return isinstance(name, str) and not os.path.isabs(name) and ".." not in Path(name).parts
 
 
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+
+
 def _explain_download(model: str, name: str, error: Exception) -> str:
-    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
     if isinstance(error, hub_errors.GatedRepoError):
         return f"{model} is gated; accept its terms on huggingface.co and run `hf auth login`"
-    if isinstance(error, hub_errors.RepositoryNotFoundError) or status in (401, 403, 404):
+    if isinstance(error, hub_errors.RepositoryNotFoundError) or _status(error) in (401, 403, 404):
         return (
             f"{model} is neither a folder nor a model that the Hub will serve; "
             "check the name, or run `hf auth login` if it is private"
