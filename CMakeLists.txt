@@ -17,9 +17,11 @@ target_link_libraries(_kernels PRIVATE Threads::Threads)
 target_compile_options(_kernels PRIVATE -O3 -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
-  target_sources(_kernels PRIVATE csrc/kernels/avx2.cpp)
-  target_compile_definitions(_kernels PRIVATE DRAFTLINE_AVX2)
+  target_sources(_kernels PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
+  target_compile_definitions(_kernels PRIVATE DRAFTLINE_X86)
   set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(csrc/kernels/avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c")
 endif()
 
 install(TARGETS _kernels LIBRARY DESTINATION draftline/backends/native)

@@ -12,7 +12,7 @@ size_t block_count(int outputs, int inputs) {
     constexpr int kLargest = 1 << 24;
     require(outputs > 0 && inputs > 0 && outputs <= kLargest && inputs <= kLargest,
             "a matrix's sides must be from 1 to 2^24");
-    return round_up(outputs, kPanel) / kPanel * (round_up(inputs, kBlock) / kBlock);
+    return round_up(outputs, kBand) / kPanel * (round_up(inputs, kBlock) / kBlock);
 }
 
 // The odd number of spare cache lines keeps the planes in different cache sets.

@@ -22,7 +22,7 @@ public:
     const MatrixView& view() const { return view_; }
     int outputs() const { return outputs_; }
     int inputs() const { return inputs_; }
-    int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
+    int bands() const { return (outputs_ + kBand - 1) / kBand; }
 
 private:
     const Kernels& kernels_;

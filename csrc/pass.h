@@ -54,7 +54,7 @@ public:
     }
 
 private:
-    // Narrow panels are grouped into tasks of about this many inputs: a microsecond or two.
+    // Narrow bands are grouped into tasks of about this many inputs: a microsecond or two.
     static constexpr int kTaskInputs = 2048;
 
     struct Row {
@@ -89,7 +89,7 @@ private:
         space_.attended.reserve(rows * stride_for(net_.heads * net_.head_dim));
         space_.rotation.reserve(rows * net_.head_dim);
         space_.per_thread.reserve(pool_.threads() * thread_stride_);
-        out_ = {rows, wanted, size_t(net_.output->panels()) * kPanel, nullptr, nullptr};
+        out_ = {rows, wanted, size_t(net_.output->bands()) * kBand, nullptr, nullptr};
         out_.logits.reset(new float[wanted * out_.logits_stride]);
         out_.hidden.reset(new float[hidden_layers_.size() * rows * hidden_]);
     }
@@ -162,10 +162,10 @@ private:
     void multiply(const Matrix& matrix, float* out, size_t out_stride) {
         if (live_.empty()) return;
         Inputs inputs = inputs_for(matrix);
-        int panels = matrix.panels();
+        int bands = matrix.bands();
         int each = std::max(1, kTaskInputs / matrix.inputs());
-        pool_.run((panels + each - 1) / each, [&](int task, int) {
-            kernels_.multiply(matrix.view(), task * each, std::min(panels, (task + 1) * each), inputs,
+        pool_.run((bands + each - 1) / each, [&](int task, int) {
+            kernels_.multiply(matrix.view(), task * each, std::min(bands, (task + 1) * each), inputs,
                               out, out_stride);
         });
     }

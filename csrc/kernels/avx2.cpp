@@ -9,6 +9,8 @@ namespace {
 using Floats = __m256;
 using Ints = int32_t __attribute__((vector_size(32)));
 
+constexpr int kTilePanels = 1;
+
 INLINE Floats splat_part(float value) { return _mm256_set1_ps(value); }
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max_part(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -28,6 +30,11 @@ INLINE Floats load_f16_part(const uint16_t* from) {
 INLINE void store_f16_part(uint16_t* to, Floats value) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
                      _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE Floats load_bf16_part(const uint16_t* panel, int part) {
+    __m256i both = read<__m256i>(panel);
+    return Floats(part == 0 ? _mm256_slli_epi32(both, 16) : both & _mm256_set1_epi32(-65536));
 }
 
 #include "lanes.h"

@@ -1,5 +1,5 @@
 // The one kernel body, compiled once for each instruction set.
-// The including file defines Lanes, Int8Dot and Int4Dot.
+// The including file defines Lanes, Int8Dot, Int4Dot and kTilePanels.
 
 #include "attention.h"
 #include "multiply.h"

@@ -14,6 +14,8 @@ enum class Format { f32, f16, bf16, int8, int4 };
 // Weights lie in panels of kPanel outputs, interleaved along the input. Each vector lane owns one
 // output and sums its inputs first to last, so a result cannot depend on the other rows.
 constexpr int kPanel = 16;
+// Outputs are padded to a multiple of kBand, which every instruction set's tile divides.
+constexpr int kBand = 2 * kPanel;
 // Inputs are padded to a multiple of kBlock. The integer formats have one scale for each block.
 constexpr int kBlock = 32;
 // The tallest tile. On AVX2, 6 rows x 2 vectors of sums, 2 of weights and 1 input fill 15 of the
@@ -42,7 +44,7 @@ struct Int4Input {
     int16_t offsets[2];   // together -8 * sum(values), which cancels the weights' + 8
 };
 
-// Blocks are numbered by panel, then along the inputs.
+// The order of the blocks is up to the kernels that packed them.
 struct MatrixView {
     Format format;
     int inputs;   // a multiple of kBlock
@@ -93,7 +95,7 @@ struct Kernels {
 
     // Converts one row of `width` values into what `multiply` reads.
     void (*prepare)(const MatrixView&, const float* row, int width, uint8_t* out);
-    // out[row][output] for all rows and the outputs of panels [first, last).
+    // out[row][output] for all rows and the outputs of bands [first, last).
     void (*multiply)(const MatrixView&, int first, int last, const Inputs&, float* out,
                      size_t out_stride);
 
@@ -112,5 +114,6 @@ struct Kernels {
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
 
 }  // namespace draftline

@@ -68,26 +68,18 @@ INLINE void store_f16(uint16_t* to, Lanes a) {
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
 
-// A bf16 panel holds outputs i and i + 8 in one 32-bit word, which a shift and a mask take apart.
-INLINE Lanes load_bf16(const uint16_t* from) {
-    Lanes result;
-    UNROLL for (int part = 0; part < kParts / 2; part++) {
-        Bits both = read<Bits>(from + 2 * part * kWidth);
-        result.parts[part] = Floats(both << 16);
-        result.parts[part + kParts / 2] = Floats(both & 0xffff0000u);
-    }
-    return result;
-}
+// A bf16 panel holds outputs i and i + 8 in one 32-bit word, the first in its low half.
+INLINE Lanes load_bf16(const uint16_t* from) { LANEWISE(load_bf16_part(from, part)); }
 
 // Rounds to nearest even. NaN is set apart, since rounding could carry out of it.
 INLINE void store_bf16(uint16_t* to, Lanes a) {
-    Bits rounded[kParts];
+    uint32_t rounded[kPanel], words[kPanel / 2];
     FOR_PARTS {
         Bits bits = Bits(a.parts[part]), is_nan = Bits(a.parts[part] != a.parts[part]);
-        rounded[part] = ((bits + 0x7fff + ((bits >> 16) & 1)) | is_nan) & 0xffff0000u;
+        write(rounded + part * kWidth, Bits(((bits + 0x7fff + ((bits >> 16) & 1)) | is_nan) & 0xffff0000u));
     }
-    UNROLL for (int part = 0; part < kParts / 2; part++)
-        write(to + 2 * part * kWidth, Bits(rounded[part] >> 16 | rounded[part + kParts / 2]));
+    for (int i = 0; i < kPanel / 2; i++) words[i] = rounded[i] >> 16 | rounded[i + kPanel / 2];
+    write(to, words);
 }
 
 // Loads min(count, kPanel) values, and `fill` for the rest.

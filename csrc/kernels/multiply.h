@@ -1,11 +1,11 @@
-// Rows times a weight matrix, in tiles of a few rows by one panel with the sums in registers.
+// Rows times a weight matrix, in tiles of a few rows by kTilePanels with the sums in registers.
 // Every tile height does the same arithmetic for an output, so heights are chosen for speed alone.
 
 // Bytes in each plane. On Zen 3, 768 to 1792 are within a few percent, and this is the best.
 constexpr size_t kPrefetchDistance = 1280;
 
 struct Tile {
-    const uint8_t* slices;   // the panel's first, in the first plane
+    const uint8_t* slices;   // the tile's first, in the first plane
     size_t plane_bytes;
     const uint16_t* scales;
     int blocks;
@@ -30,97 +30,115 @@ INLINE Lanes load_weights(const uint8_t* slice, int k) {
     if constexpr (F == Format::bf16) return load_bf16(reinterpret_cast<const uint16_t*>(slice) + k * kPanel);
 }
 
-template <Format F, int R>
-INLINE void add_float_block(const Tile& tile, int b, Lanes (&sums)[R]) {
+template <Format F, int P>
+INLINE const uint8_t* slice_at(const Tile& tile, int plane, int b, int p) {
+    return tile.slices + plane * tile.plane_bytes + (b * P + p) * kSliceBytes[int(F)];
+}
+
+template <Format F, int R, int P>
+INLINE void add_float_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
     constexpr int kLineSteps = F == Format::f32 ? 1 : 2;
     UNROLL for (int plane = 0; plane < kPlanes; plane++) {
-        const uint8_t* slice = tile.slices + plane * tile.plane_bytes + b * kSliceBytes[int(F)];
         UNROLL for (int i = 0; i < kSlice; i++) {
             int k = plane * kSlice + i;
-            if (k % kLineSteps == 0) fetch_line(tile, k / kLineSteps);
-            Lanes weights = load_weights<F>(slice, i);
+            Lanes weights[P];
+            FOR_PANELS {
+                if ((k * P + p) % kLineSteps == 0) fetch_line(tile, (k * P + p) / kLineSteps);
+                weights[p] = load_weights<F>(slice_at<F, P>(tile, plane, b, p), i);
+            }
             FOR_ROWS {
                 auto* row = reinterpret_cast<const float*>(tile.rows + r * tile.row_stride) + b * kBlock;
-                sums[r] = fma(weights, splat(row[k]), sums[r]);
+                FOR_PANELS sums[r][p] = fma(weights[p], splat(row[k]), sums[r][p]);
             }
         }
     }
 }
 
-template <int R>
-INLINE void add_int8_block(const Tile& tile, int b, Lanes (&sums)[R]) {
-    Int8Dot dots[R];
-    FOR_ROWS dots[r].start();
+template <int R, int P>
+INLINE void add_int8_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
+    Int8Dot dots[R][P];
+    FOR_ROWS FOR_PANELS dots[r][p].start();
     UNROLL for (int plane = 0; plane < kPlanes; plane++) {
-        auto& slice = reinterpret_cast<const Int8Slice*>(tile.slices + plane * tile.plane_bytes)[b];
         UNROLL for (int i = 0; i < kSlice / 2; i++) {
             int k = plane * kSlice + 2 * i;
-            if (k % 4 == 0) fetch_line(tile, k / 4);
-            Int8Dot::Weights weights = Int8Dot::load(slice[i]);
+            if (k * P % 4 == 0) fetch_line(tile, k * P / 4);
+            Int8Dot::Weights weights[P];
+            FOR_PANELS {
+                auto* slice = reinterpret_cast<const Int8Slice*>(slice_at<Format::int8, P>(tile, plane, b, p));
+                weights[p] = Int8Dot::load((*slice)[i]);
+            }
             FOR_ROWS {
                 auto* row = reinterpret_cast<const int16_t*>(tile.rows + r * tile.row_stride) + b * kBlock;
-                dots[r].add(weights, row + k);
+                FOR_PANELS dots[r][p].add(weights[p], row + k);
             }
         }
     }
     fetch(tile.scales, tile.ahead / 4);
-    Lanes scales = load_f16(tile.scales + b * kPanel);
-    FOR_ROWS sums[r] = fma(dots[r].total(), scales, sums[r]);
+    FOR_PANELS {
+        Lanes scales = load_f16(tile.scales + (b * P + p) * kPanel);
+        FOR_ROWS sums[r][p] = fma(dots[r][p].total(), scales, sums[r][p]);
+    }
 }
 
-template <int R>
-INLINE void add_int4_block(const Tile& tile, int b, Lanes (&sums)[R]) {
+template <int R, int P>
+INLINE void add_int4_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
     const Int4Input* inputs[R];
     FOR_ROWS inputs[r] = reinterpret_cast<const Int4Input*>(tile.rows + r * tile.row_stride) + b;
-    Int4Dot dots[R];
-    FOR_ROWS dots[r].start(inputs[r]->offsets);
+    Int4Dot dots[R][P];
+    FOR_ROWS FOR_PANELS dots[r][p].start(inputs[r]->offsets);
     UNROLL for (int plane = 0; plane < kPlanes; plane++) {
-        auto& slice = reinterpret_cast<const Int4Slice*>(tile.slices + plane * tile.plane_bytes)[b];
-        fetch_line(tile, plane);
+        FOR_PANELS fetch_line(tile, plane * P + p);
         UNROLL for (int i = 0; i < kSlice / 4; i++) {
-            Int4Dot::Weights weights = Int4Dot::load(slice[i]);
-            FOR_ROWS dots[r].add(weights, inputs[r]->values + plane * kSlice + 4 * i);
+            Int4Dot::Weights weights[P];
+            FOR_PANELS {
+                auto* slice = reinterpret_cast<const Int4Slice*>(slice_at<Format::int4, P>(tile, plane, b, p));
+                weights[p] = Int4Dot::load((*slice)[i]);
+            }
+            FOR_ROWS FOR_PANELS dots[r][p].add(weights[p], inputs[r]->values + plane * kSlice + 4 * i);
         }
     }
     fetch(tile.scales, tile.ahead / 2);
-    Lanes scales = load_f16(tile.scales + b * kPanel);
-    FOR_ROWS sums[r] = fma(dots[r].total(), scales * splat(inputs[r]->scale), sums[r]);
+    FOR_PANELS {
+        Lanes scales = load_f16(tile.scales + (b * P + p) * kPanel);
+        FOR_ROWS sums[r][p] = fma(dots[r][p].total(), scales * splat(inputs[r]->scale), sums[r][p]);
+    }
 }
 
-template <Format F, int R>
+template <Format F, int R, int P = kTilePanels>
 __attribute__((noinline)) void run_tile(Tile tile) {
-    Lanes sums[R];
-    FOR_ROWS sums[r] = splat(0);
+    Lanes sums[R][P];
+    FOR_ROWS FOR_PANELS sums[r][p] = splat(0);
     for (int b = 0; b < tile.blocks; b++, tile.ahead += tile.ahead_step) {
-        if constexpr (F == Format::int8) add_int8_block<R>(tile, b, sums);
-        else if constexpr (F == Format::int4) add_int4_block<R>(tile, b, sums);
-        else add_float_block<F, R>(tile, b, sums);
+        if constexpr (F == Format::int8) add_int8_block(tile, b, sums);
+        else if constexpr (F == Format::int4) add_int4_block(tile, b, sums);
+        else add_float_block<F>(tile, b, sums);
     }
-    FOR_ROWS {
+    FOR_ROWS FOR_PANELS {
         if constexpr (F == Format::int8) {
             const uint8_t* row = tile.rows + r * tile.row_stride;
-            sums[r] = sums[r] * splat(read<float>(row + tile.blocks * kBlock * sizeof(int16_t)));
+            sums[r][p] = sums[r][p] * splat(read<float>(row + tile.blocks * kBlock * sizeof(int16_t)));
         }
-        store(tile.out + r * tile.out_stride, sums[r]);
+        store(tile.out + r * tile.out_stride + p * kPanel, sums[r][p]);
     }
 }
 
-// One tile prefetches a little way in front of itself. Several tiles reuse the panel from cache,
-// and each fetches its share of the next one, so that memory is busy throughout.
+// One tile prefetches a little way in front of itself. Several tiles reuse their panels from cache,
+// and each fetches its share of the next ones, so that memory is busy throughout.
 template <Format F>
 void multiply_as(const MatrixView& matrix, int first, int last, const Inputs& inputs, float* out,
                  size_t out_stride) {
     constexpr size_t kBytes = kSliceBytes[int(F)];
     int tiles = (inputs.rows + kTileRows - 1) / kTileRows, blocks = matrix.inputs / kBlock;
-    size_t panel_bytes = blocks * kBytes, step = (kBytes + tiles - 1) / tiles;
-    for (int panel = first; panel < last; panel++) {
+    size_t span = blocks * kBytes * kTilePanels, step = (kBytes * kTilePanels + tiles - 1) / tiles;
+    for (int panel = first * kBand / kPanel; panel < last * kBand / kPanel; panel += kTilePanels) {
+        size_t block = size_t(panel) * blocks;
         for (int t = 0, row = 0; t < tiles; t++) {
             int rows = (inputs.rows - row + tiles - t - 1) / (tiles - t);
-            Tile tile{matrix.planes + panel * panel_bytes, matrix.plane_bytes,
-                      matrix.scales + (F >= Format::int8 ? size_t(panel) * blocks * kPanel : 0), blocks,
+            Tile tile{matrix.planes + block * kBytes, matrix.plane_bytes,
+                      matrix.scales + (F >= Format::int8 ? block * kPanel : 0), blocks,
                       inputs.data + row * inputs.stride, inputs.stride,
                       out + row * out_stride + panel * kPanel, out_stride,
-                      tiles == 1 ? kPrefetchDistance : panel_bytes + panel_bytes * t / tiles, step};
+                      tiles == 1 ? kPrefetchDistance : span + span * t / tiles, step};
             with_rows(rows, [&](auto r) { run_tile<F, r.value>(tile); });
             row += rows;
         }

@@ -2,6 +2,11 @@
 
 using Block = float[kBlock][kPanel];
 
+// The panels of a tile take turns block by block, so that together they are one stream.
+INLINE size_t first_block_of(const MatrixView& matrix, int panel) {
+    return size_t(panel - panel % kTilePanels) * (matrix.inputs / kBlock) + panel % kTilePanels;
+}
+
 INLINE uint8_t* slice_of(const MatrixView& matrix, size_t block, int plane) {
     return matrix.planes + plane * matrix.plane_bytes + block * kSliceBytes[int(matrix.format)];
 }
@@ -130,9 +135,9 @@ void pack_block(const MatrixView& matrix, size_t index, const Block& block) {
 void pack(const MatrixView& matrix, int panel, const void* source, Format source_format,
           int outputs, int width) {
     size_t item = source_format == Format::f32 ? 4 : 2;
-    size_t index = size_t(panel) * (matrix.inputs / kBlock);
+    size_t index = first_block_of(matrix, panel);
     float rows[kPanel][kBlock] = {};
-    for (int first = 0; first < matrix.inputs; first += kBlock, index++) {
+    for (int first = 0; first < matrix.inputs; first += kBlock, index += kTilePanels) {
         for (int o = 0; o < outputs; o++)
             widen(static_cast<const uint8_t*>(source) + (size_t(o) * width + first) * item,
                   source_format, lesser(kBlock, width - first), rows[o]);
@@ -166,8 +171,8 @@ INLINE float weight_at(Format format, const uint8_t* slice, int lane, int k) {
 void unpack(const MatrixView& matrix, int output, float* out, int width) {
     bool scaled = matrix.format == Format::int8 || matrix.format == Format::int4;
     int lane = output % kPanel;
-    size_t block = size_t(output / kPanel) * (matrix.inputs / kBlock);
-    for (int first = 0; first < width; first += kBlock, block++) {
+    size_t block = first_block_of(matrix, output / kPanel);
+    for (int first = 0; first < width; first += kBlock, block += kTilePanels) {
         float scale = scaled ? lane_of(load_f16(matrix.scales + block * kPanel), lane) : 1;
         for (int k = 0; k < lesser(kBlock, width - first); k++)
             out[first + k] =

@@ -11,6 +11,8 @@ namespace {
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 
+constexpr int kTilePanels = 1;
+
 INLINE Floats splat_part(float value) { return Floats{value, value, value, value}; }
 
 INLINE Ints select(Ints mask, Ints yes, Ints no) { return (mask & yes) | (~mask & no); }
@@ -20,6 +22,12 @@ INLINE Floats min_part(Floats a, Floats b) { return Floats(select(a < b, Ints(a)
 INLINE void zip(Floats a, Floats b, Floats& low, Floats& high) {
     low = Floats{a[0], b[0], a[1], b[1]};
     high = Floats{a[2], b[2], a[3], b[3]};
+}
+
+INLINE Floats load_bf16_part(const uint16_t* panel, int part) {
+    using Words = uint32_t __attribute__((vector_size(16)));
+    Words both = read<Words>(panel + part % 2 * 8);
+    return Floats(part < 2 ? both << 16 : both & 0xffff0000u);
 }
 
 #if defined(__aarch64__)

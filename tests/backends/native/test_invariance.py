@@ -103,3 +103,11 @@ def test_a_truncated_cache(checkpoint, weights):
     cache.truncate(40)
     assert cache.nbytes == before / 4
     assert_array_equal(read(model, TOKENS[40:80], 7, cache), read(model, TOKENS[:80])[40:])
+
+
+def test_avx512_gives_the_bits_of_avx2(checkpoint, weights, instruction_set, monkeypatch):
+    if instruction_set != "avx512":
+        pytest.skip("only these two round alike")
+    wide = read(load(checkpoint, weights), TOKENS, 7)
+    monkeypatch.setenv("DRAFTLINE_KERNELS", "avx2")
+    assert_array_equal(wide, read(load(checkpoint, weights), TOKENS, 7))
