@@ -36,7 +36,7 @@ struct Sweep {
 };
 
 // Few rows take several panels at once, so that there are enough sums to hide an FMA's latency.
-template <int R, int P = (R == 1 ? 4 : R <= 3 ? 2 : 1)>
+template <int R, int P = (R == 1 || kParts == 1 ? 4 : R <= 3 ? 2 : 1)>
 void run(Sweep sweep) {
     for (; sweep.panels >= P; sweep.panels -= P) {
         Lanes sums[R][P];

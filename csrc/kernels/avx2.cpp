@@ -9,7 +9,7 @@ namespace {
 using Floats = __m256;
 using Ints = int32_t __attribute__((vector_size(32)));
 
-constexpr int kTilePanels = 1;
+constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
 
 INLINE Floats splat_part(float value) { return _mm256_set1_ps(value); }
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -17,6 +17,8 @@ using Ints = int32_t __attribute__((vector_size(64)));
 
 // A vector holds a whole panel, so it takes two to give each input that is loaded two products.
 constexpr int kTilePanels = 2;
+// 12 rows take 24 of the 32 registers. The integer formats need a second set of sums for a block.
+constexpr int kFloatTileRows = 12, kIntegerTileRows = 8;
 
 INLINE Floats splat_part(float value) { return _mm512_set1_ps(value); }
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

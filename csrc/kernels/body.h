@@ -1,5 +1,5 @@
 // The one kernel body, compiled once for each instruction set.
-// The including file defines Lanes, Int8Dot, Int4Dot and kTilePanels.
+// The including file defines Lanes, Int8Dot, Int4Dot and the shapes of its tiles.
 
 #include "attention.h"
 #include "multiply.h"

@@ -18,8 +18,8 @@ constexpr int kPanel = 16;
 constexpr int kBand = 2 * kPanel;
 // Inputs are padded to a multiple of kBlock. The integer formats have one scale for each block.
 constexpr int kBlock = 32;
-// The tallest tile. On AVX2, 6 rows x 2 vectors of sums, 2 of weights and 1 input fill 15 of the
-// 16 registers.
+// The tallest tile of queries. On AVX2, 6 rows x 2 vectors of sums, 2 of keys and 1 of a query fill
+// 15 of the 16 registers.
 constexpr int kTileRows = 6;
 // The KV cache grows by pages of this many slots.
 constexpr int kPageSlots = 64;

@@ -1,8 +1,8 @@
 // Rows times a weight matrix, in tiles of a few rows by kTilePanels with the sums in registers.
 // Every tile height does the same arithmetic for an output, so heights are chosen for speed alone.
 
-// Bytes in each plane. On Zen 3, 768 to 1792 are within a few percent, and this is the best.
-constexpr size_t kPrefetchDistance = 1280;
+// Bytes in each plane. These were the best on Zen 3 with AVX2, and on Zen 5 with AVX-512.
+constexpr size_t kPrefetchDistance = kTilePanels == 1 ? 1280 : 1792;
 
 struct Tile {
     const uint8_t* slices;   // the tile's first, in the first plane
@@ -128,7 +128,8 @@ template <Format F>
 void multiply_as(const MatrixView& matrix, int first, int last, const Inputs& inputs, float* out,
                  size_t out_stride) {
     constexpr size_t kBytes = kSliceBytes[int(F)];
-    int tiles = (inputs.rows + kTileRows - 1) / kTileRows, blocks = matrix.inputs / kBlock;
+    constexpr int kTallest = F >= Format::int8 ? kIntegerTileRows : kFloatTileRows;
+    int tiles = (inputs.rows + kTallest - 1) / kTallest, blocks = matrix.inputs / kBlock;
     size_t span = blocks * kBytes * kTilePanels, step = (kBytes * kTilePanels + tiles - 1) / tiles;
     for (int panel = first * kBand / kPanel; panel < last * kBand / kPanel; panel += kTilePanels) {
         size_t block = size_t(panel) * blocks;
@@ -139,7 +140,7 @@ void multiply_as(const MatrixView& matrix, int first, int last, const Inputs& in
                       inputs.data + row * inputs.stride, inputs.stride,
                       out + row * out_stride + panel * kPanel, out_stride,
                       tiles == 1 ? kPrefetchDistance : span + span * t / tiles, step};
-            with_rows(rows, [&](auto r) { run_tile<F, r.value>(tile); });
+            with_rows<kTallest>(rows, [&](auto r) { run_tile<F, r.value>(tile); });
             row += rows;
         }
     }

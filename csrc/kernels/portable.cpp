@@ -11,7 +11,7 @@ namespace {
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 
-constexpr int kTilePanels = 1;
+constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
 
 INLINE Floats splat_part(float value) { return Floats{value, value, value, value}; }
 
