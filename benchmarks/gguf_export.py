@@ -30,8 +30,8 @@ def export(model, weights, folder):
 
     folder.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama")
-    writer.add_block_count(len(config.windows))
-    writer.add_context_length(config.rope.context_length)
+    writer.add_block_count(len(config.layers))
+    writer.add_context_length(config.context_length)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.mlp_size)
     writer.add_head_count(config.heads)
@@ -40,7 +40,7 @@ def export(model, weights, folder):
     writer.add_rope_freq_base(stored.get("rope_parameters", stored)["rope_theta"])
     add_vocabulary(writer, json.loads(files.read_text("tokenizer.json")), config.vocab_size)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(config.windows))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(config.layers))
     for name, tensor in Tensors(files).left.items():
         values = tensor.read_f32()
         if name.endswith(("q_proj.weight", "k_proj.weight")):

@@ -77,6 +77,10 @@ NB_MODULE(_kernels, module) {
         .value("int8", Format::int8)
         .value("int4", Format::int4);
 
+    nb::enum_<Activation>(module, "Activation")
+        .value("silu", Activation::silu)
+        .value("gelu_tanh", Activation::gelu_tanh);
+
     nb::class_<Pool>(module, "Pool").def(nb::init<int>(), "threads"_a);
     nb::class_<Arena>(module, "Arena").def(nb::init<>());
 
@@ -91,16 +95,18 @@ NB_MODULE(_kernels, module) {
 
     nb::class_<Linear>(module, "Linear").def(nb::init<std::shared_ptr<Matrix>, Vector>(), "matrix"_a, "bias"_a);
 
+    nb::class_<Rope>(module, "Rope").def(nb::init<Vector, float>(), "frequencies"_a, "scale"_a);
+
     nb::class_<Layer>(module, "Layer")
-        .def(nb::init<Vector, Linear, Vector, Vector, int, Linear, Vector, Linear, Linear>(),
-             "attention_norm"_a, "qkv"_a, "query_norm"_a, "key_norm"_a, "window"_a, "attention_out"_a,
-             "mlp_norm"_a, "gate_up"_a, "down"_a);
+        .def(nb::init<Vector, Linear, Vector, Vector, int, int, Linear, Vector, Vector, Linear, Linear, Vector>(),
+             "attention_norm"_a, "qkv"_a, "query_norm"_a, "key_norm"_a, "rope"_a, "window"_a, "attention_out"_a,
+             "attention_out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a);
 
     nb::class_<Architecture>(module, "Architecture")
-        .def(nb::init<int, int, int, float, Vector, float, std::shared_ptr<Matrix>, std::vector<Layer>, Vector,
-                      std::shared_ptr<Matrix>>(),
-             "heads"_a, "kv_heads"_a, "head_dim"_a, "norm_epsilon"_a, "rope_frequencies"_a, "rope_scale"_a,
-             "embedding"_a, "layers"_a, "final_norm"_a, "output"_a);
+        .def(nb::init<int, int, int, float, float, float, Activation, std::vector<Rope>, std::shared_ptr<Matrix>,
+                      std::vector<Layer>, Vector, std::shared_ptr<Matrix>>(),
+             "heads"_a, "kv_heads"_a, "head_dim"_a, "norm_epsilon"_a, "embedding_scale"_a, "query_scale"_a,
+             "activation"_a, "ropes"_a, "embedding"_a, "layers"_a, "final_norm"_a, "output"_a);
 
     nb::class_<Cache>(module, "Cache")
         .def_prop_ro("length", &Cache::length)

@@ -20,6 +20,9 @@ void check_layer(const Layer& layer, const Architecture& net) {
             "a norm must have the hidden size");
     for (const Vector* norm : {&layer.query_norm, &layer.key_norm})
         require(norm->empty() || int64_t(norm->size()) == dim, "a head's norm must have its size");
+    for (const Vector* norm : {&layer.attention_out_norm, &layer.down_norm})
+        require(norm->empty() || norm->size() == hidden, "a norm must have the hidden size");
+    require(layer.rope >= 0 && size_t(layer.rope) < net.ropes.size(), "there is no such RoPE");
     require(layer.window >= 0, "a window cannot be negative");
     require(has_shape(layer.qkv, (net.heads + 2 * net.kv_heads) * dim, hidden) &&
                 has_shape(layer.attention_out, hidden, net.heads * dim),
@@ -36,8 +39,9 @@ Model::Model(Architecture architecture, const Kernels& kernels, std::shared_ptr<
     require(pool_ && net_.embedding && net_.output && !net_.layers.empty(), "the model is incomplete");
     require(net_.kv_heads > 0 && net_.heads > 0 && net_.heads <= 1 << 16 && net_.heads % net_.kv_heads == 0,
             "heads must be a multiple of kv_heads");
-    require(net_.head_dim > 0 && size_t(net_.head_dim) == 2 * net_.rope_frequencies.size(),
-            "there must be one RoPE frequency for each pair in a head");
+    require(net_.head_dim > 0, "a head cannot be empty");
+    for (const Rope& rope : net_.ropes)
+        require(2 * rope.frequencies.size() <= size_t(net_.head_dim), "RoPE cannot turn more than a head");
     require(net_.output->inputs() == hidden_size() && int(net_.final_norm.size()) == hidden_size(),
             "the output must have the hidden size");
     for (const Layer& layer : net_.layers) check_layer(layer, net_);

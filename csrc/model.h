@@ -17,21 +17,30 @@ struct Linear {
     Vector bias;   // empty for none
 };
 
+struct Rope {
+    Vector frequencies;   // one for each pair that turns, which may be none
+    float scale;          // on cos and sin
+};
+
+// A norm that is empty is left out, except for the two in front of the blocks.
 struct Layer {
     Vector attention_norm;
     Linear qkv;                      // queries, then keys, then values
-    Vector query_norm, key_norm;     // over each head; empty for none
+    Vector query_norm, key_norm;     // over each head
+    int rope;                        // an index into the architecture's
     int window;                      // 0 for none
     Linear attention_out;
+    Vector attention_out_norm;
     Vector mlp_norm;
     Linear gate_up, down;
+    Vector down_norm;
 };
 
 struct Architecture {
     int heads, kv_heads, head_dim;
-    float norm_epsilon;
-    Vector rope_frequencies;   // [head_dim / 2]
-    float rope_scale;          // on cos and sin
+    float norm_epsilon, embedding_scale, query_scale;
+    Activation activation;
+    std::vector<Rope> ropes;
     std::shared_ptr<Matrix> embedding;
     std::vector<Layer> layers;
     Vector final_norm;

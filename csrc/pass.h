@@ -30,7 +30,7 @@ public:
     Outputs run() {
         int layers = int(net_.layers.size());
         for_rows([&](const Row& row, int, float*) { embed(row); });
-        const Linear* previous = nullptr;
+        BlockEnd previous{};
         for (int index = 0; index < layers; index++) {
             const Layer& layer = net_.layers[index];
             normalise(previous, layer.attention_norm, *layer.qkv.matrix, index);
@@ -42,11 +42,11 @@ public:
             for_rows([&](const Row& row, int i, float*) { prepare(*layer.attention_out.matrix, attended(row), i); });
             multiply(*layer.attention_out.matrix);
 
-            normalise(&layer.attention_out, layer.mlp_norm, *layer.gate_up.matrix, -1);
+            normalise({&layer.attention_out, &layer.attention_out_norm}, layer.mlp_norm, *layer.gate_up.matrix, -1);
             multiply(*layer.gate_up.matrix);
             activate(layer);
             multiply(*layer.down.matrix);
-            previous = &layer.down;
+            previous = {&layer.down, &layer.down_norm};
         }
         normalise(previous, net_.final_norm, *net_.output, layers);
         project_logits();
@@ -63,6 +63,12 @@ private:
         bool wanted = false;
         Lineage lineage{};
         std::vector<int> branch{};
+    };
+
+    // The product that ends a block, and the norm of its result.
+    struct BlockEnd {
+        const Linear* linear;
+        const Vector* norm;
     };
 
     // Rows are a cache line longer than they need be, so that a tile's rows fall in different sets.
@@ -87,7 +93,7 @@ private:
         space_.projected.reserve(rows * projected_stride_);
         space_.prepared.reserve(rows * projected_stride_ * sizeof(float));
         space_.attended.reserve(rows * stride_for(net_.heads * net_.head_dim));
-        space_.rotation.reserve(rows * net_.head_dim);
+        space_.rotation.reserve(rows * net_.ropes.size() * net_.head_dim);
         space_.per_thread.reserve(pool_.threads() * thread_stride_);
         out_ = {rows, wanted, size_t(net_.output->bands()) * kBand, nullptr, nullptr};
         out_.logits.reset(new float[wanted * out_.logits_stride]);
@@ -95,7 +101,10 @@ private:
     }
 
     float* residual(const Row& row) const { return space_.residual.data() + row.index * stride_for(hidden_); }
-    float* rotation(const Row& row) const { return space_.rotation.data() + size_t(row.index) * net_.head_dim; }
+    // Cosines, then sines.
+    float* rotation(const Row& row, size_t rope) const {
+        return space_.rotation.data() + (row.index * net_.ropes.size() + rope) * net_.head_dim;
+    }
     float* attended(const Row& row) const {
         return space_.attended.data() + row.index * stride_for(net_.heads * net_.head_dim);
     }
@@ -124,12 +133,19 @@ private:
 
     void embed(const Row& row) {
         kernels_.unpack(net_.embedding->view(), row.token, residual(row), hidden_);
-        int half = net_.head_dim / 2;
-        for (int i = 0; i < half; i++) {
-            float angle = float(row.lineage.position) * net_.rope_frequencies[i];
-            rotation(row)[i] = std::cos(angle) * net_.rope_scale;
-            rotation(row)[half + i] = std::sin(angle) * net_.rope_scale;
+        kernels_.scale(residual(row), net_.embedding_scale, hidden_);
+        for (size_t index = 0; index < net_.ropes.size(); index++) {
+            const Rope& rope = net_.ropes[index];
+            for (size_t i = 0, pairs = rope.frequencies.size(); i < pairs; i++) {
+                float angle = float(row.lineage.position) * rope.frequencies[i];
+                rotation(row, index)[i] = std::cos(angle) * rope.scale;
+                rotation(row, index)[pairs + i] = std::sin(angle) * rope.scale;
+            }
         }
+    }
+
+    void norm_in_place(float* values, const Vector& weight) {
+        if (!weight.empty()) kernels_.rms_norm(values, weight.data(), net_.norm_epsilon, values, int(weight.size()));
     }
 
     void add_bias(const Linear& linear, float* result, int first, int count) {
@@ -142,10 +158,11 @@ private:
     }
 
     // Adds the result of `previous` to the residual stream, and prepares its norm for `next`.
-    void normalise(const Linear* previous, const Vector& weight, const Matrix& next, int hidden_layer) {
+    void normalise(BlockEnd previous, const Vector& weight, const Matrix& next, int hidden_layer) {
         for_rows([&](const Row& row, int i, float* normed) {
-            if (previous) {
-                add_bias(*previous, projected(i), 0, hidden_);
+            if (previous.linear) {
+                add_bias(*previous.linear, projected(i), 0, hidden_);
+                norm_in_place(projected(i), *previous.norm);
                 kernels_.add(residual(row), projected(i), hidden_);
             }
             kernels_.rms_norm(residual(row), weight.data(), net_.norm_epsilon, normed, hidden_);
@@ -171,12 +188,12 @@ private:
     }
 
     // Finishes head number `head` of the row's queries or keys in place, and returns it.
-    float* position_head(const Layer& layer, const Row& row, int head, const Vector& norm, float scale) {
-        int dim = net_.head_dim;
+    float* position_head(const Layer& layer, const Row& row, int head, const Vector& norm) {
+        int dim = net_.head_dim, pairs = int(net_.ropes[layer.rope].frequencies.size());
         float* vector = projected(row.index) + head * dim;
         add_bias(layer.qkv, projected(row.index), head * dim, dim);
-        if (!norm.empty()) kernels_.rms_norm(vector, norm.data(), net_.norm_epsilon, vector, dim);
-        kernels_.rotate(vector, rotation(row), rotation(row) + dim / 2, scale, dim);
+        norm_in_place(vector, norm);
+        kernels_.rotate(vector, rotation(row, layer.rope), rotation(row, layer.rope) + pairs, pairs);
         return vector;
     }
 
@@ -186,7 +203,7 @@ private:
         pool_.run(net_.kv_heads, [&](int head, int) {
             int value = (net_.heads + net_.kv_heads + head) * dim;
             for (const Row& row : rows_) {
-                const float* key = position_head(layer, row, net_.heads + head, layer.key_norm, 1);
+                const float* key = position_head(layer, row, net_.heads + head, layer.key_norm);
                 add_bias(layer.qkv, projected(row.index), value, dim);
                 kernels_.store_kv(row.cache->head(index, head), row.lineage.slot, key,
                                   projected(row.index) + value);
@@ -208,7 +225,6 @@ private:
 
     void attend(const Layer& layer, int index) {
         int group = net_.heads / net_.kv_heads;
-        float scale = 1 / std::sqrt(float(net_.head_dim));
         std::vector<int> starts = query_tiles(group);
         int tiles = int(starts.size()) - 1;
         pool_.run(net_.kv_heads * tiles, [&](int task, int thread) {
@@ -217,8 +233,9 @@ private:
             for (int q = 0; q < count; q++) {
                 const Row& row = *live_[(first + q) / group];
                 int head = kv_head * group + (first + q) % group;
-                queries[q] = {&row.lineage, position_head(layer, row, head, layer.query_norm, scale),
-                              attended(row) + head * net_.head_dim};
+                float* query = position_head(layer, row, head, layer.query_norm);
+                kernels_.scale(query, net_.query_scale, net_.head_dim);
+                queries[q] = {&row.lineage, query, attended(row) + head * net_.head_dim};
             }
             kernels_.attend(live_[first / group]->cache->head(index, kv_head), queries, count,
                             layer.window, thread_space(thread));
@@ -229,7 +246,7 @@ private:
         int inner = layer.down.matrix->inputs();
         for_rows([&](const Row&, int i, float*) {
             add_bias(layer.gate_up, projected(i), 0, 2 * inner);
-            kernels_.swiglu(projected(i), projected(i) + inner, inner);
+            kernels_.activate(net_.activation, projected(i), projected(i) + inner, inner);
             prepare(*layer.down.matrix, projected(i), i);
         });
     }

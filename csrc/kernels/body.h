@@ -7,5 +7,5 @@
 #include "rowwise.h"
 
 constexpr Kernels kernel_table(const char* name) {
-    return {name, pack, unpack, prepare, multiply, add, rms_norm, swiglu, rotate, store_kv, attend};
+    return {name, pack, unpack, prepare, multiply, add, rms_norm, scale, activate, rotate, store_kv, attend};
 }

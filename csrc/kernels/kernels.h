@@ -10,6 +10,7 @@
 namespace draftline {
 
 enum class Format { f32, f16, bf16, int8, int4 };
+enum class Activation { silu, gelu_tanh };
 
 // Weights lie in panels of kPanel outputs, interleaved along the input. Each vector lane owns one
 // output and sums its inputs first to last, so a result cannot depend on the other rows.
@@ -101,10 +102,11 @@ struct Kernels {
 
     void (*add)(float* sum, const float* term, int width);
     void (*rms_norm)(const float* row, const float* weight, float epsilon, float* out, int width);
-    // gate = silu(gate) * up
-    void (*swiglu)(float* gate, const float* up, int width);
-    // Turns the pairs (i, i + dim / 2) of a head, then multiplies by `scale`.
-    void (*rotate)(float* head, const float* cos, const float* sin, float scale, int dim);
+    void (*scale)(float* row, float factor, int width);
+    // gate = activation(gate) * up
+    void (*activate)(Activation, float* gate, const float* up, int width);
+    // Turns the pairs (i, i + pairs) of a head.
+    void (*rotate)(float* head, const float* cos, const float* sin, int pairs);
 
     void (*store_kv)(const HeadView&, int slot, const float* key, const float* value);
     // Attends up to kTileRows queries to one head. `window` is 0 for none. `scratch` holds

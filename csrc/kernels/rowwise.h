@@ -20,22 +20,29 @@ void rms_norm(const float* row, const float* weight, float epsilon, float* out, 
     }
 }
 
-void swiglu(float* gate, const float* up, int width) {
+void scale(float* row, float factor, int width) {
+    for (int i = 0; i < width; i += kPanel)
+        store_first(row + i, width - i, load_first(row + i, width - i) * splat(factor));
+}
+
+// Both are x times a sigmoid: of x for SiLU, and of twice what goes into the tanh for GELU.
+void activate(Activation activation, float* gate, const float* up, int width) {
     for (int i = 0; i < width; i += kPanel) {
         int left = width - i;
-        Lanes value = load_first(gate + i, left);
-        store_first(gate + i, left, value / (splat(1) + exp(-value)) * load_first(up + i, left));
+        Lanes value = load_first(gate + i, left), opening = value;
+        if (activation == Activation::gelu_tanh)
+            opening = value * fma(value * value, splat(0.0713548163f), splat(1.59576912f));
+        store_first(gate + i, left, value / (splat(1) + exp(-opening)) * load_first(up + i, left));
     }
 }
 
-void rotate(float* head, const float* cos, const float* sin, float scale, int dim) {
-    int half = dim / 2;
-    for (int i = 0; i < half; i += kPanel) {
-        int left = half - i;
-        Lanes x = load_first(head + i, left), y = load_first(head + half + i, left);
+void rotate(float* head, const float* cos, const float* sin, int pairs) {
+    for (int i = 0; i < pairs; i += kPanel) {
+        int left = pairs - i;
+        Lanes x = load_first(head + i, left), y = load_first(head + pairs + i, left);
         Lanes c = load_first(cos + i, left), s = load_first(sin + i, left);
-        store_first(head + i, left, (x * c - y * s) * splat(scale));
-        store_first(head + half + i, left, (y * c + x * s) * splat(scale));
+        store_first(head + i, left, x * c - y * s);
+        store_first(head + pairs + i, left, y * c + x * s);
     }
 }
 

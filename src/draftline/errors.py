@@ -9,6 +9,17 @@ class ModelError(DraftlineError):
     """A model cannot be found, read or run."""
 
 
+class UnsupportedError(ModelError):
+    """The native back end cannot run a model that PyTorch may."""
+
+    def __init__(self, cause: str, remedy: str = "use the PyTorch back end") -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}"
+
+
 class UsageError(DraftlineError, ValueError):
     """An option, prompt or prompt file is not valid."""
 

@@ -31,7 +31,10 @@ class ModelFiles:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.read_json("config.json")
+        config = self.read_json("config.json")
+        if config.get("quantization"):
+            raise ModelError(f"{self.name} is quantised for MLX, which is not read; {USE_ORIGINAL}")
+        return config
 
     @property
     def revision(self) -> str | None:

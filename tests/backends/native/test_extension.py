@@ -87,11 +87,21 @@ def test_bad_weights():
             matrix(16, 4).fill(first, np.zeros(shape, np.uint8), _kernels.Format.f32)
 
     linear, norm = _kernels.Linear(matrix(4, 4), []), [1.0] * 4
-    layer = _kernels.Layer(norm, linear, [], [], 0, linear, norm, linear, linear)
-    parts = (1e-6, [1.0, 1.0], 1.0, matrix(8, 4), [layer], norm, matrix(8, 4))
-    for heads in [(1, 1, 4), (1, 0, 4), (1, 1, 6), (-1, -1, 4)]:
+
+    def model(heads, rope=0, down_norm=()):
+        attention = (norm, linear, [], [], rope, 0, linear, [])
+        layer = _kernels.Layer(*attention, norm, linear, linear, down_norm)
+        settings = (1e-6, 1, 1, _kernels.Activation.silu, [_kernels.Rope([1, 1], 1)])
+        parts = (matrix(8, 4), [layer], norm, matrix(8, 4))
+        _kernels.Model(_kernels.Architecture(*heads, *settings, *parts), "portable", _kernels.Pool(1))
+
+    for heads in [(1, 1, 4), (1, 0, 4), (1, 1, 6), (1, 1, 2), (-1, -1, 4)]:
         with pytest.raises(ValueError, match="head"):
-            _kernels.Model(_kernels.Architecture(*heads, *parts), "portable", _kernels.Pool(1))
+            model(heads)
+    with pytest.raises(ValueError, match="RoPE"):
+        model((1, 1, 4), rope=1)
+    with pytest.raises(ValueError, match="norm"):
+        model((1, 1, 4), down_norm=[1])
     with pytest.raises(ValueError, match="threads"):
         _kernels.Pool(0)
 

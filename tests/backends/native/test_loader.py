@@ -11,7 +11,7 @@ from draftline.backends.native import machine
 
 def refusal(folder, **arguments):
     with pytest.raises(ModelError) as caught:
-        LLM(folder, draft=None, **arguments).generate("hi", max_tokens=1)
+        LLM(folder, draft=None, backend="native", **arguments).generate("hi", max_tokens=1)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -24,11 +24,11 @@ def edit_tensors(folder, changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "gpt2, which is not supported"),
+        ({"model_type": "gpt2"}, "gpt2, which the native back end does not implement"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

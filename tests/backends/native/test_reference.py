@@ -24,6 +24,13 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 4], "long_factor": [9.0] * 4}
+GEMMA = {"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 9, "num_hidden_layers": 3}
+GEMMA |= {"sliding_window_pattern": 2, "query_pre_attn_scalar": 30}
+GEMMA_ROPE = {"rope_theta": 500.0, "rope_local_base_freq": 30.0}
+GEMMA_ROPE |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+SMOLLM3 = {"model_type": "smollm3", "pad_token_id": 0, "no_rope_layer_interval": 2}
+PHI3 = {"model_type": "phi3", "pad_token_id": 0}
 CASES = {
     "llama": {},
     "llama-tied": {"tie_word_embeddings": True, "num_key_value_heads": 6},
@@ -37,6 +44,14 @@ CASES = {
     "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": YARN},
     "qwen3": {"model_type": "qwen3", "head_dim": 24},
     "qwen3-biases": {"model_type": "qwen3", "head_dim": 32, "attention_bias": True, **SLIDING},
+    "gemma3": GEMMA,
+    "gemma3-ropes": GEMMA | GEMMA_ROPE,
+    "phi3": PHI3 | {"sliding_window": 9},
+    "phi3-longrope": PHI3
+    | {"partial_rotary_factor": 0.67, "original_max_position_embeddings": 256}
+    | {"rope_parameters": LONGROPE},
+    "smollm3": SMOLLM3,
+    "smollm3-window": SMOLLM3 | {"use_sliding_window": True, "sliding_window": 9},
 }
 TOKENS = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=150).tolist()
 
@@ -44,8 +59,13 @@ TOKENS = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=150).tolis
 def reference(changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG | changes)).eval()
+    return randomise(model)
+
+
+def randomise(model):
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+        mean = float("norm" in name and "gemma" not in model.config.model_type)
+        torch.nn.init.normal_(parameter, mean=mean, std=0.15)
     return model
 
 
@@ -70,7 +90,7 @@ def test_architectures(case, tmp_path, instruction_set):
     model.save_pretrained(tmp_path)
     assert abs(ours(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
     # With the cache rounded alike, only the odd value that rounds the other way is left.
-    rounded = logits_of(model, past_key_values=HalfCache())
+    rounded = logits_of(model, cache=HalfCache())
     assert abs(ours(tmp_path) - rounded).mean() < 2e-4
 
 
@@ -83,7 +103,7 @@ def test_sharded_half_precision_files(dtype, tmp_path, instruction_set):
     np.testing.assert_array_equal(ours(tmp_path), ours(tmp_path, "f32"))
 
 
-@pytest.mark.parametrize("case", ["llama3-rope", "qwen2-yarn", "qwen2-window"])
+@pytest.mark.parametrize("case", ["llama3-rope", "qwen2-yarn", "qwen2-window", "phi3-longrope"])
 def test_the_old_spelling_of_a_config(case, tmp_path):
     reference(CASES[case]).save_pretrained(tmp_path)
     expected, config = ours(tmp_path), json.loads((tmp_path / "config.json").read_text())
@@ -92,6 +112,24 @@ def test_the_old_spelling_of_a_config(case, tmp_path):
     config.pop("layer_types", None)
     write_json(tmp_path / "config.json", config | {"rope_scaling": scaling, "unrelated": [1]})
     np.testing.assert_array_equal(ours(tmp_path), expected)
+
+
+def test_the_text_of_a_gemma_that_takes_images_as_it_is_published(tmp_path):
+    text = {key: it for key, it in (CONFIG | GEMMA | GEMMA_ROPE).items() if key != "model_type"}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision |= {"num_hidden_layers": 1, "image_size": 32}
+    config = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4}
+    copy = json.loads(json.dumps(config))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma3", **copy)).eval()
+    randomise(model).save_pretrained(tmp_path)
+    assert abs(ours(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
+    write_json(tmp_path / "config.json", config | {"model_type": "gemma3"})
+    assert abs(ours(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
+
+
+def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path):
+    reference(CASES["phi3-longrope"]).save_pretrained(tmp_path)
+    assert load(tmp_path).info.context_length == 256
 
 
 def test_a_tied_checkpoint_that_stores_both_tables(tmp_path):

@@ -17,6 +17,10 @@ class Format(Enum):
     int8 = 3
     int4 = 4
 
+class Activation(Enum):
+    silu = 0
+    gelu_tanh = 1
+
 class Pool:
     def __init__(self, threads: int) -> None: ...
 
@@ -33,6 +37,9 @@ class Matrix:
 class Linear:
     def __init__(self, matrix: Matrix, bias: Sequence[float]) -> None: ...
 
+class Rope:
+    def __init__(self, frequencies: Sequence[float], scale: float) -> None: ...
+
 class Layer:
     def __init__(
         self,
@@ -40,11 +47,14 @@ class Layer:
         qkv: Linear,
         query_norm: Sequence[float],
         key_norm: Sequence[float],
+        rope: int,
         window: int,
         attention_out: Linear,
+        attention_out_norm: Sequence[float],
         mlp_norm: Sequence[float],
         gate_up: Linear,
         down: Linear,
+        down_norm: Sequence[float],
     ) -> None: ...
 
 class Architecture:
@@ -54,8 +64,10 @@ class Architecture:
         kv_heads: int,
         head_dim: int,
         norm_epsilon: float,
-        rope_frequencies: Sequence[float],
-        rope_scale: float,
+        embedding_scale: float,
+        query_scale: float,
+        activation: Activation,
+        ropes: Sequence[Rope],
         embedding: Matrix,
         layers: Sequence[Layer],
         final_norm: Sequence[float],

@@ -50,9 +50,11 @@ class LayerLayout:
     query_norm: Tensor | None
     key_norm: Tensor | None
     attention_out: Stack
+    attention_out_norm: Tensor | None
     mlp_norm: Tensor
     gate_up: Stack
     down: Stack
+    down_norm: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -73,29 +75,36 @@ class Layout:
 
 def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
     """`format` is what the matrices become; None keeps what is stored."""
-    hidden, inner = config.hidden_size, config.mlp_size
+    family, hidden, inner = config.family, config.hidden_size, config.mlp_size
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
     def stack(prefix: str, inputs: int, bias: bool, **outputs: int) -> Stack:
+        if family.fused and len(outputs) > 1:
+            outputs = {"qkv" if "q" in outputs else "gate_up": sum(outputs.values())}
         sizes = [(f"{prefix}.{name}_proj", size) for name, size in outputs.items()]
         parts = tuple(tensors.take(f"{name}.weight", size, inputs) for name, size in sizes)
         biases = tuple(tensors.take(f"{name}.bias", size) for name, size in sizes if bias)
         return Stack(parts, format or _common_format(parts), biases)
 
     def head_norm(name: str) -> Tensor | None:
-        return tensors.take(name, config.head_dim) if config.head_norms else None
+        return tensors.take(name, config.head_dim) if family.head_norms else None
 
     def layer(prefix: str) -> LayerLayout:
+        def norm(name: str) -> Tensor:
+            return tensors.take(f"{prefix}.{name}_layernorm.weight", hidden)
+
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         return LayerLayout(
-            attention_norm=tensors.take(f"{prefix}.input_layernorm.weight", hidden),
+            attention_norm=norm("input"),
             qkv=stack(attention, hidden, config.qkv_bias, q=queries, k=keys, v=keys),
             query_norm=head_norm(f"{attention}.q_norm.weight"),
             key_norm=head_norm(f"{attention}.k_norm.weight"),
             attention_out=stack(attention, queries, config.attention_out_bias, o=hidden),
-            mlp_norm=tensors.take(f"{prefix}.post_attention_layernorm.weight", hidden),
+            attention_out_norm=norm("post_attention") if family.gemma else None,
+            mlp_norm=norm("pre_feedforward" if family.gemma else "post_attention"),
             gate_up=stack(mlp, hidden, config.mlp_bias, gate=inner, up=inner),
             down=stack(mlp, inner, config.mlp_bias, down=hidden),
+            down_norm=norm("post_feedforward") if family.gemma else None,
         )
 
     def table(name: str) -> Stack:
@@ -111,7 +120,7 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
         output = table(output_name)
         if config.tied and _same_values(output, embedding):
             output = embedding
-    layers = tuple(layer(f"model.layers.{index}") for index in range(len(config.windows)))
+    layers = tuple(layer(f"model.layers.{index}") for index in range(len(config.layers)))
     layout = Layout(embedding, layers, tensors.take("model.norm.weight", hidden), output)
     tensors.check_all_taken()
     return layout

@@ -43,7 +43,7 @@ class NativeBackend:
             raise ModelError(f"{too_large}, more memory than it may take; {remedy}") from error
         info = ModelInfo(
             vocab_size=config.vocab_size,
-            context_length=config.rope.context_length,
+            context_length=config.context_length,
             layers=len(layout.layers),
             hidden_size=config.hidden_size,
             pass_bytes=sum(stack.nbytes for stack in (*layout.layer_stacks(), layout.output)),
@@ -79,35 +79,43 @@ class NativeBackend:
 def _describe(
     config: Config, layout: Layout, matrices: dict[Stack, _kernels.Matrix]
 ) -> _kernels.Architecture:
-    def vector(*tensors: Tensor | None) -> list[float]:
-        return [x for it in tensors if it for x in it.read_f32().tolist()]
+    def norm(tensor: Tensor | None) -> list[float]:
+        weights: list[float] = (tensor.read_f32() + config.family.gemma).tolist() if tensor else []
+        return weights
 
     def linear(stack: Stack) -> _kernels.Linear:
-        return _kernels.Linear(matrices[stack], vector(*stack.biases))
+        biases = [x for it in stack.biases for x in it.read_f32().tolist()]
+        return _kernels.Linear(matrices[stack], biases)
 
+    ropes = list(dict.fromkeys(layer.rope for layer in config.layers))
     layers = [
         _kernels.Layer(
-            attention_norm=vector(layer.attention_norm),
+            attention_norm=norm(layer.attention_norm),
             qkv=linear(layer.qkv),
-            query_norm=vector(layer.query_norm),
-            key_norm=vector(layer.key_norm),
-            window=window,
+            query_norm=norm(layer.query_norm),
+            key_norm=norm(layer.key_norm),
+            rope=ropes.index(kind.rope),
+            window=kind.window,
             attention_out=linear(layer.attention_out),
-            mlp_norm=vector(layer.mlp_norm),
+            attention_out_norm=norm(layer.attention_out_norm),
+            mlp_norm=norm(layer.mlp_norm),
             gate_up=linear(layer.gate_up),
             down=linear(layer.down),
+            down_norm=norm(layer.down_norm),
         )
-        for layer, window in zip(layout.layers, config.windows, strict=True)
+        for layer, kind in zip(layout.layers, config.layers, strict=True)
     ]
     return _kernels.Architecture(
         heads=config.heads,
         kv_heads=config.kv_heads,
         head_dim=config.head_dim,
         norm_epsilon=config.norm_epsilon,
-        rope_frequencies=config.rope.frequencies,
-        rope_scale=config.rope.scale,
+        embedding_scale=config.embedding_scale,
+        query_scale=config.query_scale,
+        activation=config.activation,
+        ropes=[_kernels.Rope(it.frequencies, it.scale) if it else _kernels.Rope([], 1) for it in ropes],
         embedding=matrices[layout.embedding],
         layers=layers,
-        final_norm=vector(layout.final_norm),
+        final_norm=norm(layout.final_norm),
         output=matrices[layout.output],
     )

@@ -13,28 +13,24 @@ _Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: list[float]  # radians a position, for each pair in a head
+    frequencies: tuple[float, ...]  # radians a position, for each pair that turns
     scale: float  # on cos and sin
     context_length: int
 
 
-def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
-    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    given = config.get(key, {})
-    if not isinstance(given, dict):
-        raise config.invalid(key, "an object")
-    if any(isinstance(value, dict) for value in given.values()):
-        raise config.unsupported(key)
-    inherited = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    rope = Settings(config.model, inherited | {"rope_type": given.get("type")} | given)
-    if rope.get("partial_rotary_factor", 1) != 1:
+def read_rope(config: Settings, head_dim: int, layer_type: str) -> Rope:
+    rope = _parameters(config, layer_type)
+    context_length = config.count("max_position_embeddings")
+    width = int(head_dim * rope.number("partial_rotary_factor", 1))
+    if width != head_dim and config.get("model_type") != "phi3":
         raise rope.unsupported("partial_rotary_factor")
+    if width % 2 or not 0 < width <= head_dim:
+        raise rope.invalid("partial_rotary_factor", "a share of a head that is whole pairs")
 
     theta = rope.number("rope_theta", 10_000)
     if theta <= 1:
         raise rope.invalid("rope_theta", "above 1")
-    frequencies = theta ** -(np.arange(0, head_dim, 2, dtype=np.float64) / head_dim)
+    frequencies = theta ** -(np.arange(0, width, 2, dtype=np.float64) / width)
     trained = "original_max_position_embeddings"
     trained_length = config.count(trained, rope.count(trained, context_length))
     scale = 1.0
@@ -49,13 +45,42 @@ def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
             frequencies = _stretch(frequencies, rope.number("factor"), 1 - _ramp(turns, low, high))
         case "yarn":
             factor = rope.number("factor", context_length / trained_length)
-            stretched = _yarn_share(rope, theta, head_dim, trained_length)
+            stretched = _yarn_share(rope, theta, width, trained_length)
             frequencies = _stretch(frequencies, factor, stretched)
             scale = _yarn_scale(rope, factor)
             context_length = max(context_length, int(trained_length * factor))
+        case "longrope":
+            # Past its trained length the model changes every frequency, so the context ends there.
+            factors = np.array(rope.each("short_factor", width // 2, int | float))
+            if not (factors > 0).all():
+                raise rope.invalid("short_factor", "positive numbers")
+            frequencies /= factors
+            factor = max(rope.number("factor", context_length / trained_length), 1)
+            growth = math.log(factor, max(trained_length, 2))
+            scale = rope.number("attention_factor", math.sqrt(1 + growth))
+            context_length = min(context_length, trained_length)
         case _:
-            raise rope.unsupported("rope_type", "the known types are linear, llama3 and yarn")
-    return Rope(frequencies.tolist(), scale, context_length)
+            raise rope.unsupported("rope_type")
+    return Rope(tuple(frequencies.tolist()), scale, context_length)
+
+
+def _parameters(config: Settings, layer_type: str) -> Settings:
+    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    given = config.section(key)
+    inherited = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    if config.get("model_type") == "gemma3_text":
+        given = Settings(config.model, config.section("rope_parameters")).section(layer_type)
+        if layer_type == "full_attention":
+            given = given | config.section("rope_scaling")
+        else:
+            inherited["rope_theta"] = config.get("rope_local_base_freq")
+    if any(isinstance(value, dict) for value in given.values()):
+        raise config.unsupported(key)
+    values = inherited | {"rope_type": given.get("type")} | given
+    if config.get("model_type") == "phi3" and values["rope_type"] in ("su", "yarn"):
+        values["rope_type"] = "longrope"  # its earlier names
+    return Settings(config.model, values)
 
 
 def _ramp(values: _Floats, low: float, high: float) -> _Floats:

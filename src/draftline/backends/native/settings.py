@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any
 
-from draftline.errors import ModelError
+from draftline.errors import ModelError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,28 @@ class Settings:
             raise self.invalid(key, "true or false")
         return bool(value)
 
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.invalid(key, "an object")
+        return value
+
+    def each(self, key: str, count: int, kind: type | UnionType, default: Any = None) -> list[Any]:
+        values = self.get(key, default)
+        if not isinstance(values, list) or len(values) != count:
+            raise self.invalid(key, f"a list of {count} entries")
+        if not all(isinstance(it, kind) for it in values):
+            raise self.invalid(key, f"a list of {getattr(kind, '__name__', kind)}")
+        return values
+
     def invalid(self, key: str, expected: str) -> ModelError:
         return ModelError(
             f"{key} in the config.json of {self.model} is {self.get(key, 'missing')!r:.80}; "
             f"it must be {expected}"
         )
 
-    def unsupported(self, key: str, remedy: str = "use a model without it") -> ModelError:
-        return ModelError(
+    def unsupported(self, key: str) -> UnsupportedError:
+        return UnsupportedError(
             f"{self.model} sets {key} to {self.values[key]!r:.80}, which changes the arithmetic "
-            f"and is not implemented; {remedy}"
+            "and is not implemented on the native back end"
         )

@@ -6,6 +6,7 @@ pages would count towards the process's memory beside the packed copy.
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,7 +61,7 @@ class Tensors:
         self.left: dict[str, Tensor] = {}
         for path in files.weights():
             try:
-                self.left |= _read_header(path)
+                self.left |= {_text_name(name): it for name, it in _read_header(path).items()}
             except (SafetensorError, OSError) as error:
                 cause = f"it is truncated or not a safetensors file: {one_line(error)}"
                 raise files.damaged(path.name, cause) from error
@@ -92,6 +93,12 @@ class Tensors:
             f"the weights of {self._model} do not fit its config.json ({cause}); "
             "take both from the same checkpoint"
         )
+
+
+def _text_name(name: str) -> str:
+    """In a model that takes images too, the language model is one part among several."""
+    name = re.sub(r"^model\.(?=vision_tower|multi_modal)|^language_model\.", "", name)
+    return name.replace("model.language_model.", "model.")
 
 
 def _read_header(path: Path) -> dict[str, Tensor]:
