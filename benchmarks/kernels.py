@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
-from draftline.backends.model import PROMPT_ROWS, Rows
+from draftline.backends.model import Rows
 from draftline.backends.native.loader import NativeBackend
 from draftline.files import ModelFiles
 from draftline.measure.environment import hardware
@@ -48,8 +48,8 @@ class Limits:
 
 
 def read_prompt(model, cache, length):
-    for first in range(0, length, PROMPT_ROWS):
-        tokens = range(first, min(first + PROMPT_ROWS, length))
+    for first in range(0, length, model.info.prompt_rows):
+        tokens = range(first, min(first + model.info.prompt_rows, length))
         model.forward([Rows.chain(cache, tokens)])
         cache.keep(range(len(tokens)))
 

@@ -3,10 +3,18 @@ from hypothesis import settings
 from support.tiny import write_model
 
 from draftline import LLM
+from draftline.backends import machine
 from draftline.backends.native import _kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_gpu_unless_asked_for():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "may_have_gpu", lambda: False)
+        yield
 
 
 @pytest.fixture(scope="session")

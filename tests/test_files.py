@@ -15,7 +15,7 @@ from draftline import LLM, ModelError
         ("config.json", "adapter_config.json", "LoRA.*merge"),
         ("model.safetensors", "pytorch_model.bin", "pickled"),
         ("model.safetensors", "notes.txt", "has no model.safetensors"),
-        ("tokenizer.json", "tokenizer.model", "has no tokenizer.json"),
+        ("tokenizer.json", "tokenizer.model", "cannot load a tokenizer"),
         ("config.json", "config.json", "cannot read config.json"),
         ("tokenizer.json", "tokenizer.json", "cannot read tokenizer.json"),
     ],

@@ -1,4 +1,4 @@
-"""Finds a model's files in a folder or on the Hugging Face Hub. No code in them is ever run."""
+"""Finds a model's files in a folder or on the Hugging Face Hub."""
 
 import errno
 import json
@@ -16,15 +16,17 @@ from draftline.errors import ModelError, UsageError, one_line
 
 USE_ORIGINAL = "use the original safetensors checkpoint (--weights int8 or int4 quantises it)"
 
+_SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
+
 
 class ModelFiles:
     """One model's files. Each is fetched when first asked for, so that a model that cannot run is
     refused before its weights are downloaded. Files already in the Hub's cache need no network."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], name: str | None = None) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise UsageError(f"a model must be a Hub id or a folder, not {model!r}")
-        self.name = os.fspath(model)
+        self.name = name or os.fspath(model)
         self._folder = _local_folder(model)
         self._unreachable: ModelError | None = None
         self._config_path = self.find("config.json") or self._refuse_packaging("config.json")
@@ -40,6 +42,15 @@ class ModelFiles:
     def revision(self) -> str | None:
         """The Hub commit that the files come from."""
         return None if self._folder else self._config_path.parent.name
+
+    @property
+    def folder(self) -> Path:
+        """Where the files that have been fetched are."""
+        return self._config_path.parent
+
+    @property
+    def is_pickled(self) -> bool:
+        return not self._has_weights(_SAFETENSORS) and self._has_weights(_PICKLED)
 
     def find(self, name: str) -> Path | None:
         """The file, or None if the model has none. Offline, a file not in the cache is absent."""
@@ -71,13 +82,14 @@ class ModelFiles:
             raise self.damaged(name, "it is not a JSON object")
         return value
 
-    def weights(self) -> list[Path]:
-        """The safetensors files, single or sharded."""
-        index = "model.safetensors.index.json"
-        if single := self.find("model.safetensors"):
+    def weights(self, *, pickled: bool = False) -> list[Path]:
+        """The safetensors files, single or sharded. With `pickled`, PyTorch's own will do."""
+        name = _PICKLED if pickled and self.is_pickled else _SAFETENSORS
+        index = f"{name}.index.json"
+        if single := self.find(name):
             return [single]
         if not self.find(index):
-            self._refuse_packaging("model.safetensors")
+            self._refuse_packaging(name)
         shards = self.read_json(index).get("weight_map")
         if not isinstance(shards, dict) or not all(map(_is_inside, shards.values())):
             raise self.damaged(index, "its weight_map must name files in the model's folder")
@@ -86,6 +98,13 @@ class ModelFiles:
     def damaged(self, name: str, cause: str) -> ModelError:
         remedy = "replace it" if self._folder else f"run `hf download --force-download {self.name}`"
         return ModelError(f"cannot read {name} of {self.name} ({cause}); {remedy}")
+
+    def raise_if_unreachable(self) -> None:
+        if self._unreachable:
+            raise self._unreachable
+
+    def _has_weights(self, name: str) -> bool:
+        return bool(self.find(name) or self.find(f"{name}.index.json"))
 
     def _download(self, name: str) -> Path | None:
         try:
@@ -105,21 +124,20 @@ class ModelFiles:
             return []
 
     def _refuse_packaging(self, missing: str) -> NoReturn:
-        if self._unreachable:
-            raise self._unreachable
+        self.raise_if_unreachable()
         names = self._listing()
         suffixes = {PurePosixPath(name).suffix for name in names}
         if "adapter_config.json" in names:
             raise ModelError(
                 f"{self.name} is a LoRA adapter, not a whole model; merge it into its base model "
-                "with PEFT's merge_and_unload() and use the saved folder"
+                "with PEFT's merge_and_unload() and use that, or pass LLM the PEFT model"
             )
         if ".gguf" in suffixes and ".safetensors" not in suffixes:
             raise ModelError(f"{self.name} holds GGUF files, which are not read; {USE_ORIGINAL}")
-        if missing == "model.safetensors" and suffixes & {".bin", ".pt", ".pth"}:
+        if missing == _SAFETENSORS and suffixes & {".bin", ".pt", ".pth"}:
             raise ModelError(
-                f"{self.name} has only pickled weights, which can run code and are not read; "
-                "save it again as safetensors with transformers' save_pretrained()"
+                f"{self.name} has only pickled weights, which are not read here; use the PyTorch "
+                "back end, or save it again as safetensors with transformers' save_pretrained()"
             )
         raise ModelError(
             f"{self.name} has no {missing}; use a complete checkpoint, "

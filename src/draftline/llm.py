@@ -5,13 +5,12 @@ import secrets
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
 from draftline import checks
-from draftline.backends.native.config import read_config
-from draftline.backends.native.loader import WEIGHT_FORMATS, NativeBackend
+from draftline.backends.selection import Backends
 from draftline.decoding.noise import Noise
 from draftline.decoding.options import Options
 from draftline.decoding.verifiers import Coupled, Rejection, Verifier
@@ -24,11 +23,13 @@ from draftline.engine.planning.policy import Policy
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, Result
 from draftline.errors import UsageError
-from draftline.files import ModelFiles
 from draftline.text.chat import ChatTemplate, Message
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.endings import Endings
 from draftline.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -54,16 +55,20 @@ class LLM:
     """A target model and its drafters. No drafter or setting for one changes the output.
 
     Args:
-        model: A Hugging Face Hub id, or a folder.
-        draft: A smaller model with the same vocabulary; "lookup"; a `Drafter`, or "module:Class";
-            a list of these; or None. "auto" is lookup, plus the target's sibling if one is known.
+        model: A Hugging Face Hub id, a folder, or a transformers model that is already loaded.
+        draft: A smaller model; "lookup"; a `Drafter`, or "module:Class"; a list of these; or None.
+            "auto" is lookup, plus the target's sibling if one is known.
         draft_tokens: "auto" lets the planner size each draft. A number gives a fixed chain.
         tree_nodes: Gives a tree of this many drafted tokens instead.
         weights: The target's precision: "stored", "f32", "f16", "bf16", "int8" or "int4".
         draft_weights: The same for a draft model.
         verifier: How sampled drafts are checked: "auto", "coupled" or "rejection". The last takes
             no seed.
-        backend: "auto" or "native".
+        backend: "native", "torch", or "auto": a CUDA GPU, else native if it can, else PyTorch.
+        device: For PyTorch: "auto", "cpu", "cuda", "cuda:1", "mps" and so on.
+        dtype: For PyTorch: "auto" (as stored), "float32", "float16" or "bfloat16".
+        tokenizer: For a model that is already loaded: its tokenizer, or a Hub id or folder.
+        trust_remote_code: Lets transformers run the code that a model comes with.
         threads: By default, one for each core that the process may use.
 
     Raises:
@@ -73,7 +78,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: "str | os.PathLike[str] | Module",
         *,
         draft: Draft = "auto",
         draft_tokens: int | str = "auto",
@@ -83,23 +88,28 @@ class LLM:
         verifier: str = "auto",
         backend: str = "auto",
         threads: int | None = None,
+        device: Any = "auto",
+        dtype: Any = "auto",
+        tokenizer: Any = None,
+        trust_remote_code: bool = False,
     ) -> None:
         fixed = _fixed_policy(draft_tokens, tree_nodes)
-        checks.choice("weights", weights, WEIGHT_FORMATS)
-        checks.choice("draft_weights", draft_weights, WEIGHT_FORMATS)
-        checks.choice("backend", backend, ("auto", "native"))
         self._verifier = checks.choice("verifier", verifier, ("auto", "coupled", "rejection"))
-        self._backend = NativeBackend(
-            None if threads is None else checks.whole("threads", threads, 1, 1024)
+        self._backends = backends = Backends(
+            backend=backend,
+            device=device,
+            dtype=dtype,
+            weights=weights,
+            draft_weights=draft_weights,
+            threads=threads,
+            trust_remote_code=trust_remote_code,
         )
-
-        self._files = files = ModelFiles(model)
-        read_config(files)  # an unsupported model is refused before anything else is fetched
-        self._tokenizer = Tokenizer(files)
-        self._template = ChatTemplate(files, self._tokenizer)
-        self._endings = Endings(files, self._tokenizer)
-        drafters = DraftLoader(files, self._tokenizer, self._backend, draft_weights).load(draft)
-        target, clock = self._backend.load(files, weights), time.perf_counter
+        self._files, text, load = backends.open_target(model, tokenizer)
+        self._tokenizer = Tokenizer(text)
+        self._template = ChatTemplate(text, self._tokenizer)
+        self._endings = Endings(text, self._tokenizer)
+        target, clock = load(), time.perf_counter
+        drafters = DraftLoader(text, self._tokenizer, backends, target.info.rewinds).load(draft)
         self._engine = Engine(
             target, drafters, fixed or Planner(target.info, drafters, clock), clock
         )
@@ -121,10 +131,7 @@ class LLM:
                 {"name": name_of(drafter), "revision": getattr(drafter, "revision", None)}
                 for drafter in self._engine.drafters
             ],
-            "backend": "native",
-            "kernels": self._backend.instruction_set,
-            "threads": self._backend.threads,
-        }
+        } | self._backends.describe(self._engine.target)
 
     def generate(
         self,
@@ -233,6 +240,7 @@ class LLM:
             eos_ids=self._endings.ids(options.stop, chat=chat),
             context_length=info.context_length,
             detokenizer=Detokenizer(self._tokenizer, () if chat else prompt),
+            chains_only=not info.trees,
         )
         return self._engine.run(request)
 

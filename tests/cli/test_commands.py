@@ -8,7 +8,7 @@ import sys
 import pytest
 from support.tiny import write_model
 
-COMMAND = [sys.executable, "-P", "-m", "draftline"]
+COMMAND = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-P", "-m", "draftline"]
 LETTERS = [f"--logit-bias={token}=100" for token in range(64, 90)]
 
 

@@ -9,13 +9,15 @@ from draftline.decoding.noise import Noise
 from draftline.decoding.options import Options
 from draftline.decoding.rules import LogitRules
 
+ARRAYS = pytest.mark.parametrize("array", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
 LOGITS = np.random.default_rng(0).normal(size=50).astype(np.float32) * 2
 
 
+@ARRAYS
 @pytest.mark.parametrize("top_k", [1, 7, 99])
 @pytest.mark.parametrize("top_p", [0.01, 0.8, 1.0])
 @pytest.mark.parametrize("min_p", [0.0, 0.2])
-def test_sampling_rules_match_transformers(top_k, top_p, min_p):
+def test_sampling_rules_match_transformers(top_k, top_p, min_p, array):
     seen = [int(LOGITS.argmax()), int(LOGITS.argmin()), 3]
     options = Options(
         temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=1.3
@@ -29,23 +31,36 @@ def test_sampling_rules_match_transformers(top_k, top_p, min_p):
             transformers.MinPLogitsWarper(min_p),
         ]
     )
-    expected = processors(torch.tensor([seen]), torch.tensor(LOGITS[None]))[0].numpy()
-    scores = LogitRules(options, seen).apply(LOGITS)
-    np.testing.assert_allclose(scores, expected - expected.max(), atol=1e-5)
+    logits, paths = np.stack([LOGITS, LOGITS[::-1]]), [(7, 3), (49 - seen[0], 9)]
+    expected = processors(torch.tensor([[*seen, *it] for it in paths]), torch.tensor(logits))
+    scores = LogitRules(options, seen).apply(array(logits), paths)
+    np.testing.assert_allclose(scores, expected - expected.amax(1, keepdim=True), atol=1e-5)
 
 
-def test_penalties_count_the_answer_and_the_path_but_not_the_prompt():
+@ARRAYS
+def test_tokens_that_tie_at_the_top_k_cut_count_towards_top_p(array):
+    logits = np.log(np.float32([[4, 2, 2, 2, 1]]))
+    scores = LogitRules(Options(temperature=1, top_k=2, top_p=0.5), []).apply(array(logits), [()])
+    assert (scores[0] > -np.inf).tolist() == [True, True, True, True, False]
+
+
+@ARRAYS
+def test_penalties_count_the_answer_and_the_path_but_not_the_prompt(array):
     options = Options(frequency_penalty=0.5, presence_penalty=0.25, logit_bias={"3": 2})
-    rules, logits = LogitRules(options, prompt=[0]), np.zeros(4, np.float32)
+    rules, logits = LogitRules(options, prompt=[0]), array(np.zeros((2, 4), np.float32))
     rules.commit(1)
-    assert rules.apply(logits, path=(1, 2)).tolist() == [0, -1.25, -0.75, 2]
-    assert rules.apply(logits).tolist() == [0, -0.75, 0, 2]
+    assert rules.apply(logits, [(1, 2), ()]).tolist() == [[0, -1.25, -0.75, 2], [0, -0.75, 0, 2]]
     assert not logits.any()
 
 
 def test_a_vanishing_temperature_is_greedy():
-    scores = LogitRules(Options(temperature=1e-300), []).apply(LOGITS)
+    scores = LogitRules(Options(temperature=1e-300), []).apply(LOGITS[None], [()])
     assert (scores + Noise(0, 50).at(0)).argmax() == LOGITS.argmax()
+
+
+def test_tensors_get_the_same_noise():
+    noise = Noise(1, 10_000)
+    np.testing.assert_allclose(noise.at(2, torch.zeros(1)), noise.at(2), atol=1e-5)
 
 
 def test_logprobs():

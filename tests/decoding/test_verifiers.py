@@ -5,12 +5,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from support.simulation import Clock, TableModel, engine_for, run
 
 from draftline import Pick
 from draftline.decoding.noise import Noise
-from draftline.decoding.rules import softmax
 from draftline.decoding.tree import Draw
 from draftline.decoding.verifiers import Coupled, Rejection
 from draftline.drafters.model import ModelDrafter
@@ -55,7 +55,7 @@ class Picker:
         self.last = tokens[-1]
 
 
-def sample(verifiers, policy=None, mixed=False):
+def sample(verifiers, policy=None, mixed=False, array=np.asarray):
     """The p-value of the sampled sequences against their exact probabilities."""
     clock = Clock()
     target = TableModel(lambda _, last: TARGET[last], VOCAB, clock, lambda rows: max(1, rows / 7))
@@ -65,6 +65,7 @@ def sample(verifiers, policy=None, mixed=False):
         )
         for d in DRAFTS[: 1 + mixed]
     ]
+    target.array = drafters[0].model.array = array
     engine = engine_for(target, [*drafters, Picker()] if mixed else drafters, policy)
     results = [
         run(engine, [0], verifier, max_tokens=LENGTH, temperature=1, top_k=TOP_K)
@@ -93,6 +94,10 @@ def test_rejection_on_trees_of_drawn_and_picked_tokens(policy):
     assert sample(rejection(), policy, mixed=True) > SIGNIFICANCE
 
 
+def test_rejection_on_tensors_with_one_drafter_on_the_host():
+    assert sample(rejection(), FixedTree(5), mixed=True, array=torch.from_numpy) > SIGNIFICANCE
+
+
 def test_coupled_on_planned_trees():
     verifiers = (Coupled(Noise(seed, VOCAB)) for seed in itertools.count())
     assert sample(verifiers, mixed=True) > SIGNIFICANCE
@@ -101,11 +106,11 @@ def test_coupled_on_planned_trees():
 class NoResidual(Rejection):
     """After a rejection it samples the target, and not the residual."""
 
-    def decide(self, scores, position, draws):
+    def _try(self, target, draws):
         for draw in draws:
-            if self._random.random() * draw.draft[draw.token] < softmax(scores)[draw.token]:
-                return draw.token
-        return super().decide(scores, position, [])
+            if self._random.random() * draw.draft[draw.token] < target[draw.token]:
+                return np.array(draw.token)
+        return super()._try(target, [])
 
 
 class RatioTestOnPicks(Rejection):
@@ -114,8 +119,8 @@ class RatioTestOnPicks(Rejection):
 
 
 class DropsUnlikelyDraws(Rejection):
-    def decide(self, scores, position, draws):
-        return super().decide(scores, position, [it for it in draws if it.draft[it.token] > 0.25])
+    def _try(self, target, draws):
+        return super()._try(target, [it for it in draws if it.draft[it.token] > 0.25])
 
 
 @pytest.mark.parametrize("biased", [NoResidual, RatioTestOnPicks, DropsUnlikelyDraws])
@@ -124,7 +129,7 @@ def test_the_same_test_fails_for_a_biased_verifier(biased):
 
 
 def test_draft_09_and_target_06_is_accepted_two_times_in_three():
-    verifier, scores = Rejection(np.random.default_rng(0)), np.log(np.float32([0.6, 0.4]))
+    verifier, scores = Rejection(np.random.default_rng(0)), np.log(np.float32([[0.6, 0.4]]))
     draws = [Draw(0, np.array([0.9, 0.1]))]
-    accepted = sum(verifier.decide(scores, 0, draws) == 0 for _ in range(6000))
+    accepted = sum(verifier.decide(scores, [0], [draws])[0] == 0 for _ in range(6000))
     assert stats.binomtest(accepted, 6000, 2 / 3).pvalue > SIGNIFICANCE

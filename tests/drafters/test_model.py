@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from support.tiny import VOCAB, edit_json, load, write_model, write_tokenizer
+from support.tiny import VOCAB, edit_json, load, write_model
 
-from draftline import LLM, DraftContext, ModelError
+from draftline import LLM, DraftContext
 from draftline.backends.model import Rows
 from draftline.backends.native.model import NativeModel
 from draftline.drafters import loading
@@ -59,17 +59,6 @@ def test_embeddings_padded_differently(target, tmp_path, padded, verifier, caplo
     assert result.stats.accepted_tokens
     assert len(llm.generate("abc", max_tokens=80, temperature=1).token_ids) == 80
     assert "failed" not in caplog.text
-
-
-def test_another_vocabulary_is_named(target, folder):
-    write_tokenizer(folder, reverse=True)
-    with pytest.raises(ModelError, match=r"another vocabulary.*256 ids differ"):
-        LLM(target, draft=folder)
-
-
-def test_distilgpt2_is_refused_for_smollm(smollm):
-    with pytest.raises(ModelError, match="another vocabulary"):
-        LLM(smollm, draft="distilbert/distilgpt2")
 
 
 @pytest.mark.parametrize("length", [300, 900])

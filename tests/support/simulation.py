@@ -39,6 +39,7 @@ class TableModel:
 
     def __init__(self, logits_at, vocab_size, clock, cost, size=1.0):
         self.logits_at, self.clock, self.cost, self.passes = logits_at, clock, cost, []
+        self.array = np.asarray
         self.info = ModelInfo(vocab_size, 10**6, 1, 1, int(size * 1e9), int(size * 1e9))
 
     def new_cache(self):
@@ -53,7 +54,7 @@ class TableModel:
         self.clock.now += self.cost(len(rows.tokens))
         paths = [cache.paths[first + row] for row in rows.wanted]
         logits = [self.logits_at(cache.length + len(path), path[-1]) for path in paths]
-        return [Output(np.array(logits, np.float32), None)]
+        return [Output(self.array(np.array(logits, np.float32)), None)]
 
 
 class _NoText:

@@ -7,6 +7,8 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from draftline.decoding.arrays import Array
+
 COMMITTED = -1
 """The parent of a row that directly follows a cache's committed rows."""
 
@@ -31,7 +33,8 @@ class Cache(Protocol):
         """Commits one path of pending rows, parent first, and drops all other pending rows."""
 
     def truncate(self, length: int) -> None:
-        """Drops everything after the first `length` committed rows."""
+        """Drops everything after the first `length` committed rows, or all of them if the model
+        cannot rewind."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +56,7 @@ class Rows:
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    logits: NDArray[np.float32]  # [wanted rows, vocabulary]
+    logits: Array  # [wanted rows, vocabulary] float32; on a GPU, perhaps not yet computed
     hidden: NDArray[np.float32]  # [hidden layers asked for, rows, hidden size]
 
 
@@ -67,6 +70,14 @@ class ModelInfo:
     """The weights that one pass reads."""
     parameters: int
     """The weights that each row is multiplied by, the output matrix aside."""
+    free_rows: float = 5
+    """About how many rows a pass takes before arithmetic, and not memory, sets its cost."""
+    prompt_rows: int = 96
+    """Rows of a prompt to read in one pass. More are no faster, and would keep Ctrl-C waiting."""
+    trees: bool = True
+    """If not, each branch of a tree costs a pass of its own."""
+    rewinds: bool = True
+    """If not, dropping any row costs reading the whole text again."""
 
 
 class Model(Protocol):
@@ -80,7 +91,3 @@ class Model(Protocol):
 
         Hidden layer i is the input of layer i; `info.layers` is the output of the final norm.
         """
-
-
-PROMPT_ROWS = 96
-"""Rows of a prompt to read in one pass. More are no faster, and would keep Ctrl-C waiting."""

@@ -2,9 +2,16 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
 from typing import Generic, TypeVar
 
 State = TypeVar("State")
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens both begin with."""
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
 class PrefixCache(Generic[State]):
@@ -23,10 +30,7 @@ class PrefixCache(Generic[State]):
             tokens, state = self._last.pop()
         except IndexError:
             return None, 0
-        shared, limit = 0, min(len(tokens), len(prompt) - 1)
-        while shared < limit and tokens[shared] == prompt[shared]:
-            shared += 1
-        return state, shared
+        return state, shared_length(tokens, prompt[:-1])
 
     def clear(self) -> None:
         self._last.clear()

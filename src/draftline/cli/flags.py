@@ -47,8 +47,13 @@ class ModelFlags:
     weights: Annotated[str, _model(help="stored, f32, f16, bf16, int8 or int4.")] = "stored"
     draft_weights: Annotated[str, _model(help="The same, for a draft model.")] = "int8"
     verifier: Annotated[str, _model(help="auto, coupled or rejection.")] = "auto"
-    backend: Annotated[str, _model(help="auto or native.")] = "auto"
+    backend: Annotated[str, _model(help="auto, native or torch.")] = "auto"
     threads: Annotated[int | None, _model(help="By default, one for each core.")] = None
+    device: Annotated[str, _model(help="For PyTorch: auto, cpu, cuda, cuda:N or mps.")] = "auto"
+    dtype: Annotated[str, _model(help="For PyTorch: auto, float32, float16 or bfloat16.")] = "auto"
+    trust_remote_code: Annotated[
+        bool, _model("--trust-remote-code", help="Run the code that a model comes with.")
+    ] = False
 
     def load(self) -> "LLM":
         from draftline.cli.display import loading_progress

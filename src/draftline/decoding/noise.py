@@ -1,7 +1,8 @@
 """Gumbel noise that depends only on the seed, the choice index, the position and the token id."""
 
 import numpy as np
-from numpy.typing import NDArray
+
+from draftline.decoding.arrays import Array, beside, is_tensor, library_of
 
 
 class Noise:
@@ -9,28 +10,30 @@ class Noise:
 
     def __init__(self, seed: int, vocab_size: int, choice: int = 0) -> None:
         self._seed, self._vocab_size, self._choice = seed % 2**64, vocab_size, choice
-        self._known: dict[int, NDArray[np.float32]] = {}
+        self._known: dict[tuple[int, object], Array] = {}
 
-    def at(self, position: int) -> NDArray[np.float32]:
-        if position not in self._known:
+    def at(self, position: int, near: Array = None) -> Array:
+        """The noise is worked out where `near` is, from the same bits everywhere."""
+        key = position, near.device if is_tensor(near) else None
+        if key not in self._known:
             # NumPy keeps the raw streams of its generators the same in every release.
-            key = np.random.SeedSequence(self._seed, spawn_key=(self._choice, position))
-            raw = np.random.SFC64(key).random_raw((self._vocab_size + 1) // 2)
-            self._known[position] = _gumbel(raw.view(np.uint32)[: self._vocab_size])
-        return self._known[position]
+            seeds = np.random.SeedSequence(self._seed, spawn_key=(self._choice, position))
+            raw = np.random.SFC64(seeds).random_raw((self._vocab_size + 1) // 2)
+            bits = raw.view(np.uint32)[: self._vocab_size].astype(np.float32)
+            self._known[key] = _gumbel(beside(near, bits))
+        return self._known[key]
 
-    def forget(self, position: int) -> None:
-        self._known.pop(position, None)
+    def forget_before(self, position: int) -> None:
+        self._known = {key: noise for key, noise in self._known.items() if key[0] >= position}
 
 
-def _gumbel(bits: NDArray[np.uint32]) -> NDArray[np.float32]:
-    """-log(-log(1 - u)) for u strictly between 0 and 1.
+def _gumbel(bits: Array) -> Array:
+    """-log(-log(1 - u)) for u strictly between 0 and 1, from numbers of up to 2^32.
 
     The large values, which let unlikely tokens win, come from tiny u. The second term puts back
     what 1 - u rounds away there; `log1p` would too, at five times the cost.
     """
-    uniform = (bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32 * (1 - 2**-24))
+    xp = library_of(bits)
+    uniform = (bits + 0.5) * (2**-32 * (1 - 2**-24))
     rest = 1 - uniform
-    waits = -np.log(rest) + (rest - 1 + uniform) / np.maximum(rest, 0.5)
-    noise: NDArray[np.float32] = -np.log(waits)
-    return noise
+    return -xp.log((rest - 1 + uniform) / xp.clip(rest, 0.5, None) - xp.log(rest))

@@ -1,17 +1,21 @@
 """Logit rules: a pure function of the logits and the tokens on the way to them."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from draftline.decoding.arrays import Array, beside, falling, highest, library_of
 from draftline.decoding.options import Options
 
-Scores = NDArray[np.float32]
-"""[vocabulary] Logits after the rules, with minus infinity for a token that is ruled out."""
+Scores: TypeAlias = Array
+"""[rows, vocabulary] float32 logits after the rules. Minus infinity rules a token out."""
 
-Distribution = NDArray[np.float64]
+Distribution: TypeAlias = Array
+"""[vocabulary] float64"""
 
 _COLDEST = 1e-10  # keeps logits finite when divided; no two float32 logits are this close
 
@@ -23,61 +27,68 @@ class LogitRules:
 
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options = options
-        biases = options.logit_bias or {}
-        self._biased = _indices(biases)
-        self._biases = np.array(list(biases.values()), np.float32)
-        self._seen = set(prompt)
-        self._counts: Counter[int] = Counter()
+        self._seen, self._answer = Counter(prompt), Counter[int]()
 
     def commit(self, token: int) -> None:
-        self._seen.add(token)
-        self._counts[token] += 1
+        self._seen[token] += 1
+        self._answer[token] += 1
 
-    def apply(self, logits: NDArray[np.float32], path: Sequence[int] = ()) -> Scores:
-        """The scores after the committed tokens and then `path`. `logits` is left as it is."""
-        options = self._options
-        scores: Scores = logits
-        if self._biased.size:
-            scores = scores.copy()
-            scores[self._biased] += self._biases
-        if options.repetition_penalty != 1:
-            scores, seen = scores.copy(), _indices(self._seen.union(path))
-            penalty = options.repetition_penalty
-            scores[seen] = np.where(
-                scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty
-            )
+    def apply(self, logits: Array, paths: Sequence[Sequence[int]]) -> Scores:
+        """Each row's scores after the committed tokens and then its path. `logits` is left as it
+        is."""
+        options, xp, scores = self._options, library_of(logits), logits
+        if options.logit_bias:
+            scores, tokens, biases = _columns(scores, options.logit_bias, [()])
+            scores[:, tokens] += biases
+        if (penalty := options.repetition_penalty) != 1:
+            scores, tokens, times = _columns(scores, self._seen, paths)
+            old = scores[:, tokens]
+            new = xp.where(old > 0, old / penalty, old * penalty)
+            scores[:, tokens] = xp.where(times > 0, new, old)
         if options.frequency_penalty or options.presence_penalty:
-            scores, counts = scores.copy(), self._counts + Counter(path)
-            times = np.fromiter(counts.values(), np.float32, len(counts))
-            scores[_indices(counts)] -= times * options.frequency_penalty + options.presence_penalty
+            scores, tokens, times = _columns(scores, self._answer, paths)
+            presence = xp.sign(times) * options.presence_penalty
+            scores[:, tokens] -= times * options.frequency_penalty + presence
         if options.temperature == 0:
             return scores
-        scores = scores - float(scores.max())
+        scores = scores - highest(scores)
         scores /= max(options.temperature, _COLDEST)
-        if (floor := self._floor(scores)) > -np.inf:
-            scores[scores < floor] = -np.inf
+        if options.top_k is not None or options.top_p < 1:
+            scores = xp.where(scores < self._floor(scores), -math.inf, scores)
+        if options.min_p > 0:
+            scores = xp.where(scores < math.log(options.min_p), -math.inf, scores)
         return scores
 
-    def _floor(self, scores: Scores) -> float:
-        """The lowest score that the filters keep, given that the highest is 0. Ties all stay."""
-        options, floor, kept = self._options, -np.inf, scores
-        if options.top_k is not None and options.top_k < len(scores):
-            floor = float(np.partition(scores, -options.top_k)[-options.top_k])
-            kept = scores[scores >= floor]
-        if options.top_p < 1:
-            falling = np.sort(kept)[::-1]
-            mass = np.cumsum(np.exp(falling), dtype=np.float64)
-            floor = float(falling[np.searchsorted(mass, options.top_p * mass[-1])])
-        if options.min_p > 0:
-            floor = max(floor, float(np.log(options.min_p)))
-        return floor
+    def _floor(self, scores: Scores) -> Array:
+        """The lowest score in each row that top-k and top-p keep. Ties all stay."""
+        options, xp, width = self._options, library_of(scores), scores.shape[1]
+        best = falling(scores, min(options.top_k or width, width))
+        floor = best[:, -1:]
+        if options.top_p == 1:
+            return floor
+        mass = xp.cumsum(xp.exp(best), axis=-1, dtype=xp.float64)
+        ties = (scores >= floor).sum(axis=-1, keepdims=True) - best.shape[1]
+        enough = mass >= options.top_p * (mass[:, -1:] + ties * xp.exp(floor))
+        return highest(xp.where(enough, best, floor))
 
 
-def softmax(scores: Scores) -> Distribution:
-    weights: Distribution = np.exp(scores - scores.max()).astype(np.float64)
-    weights /= weights.sum()
-    return weights
+def softmax(scores: Array) -> Distribution:
+    xp = library_of(scores)
+    weights = xp.asarray(xp.exp(scores - highest(scores)), dtype=xp.float64)
+    return weights / weights.sum()
 
 
-def _indices(tokens: Collection[int]) -> NDArray[np.intp]:
-    return np.fromiter(tokens, np.intp, len(tokens))
+def _columns(
+    scores: Scores, amounts: Mapping[int, float], paths: Sequence[Sequence[int]]
+) -> tuple[Scores, Array, Array]:
+    """A copy of `scores` to change, the tokens in `amounts` or on any path, and for each path
+    their amounts plus the times that they occur on it."""
+    others = {token for path in paths for token in path if token not in amounts}
+    tokens = np.fromiter(chain(amounts, others), np.int64, len(amounts) + len(others))
+    table = np.zeros((len(paths), len(tokens)), np.float32)
+    table[:, : len(amounts)] = np.fromiter(amounts.values(), np.float32, len(amounts))
+    for row, path in zip(table, paths, strict=True):
+        for token in path:
+            row[tokens == token] += 1
+    copy = library_of(scores).asarray(scores, copy=True)
+    return copy, beside(scores, tokens), beside(scores, table)

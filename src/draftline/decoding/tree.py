@@ -19,11 +19,12 @@ class DraftTree:
     """Nodes in parent-first order. The root is the last committed token, so a tree that is only
     its root is plain decoding."""
 
-    __slots__ = ("children", "draws", "parents", "sources", "tokens")
+    __slots__ = ("children", "draws", "parents", "paths", "sources", "tokens")
 
     def __init__(self, root_token: int) -> None:
         self.tokens = [root_token]
         self.parents = [ROOT - 1]
+        self.paths: list[tuple[int, ...]] = [()]  # the drafted tokens down to each node
         self.sources = [""]  # the name of the drafter behind each node
         self.children: list[dict[int, int]] = [{}]  # token -> node
         self.draws: list[list[Draw]] = [[]]  # the children that were drawn, in that order
@@ -37,6 +38,7 @@ class DraftTree:
         if node == len(self):
             self.tokens.append(token)
             self.parents.append(parent)
+            self.paths.append((*self.paths[parent], token))
             self.sources.append(source)
             self.children.append({})
             self.draws.append([])

@@ -1,10 +1,11 @@
-"""The two lossless verifiers. Each decides the token at one node of a draft tree. The draft is
-accepted if that token is among the node's children."""
+"""The two lossless verifiers. Each decides the token at nodes of a draft tree, where the scores
+are and without waiting for them. A draft is accepted if the token is among the node's children."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from draftline.decoding.arrays import Array, beside, library_of, stack
 from draftline.decoding.noise import Noise
 from draftline.decoding.rules import Distribution, Scores, softmax
 from draftline.decoding.tree import Draw
@@ -17,14 +18,17 @@ class Coupled:
     def __init__(self, noise: Noise | None) -> None:
         self._noise = noise
 
-    def perturb(self, scores: Scores, position: int) -> Scores:
-        return scores if self._noise is None else scores + self._noise.at(position)
+    def perturb(self, scores: Scores, positions: Sequence[int]) -> Scores:
+        if self._noise is None:
+            return scores
+        return scores + stack([self._noise.at(position, scores) for position in positions])
 
-    def decide(self, scores: Scores, position: int, draws: Sequence[Draw]) -> int:
-        token = int(self.perturb(scores, position).argmax())
+    def decide(
+        self, scores: Scores, positions: Sequence[int], draws: Sequence[Sequence[Draw]]
+    ) -> Array:
         if self._noise is not None:
-            self._noise.forget(position)
-        return token
+            self._noise.forget_before(min(positions))
+        return self.perturb(scores, positions).argmax(-1)
 
 
 class Rejection:
@@ -39,21 +43,26 @@ class Rejection:
         self._random = random
 
     def draw(self, draft: Distribution) -> Draw:
-        return Draw(self._sample(draft), draft)
+        return Draw(int(self._sample(draft)), draft)
 
-    def decide(self, scores: Scores, position: int, draws: Sequence[Draw]) -> int:
-        target = softmax(scores)
-        for draw in draws:
-            if self._random.random() * draw.draft[draw.token] < target[draw.token]:
-                return draw.token
-            residual = np.maximum(target - draw.draft, 0)
-            if (mass := residual.sum()) > 0:  # it is 0 only if the rejection came from rounding
-                target = residual / mass
-        return self._sample(target)
+    def decide(
+        self, scores: Scores, positions: Sequence[int], draws: Sequence[Sequence[Draw]]
+    ) -> Array:
+        return stack([self._try(softmax(row), it) for row, it in zip(scores, draws, strict=True)])
 
-    def _sample(self, distribution: Distribution) -> int:
-        mass = np.cumsum(distribution)
-        return int(np.searchsorted(mass, (1 - self._random.random()) * mass[-1]))
+    def _try(self, target: Distribution, draws: Sequence[Draw]) -> Array:
+        if not draws:
+            return self._sample(target)
+        xp, token, draft = library_of(target), draws[0].token, beside(target, draws[0].draft)
+        accepted = self._random.random() * draft[token] < target[token]
+        residual = xp.clip(target - draft, 0, None)
+        mass = residual.sum()  # it is 0 only if a rejection would come from rounding
+        residual = xp.where(mass > 0, residual / xp.clip(mass, 1e-300, None), target)
+        return xp.where(accepted, token, self._try(residual, draws[1:]))
+
+    def _sample(self, distribution: Distribution) -> Array:
+        mass = distribution.cumsum(0)
+        return (mass < (1 - self._random.random()) * mass[-1]).sum()
 
 
 Verifier = Coupled | Rejection

@@ -5,12 +5,15 @@ import pkgutil
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from draftline.backends.native.loader import NativeBackend
+from draftline.backends.model import Model
+from draftline.backends.selection import Backends, is_module
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.drafters.protocol import Drafter
-from draftline.drafters.siblings import check_vocabulary, sibling_of
+from draftline.drafters.siblings import share_vocabulary, sibling_of
+from draftline.drafters.translating import TranslatingDrafter
 from draftline.errors import ModelError, UsageError, one_line
 from draftline.files import ModelFiles
 from draftline.notices import log
@@ -26,8 +29,9 @@ IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
 class DraftLoader:
     target: ModelFiles
     tokenizer: Tokenizer
-    backend: NativeBackend
-    weights: str
+    backends: Backends
+    rewinds: bool
+    """Whether the target can take back rows."""
 
     def load(self, draft: Draft) -> list[Drafter]:
         entries = list(draft) if isinstance(draft, list | tuple) else [draft]
@@ -35,6 +39,12 @@ class DraftLoader:
             return []
         if "none" in entries:
             raise UsageError("the draft none cannot be combined with others; drop it or them")
+        if not self.rewinds:
+            cause = f"{self.target.name} keeps a state that cannot be rewound after a wrong guess"
+            if entries not in (["auto"], []):
+                raise ModelError(f"{cause}, so it cannot take a draft; set the draft to none")
+            log.info("%s, so it decodes plainly", cause)
+            return []
         drafters = []
         if "auto" in entries:
             drafters = self._sibling()
@@ -50,6 +60,8 @@ class DraftLoader:
             entry = _instantiate(entry)
         elif isinstance(entry, str | os.PathLike):
             return self._model(entry)
+        if is_module(entry) and not hasattr(entry, "start"):
+            return self._module(entry)
         if isinstance(entry, type):
             raise UsageError(f"the draft {entry.__name__} is a class; pass an instance of it")
         if not callable(getattr(entry, "start", None)):
@@ -61,8 +73,32 @@ class DraftLoader:
 
     def _model(self, model: str | os.PathLike[str]) -> ModelDrafter:
         files = ModelFiles(model)
-        check_vocabulary(self.target, self.tokenizer, files)
-        return ModelDrafter(files.name, files.revision, self.backend.load(files, self.weights))
+        tokenizer = Tokenizer(self.backends.text_files(files))
+        return self._drafter(files.name, files.revision, self.backends.load_draft(files), tokenizer)
+
+    def _module(self, module: Any) -> ModelDrafter:
+        """One that does not say where it came from is taken to have the target's tokenizer."""
+        from draftline.backends.torch.adapting import adapt
+        from draftline.backends.torch.staging import name_of_module, stage_module
+
+        name, tokenizer = name_of_module(module), self.tokenizer
+        model = adapt(module, name)
+        if getattr(module, "name_or_path", ""):
+            tokenizer = Tokenizer(stage_module(module, None, self.backends.trust_remote_code))
+        return self._drafter(name, None, model, tokenizer)
+
+    def _drafter(
+        self, name: str, revision: str | None, model: Model, tokenizer: Tokenizer
+    ) -> ModelDrafter:
+        if not model.info.rewinds:
+            raise ModelError(
+                f"{name} keeps a state that cannot be rewound after a wrong guess, so it cannot "
+                "draft; use a model that has attention layers alone"
+            )
+        if share_vocabulary(self.tokenizer, tokenizer):
+            return ModelDrafter(name, revision, model)
+        log.info("%s has another tokenizer, so its drafts are translated through text", name)
+        return TranslatingDrafter(name, revision, model, tokenizer, self.tokenizer)
 
     def _sibling(self) -> list[ModelDrafter]:
         sibling = sibling_of(self.target, self.tokenizer)

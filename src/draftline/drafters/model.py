@@ -1,13 +1,14 @@
-"""Drafts with a smaller model that shares the target's vocabulary."""
+"""Drafts with a smaller model, in its own tokens."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-from draftline.backends.model import COMMITTED, PROMPT_ROWS, Cache, Model, Rows
+from draftline.backends.model import COMMITTED, Cache, Model, Rows
 from draftline.backends.prefix import PrefixCache
-from draftline.drafters.protocol import DraftContext, Path, Proposal
+from draftline.decoding.arrays import Array
+from draftline.drafters.protocol import DraftContext, DraftSession, Path
 
 # Of a long prompt the draft reads the instruction at its head and the question at its tail.
 # Lookup covers what is copied from the middle.
@@ -35,7 +36,7 @@ class ModelDrafter:
         self.name, self.revision, self.model = name, revision, model
         self._prefixes: PrefixCache[_Reading] = PrefixCache()
 
-    def start(self, context: DraftContext) -> "ModelSession":
+    def start(self, context: DraftContext) -> DraftSession:
         return ModelSession(self.model, self._prefixes, context.prompt)
 
     def clear_cache(self) -> None:
@@ -55,13 +56,14 @@ class ModelSession:
         # Pending rows: a chain over the last committed tokens, then a tree of paths.
         self._chain: list[int] = []
         self._rows: dict[Path, int] = {}
-        self._logits: dict[Path, Proposal] = {}
+        self._logits: dict[Path, Array] = {}
 
     @property
     def backlog(self) -> int:
         return 0 if self._rows else sum(map(len, self._unread())) - 1
 
-    def propose(self, paths: Sequence[Path]) -> list[Proposal]:
+    def propose(self, paths: Sequence[Path]) -> list[Array]:
+        """Logits, or nothing for a path that runs past the end of the context."""
         tokens: list[int] = []
         parents: list[int] = []
         if not self._rows:
@@ -113,8 +115,8 @@ class ModelSession:
     def _catch_up(self) -> list[int]:
         """Reads and commits all but the last few unread tokens, and returns their indices."""
         unread, cache = list(chain(*self._unread())), self._reading.cache
-        while len(unread) > PROMPT_ROWS:
-            chunk, unread = unread[:PROMPT_ROWS], unread[PROMPT_ROWS:]
+        while len(unread) > (most := self._model.info.prompt_rows):
+            chunk, unread = unread[:most], unread[most:]
             tokens = self._readable([self._tokens[index] for index in chunk])
             self._model.forward([Rows.chain(cache, tokens)])
             cache.keep(range(len(chunk)))

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from draftline.errors import ModelError
 from draftline.files import ModelFiles
 from draftline.text.tokenizer import Tokenizer
 
@@ -55,15 +54,8 @@ def sibling_of(target: ModelFiles, tokenizer: Tokenizer) -> str | None:
     return None
 
 
-def check_vocabulary(target: ModelFiles, tokenizer: Tokenizer, draft: ModelFiles) -> None:
+def share_vocabulary(target: Tokenizer, draft: Tokenizer) -> bool:
     """Ordinary tokens must have the same ids. Added tokens and embedding padding may differ."""
-    other = Tokenizer(draft)
-    ours, theirs = tokenizer.ordinary_tokens(), other.ordinary_tokens()
-    ids = (ours.keys() | theirs.keys()) - tokenizer.added_ids() - other.added_ids()
-    if differing := [it for it in ids if ours.get(it) != theirs.get(it)]:
-        first = min(differing)
-        raise ModelError(
-            f"the draft {draft.name} has another vocabulary than {target.name} ({len(differing)} "
-            f"ids differ; {first} is {theirs.get(first)!r}, not {ours.get(first)!r}); "
-            "use a draft from the target's family"
-        )
+    ours, theirs = target.ordinary_tokens(), draft.ordinary_tokens()
+    ids = (ours.keys() | theirs.keys()) - target.added_ids() - draft.added_ids()
+    return all(ours.get(it) == theirs.get(it) for it in ids)

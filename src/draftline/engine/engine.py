@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
-from draftline.backends.model import COMMITTED, PROMPT_ROWS, Cache, Model, Output, Rows
+from draftline.backends.model import COMMITTED, Cache, Model, Output, Rows
 from draftline.backends.prefix import PrefixCache
 from draftline.decoding.tree import DraftTree
 from draftline.drafters.prediction import PredictionDrafter
@@ -66,8 +66,12 @@ class Engine:
             work = [self._schedule(running) for running in batch]
             drafted = self._clock()
             outputs = self.target.forward([it.rows for it in work], [*self._hidden_layers.values()])
-            passed = self._clock()
-            chunks = [self._commit(*each) for each in zip(batch, work, outputs, strict=True)]
+            passes = list(zip(batch, work, outputs, strict=True))
+            tokens = [
+                it.request.decide(w.tree, out.logits) if w.tree else None for it, w, out in passes
+            ]
+            passed = self._clock()  # only now is a GPU sure to have finished
+            chunks = [self._commit(*it, at) for it, at in zip(passes, tokens, strict=True)]
 
             if any(running.drafters for running in batch):
                 rows = sum(len(it.rows.tokens) for it in work)
@@ -87,9 +91,10 @@ class Engine:
             Features(list(self._hidden_layers), self.target.info.hidden_size),
         )
         cache.truncate(shared)
-        features.length = request.stats.cached_tokens = shared
+        features.length = request.stats.cached_tokens = cache.length
         drafters = [*self.drafters, PredictionDrafter()] if request.prediction else self.drafters
-        return Running(request, cache, features, drafters if request.options.speculate else ())
+        speculate = request.options.speculate and self.target.info.rewinds
+        return Running(request, cache, features, drafters if speculate else ())
 
     def release(self, running: Running) -> None:
         for session in running.sessions:
@@ -106,8 +111,8 @@ class Engine:
     def _schedule(self, running: Running) -> _Work:
         request, cache = running.request, running.cache
         known = request.tokens[cache.length : -1]
-        if len(known) >= PROMPT_ROWS:
-            return _Work(Rows.chain(cache, known[:PROMPT_ROWS]), PROMPT_ROWS)
+        if len(known) >= (most := self.target.info.prompt_rows):
+            return _Work(Rows.chain(cache, known[:most]), most)
         candidates, tree = None, DraftTree(request.tokens[-1])
         if running.drafters and request.generated:  # so that they never delay the first token
             candidates, tree = self._policy.draft(request, self._sessions(running))
@@ -130,8 +135,13 @@ class Engine:
                 running.sessions[-1].commit(request.tokens[len(request.prompt) :])
         return running.sessions
 
-    def _commit(self, running: Running, work: _Work, output: Output) -> Chunk | None:
-        path, chunk = running.request.verify(work.tree, output.logits) if work.tree else ([], None)
+    def _commit(
+        self, running: Running, work: _Work, output: Output, token_at: Callable[[int], int] | None
+    ) -> Chunk | None:
+        path: list[int] = []
+        chunk = None
+        if work.tree and token_at:
+            path, chunk = running.request.verify(work.tree, output.logits, token_at)
         kept = [*range(work.known), *(work.known + node for node in path)]
         if self._hidden_layers:
             running.features.extend(output.hidden[:, kept])

@@ -1,18 +1,18 @@
 """Stands between the engine and a drafter, so that no failure or nonsense gets past."""
 
-import math
 import operator
 from collections.abc import Sequence
 from itertools import islice
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from draftline.decoding.arrays import Array, is_tensor, library_of
 from draftline.drafters.protocol import DraftContext, Drafter, DraftSession, Path, Pick
 from draftline.errors import one_line
 from draftline.notices import log
 
-Checked = list[Pick] | NDArray[np.float32]
+Checked: TypeAlias = list[Pick] | Array
 """Picks within the vocabulary, or finite logits of its length."""
 
 _LOGIT_LIMIT = 1e20  # leaves the logit rules room in a float32
@@ -84,12 +84,23 @@ class GuardedSession:
                 for token, chance in picks
                 if 0 <= token < self._vocab_size and chance > 0
             ]
-        logits = np.asarray(proposal, np.float32)
+        logits = _as_floats(proposal)
         if logits.ndim != 1:
             raise ValueError("a proposal must be a list of picks or one row of logits")
-        if len(logits) < self._vocab_size:
-            logits = np.pad(logits, (0, self._vocab_size - len(logits)), constant_values=-math.inf)
+        if (missing := self._vocab_size - len(logits)) > 0:
+            xp = library_of(logits)
+            padding = xp.full((missing,), -_LOGIT_LIMIT, dtype=xp.float32, device=logits.device)
+            logits = xp.concatenate([logits, padding])
         logits = logits[: self._vocab_size]
+        if is_tensor(logits):  # mended unseen, since a look would wait for the device
+            return logits.nan_to_num(-_LOGIT_LIMIT).clamp(-_LOGIT_LIMIT, _LOGIT_LIMIT)
         if not abs(logits.max()) < _LOGIT_LIMIT:
             return []
         return logits if logits.min() > -_LOGIT_LIMIT else np.maximum(logits, -_LOGIT_LIMIT)
+
+
+def _as_floats(logits: Array) -> Array:
+    if not is_tensor(logits):
+        return np.asarray(logits, np.float32)
+    logits = logits.detach().float()
+    return logits if logits.is_cuda else logits.cpu()

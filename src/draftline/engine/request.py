@@ -1,11 +1,8 @@
 """One request's output so far, and the checks that every token goes through."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
+from draftline.decoding.arrays import Array, highest, is_tensor, library_of, to_host
 from draftline.decoding.logprobs import logprob_of
 from draftline.decoding.options import Options
 from draftline.decoding.rules import LogitRules
@@ -28,9 +25,10 @@ class Request:
         eos_ids: Collection[int],
         context_length: int,
         detokenizer: Detokenizer,
+        chains_only: bool = False,
     ) -> None:
         self.prompt, self.options, self.verifier = tuple(prompt), options, verifier
-        self.prediction = tuple(prediction)
+        self.prediction, self.chains_only = tuple(prediction), chains_only
         self.tokens = list(prompt)
         self.rules = LogitRules(options, prompt)
         self.stats = Stats(prompt_tokens=len(prompt))
@@ -47,17 +45,40 @@ class Request:
     def remaining(self) -> int:
         return self._end - len(self.tokens)
 
-    def verify(self, tree: DraftTree, logits: NDArray[np.float32]) -> tuple[list[int], Chunk]:
+    def decide(self, tree: DraftTree, logits: Array) -> Callable[[int], int]:
+        """Gives the token at a node, or -1 if its logits are not finite. A CPU decides a node when
+        `verify` reaches it. A GPU decides them all now, so that the host waits for it only once."""
+
+        def tokens(nodes: slice, paths: Sequence[Sequence[int]]) -> list[int]:
+            xp, rows = library_of(logits), logits[nodes]
+            finite = xp.isfinite(highest(rows))[:, 0]
+            if not is_tensor(rows) and not finite.all():
+                return [-1]
+            positions = [self.generated + len(path) for path in paths]
+            found = self.verifier.decide(
+                self.rules.apply(rows, paths), positions, tree.draws[nodes]
+            )
+            decided: list[int] = xp.where(finite, found, -1).tolist()
+            return decided
+
+        if is_tensor(logits):
+            return tokens(slice(None), tree.paths).__getitem__
+        return lambda node: tokens(slice(node, node + 1), [()])[0]
+
+    def verify(
+        self, tree: DraftTree, logits: Array, token_at: Callable[[int], int]
+    ) -> tuple[list[int], Chunk]:
         """Walks down the tree, committing one token at each node, exactly as plain decoding would.
         Returns the nodes that gave a token, and those tokens."""
         path: list[int] = []
         tokens, pieces, sources = [], [], []
         node: int | None = ROOT
         while node is not None and not self.finish_reason:
-            if not math.isfinite(logits[node].max()):
-                raise ModelError("the model's logits are not finite; its weights may be damaged")
-            scores = self.rules.apply(logits[node])
-            token = self.verifier.decide(scores, self.generated, tree.draws[node])
+            if (token := token_at(node)) < 0:
+                raise ModelError(
+                    "the model's logits are not finite; its weights may be damaged, or need a "
+                    "wider type than float16"
+                )
             guesses = tree.children[node]
             if guesses:
                 self._count(len(path), accepted=token in guesses)
@@ -69,7 +90,8 @@ class Request:
 
         top, logprobs = self.options.logprobs, None
         if top is not None:
-            logprobs = [logprob_of(it, logits[n], top) for it, n in zip(tokens, path, strict=True)]
+            rows = zip(tokens, to_host(logits[path]), strict=True)
+            logprobs = [logprob_of(token, row, top) for token, row in rows]
         self.stats.generated_tokens = self.generated
         return path, Chunk(
             token_ids=tokens,

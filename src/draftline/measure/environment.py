@@ -1,6 +1,7 @@
 """What a saved result says about where it was measured."""
 
 import platform
+import sys
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -12,11 +13,15 @@ _PACKAGES = ("draftline", "numpy", "tokenizers", "huggingface_hub")
 
 
 def versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+    names = [*_PACKAGES, *(it for it in ("torch", "transformers") if it in sys.modules)]
+    return {"python": platform.python_version()} | {name: version(name) for name in names}
 
 
 def hardware() -> dict[str, Any]:
+    cuda = sys.modules.get("torch.cuda")
+    gpus = range(cuda.device_count() if cuda and cuda.is_initialized() else 0)
     return {
+        "gpus": [cuda.get_device_name(index) for index in gpus if cuda],
         "processor": _processor(),
         "logical_cores": psutil.cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,

@@ -46,6 +46,11 @@ class Tokenizer:
         text: str = self._inner.decode(ids, skip_special_tokens=True)
         return text
 
+    @property
+    def is_byte_level(self) -> bool:
+        decoder = self._inner.decoder
+        return decoder is not None and b"ByteLevel" in decoder.__getstate__()
+
     def token(self, token_id: int) -> str | None:
         token: str | None = self._inner.id_to_token(token_id)
         return token

@@ -93,7 +93,9 @@ def test_bad_weights():
         layer = _kernels.Layer(*attention, norm, linear, linear, down_norm)
         settings = (1e-6, 1, 1, _kernels.Activation.silu, [_kernels.Rope([1, 1], 1)])
         parts = (matrix(8, 4), [layer], norm, matrix(8, 4))
-        _kernels.Model(_kernels.Architecture(*heads, *settings, *parts), "portable", _kernels.Pool(1))
+        _kernels.Model(
+            _kernels.Architecture(*heads, *settings, *parts), "portable", _kernels.Pool(1)
+        )
 
     for heads in [(1, 1, 4), (1, 0, 4), (1, 1, 6), (1, 1, 2), (-1, -1, 4)]:
         with pytest.raises(ValueError, match="head"):

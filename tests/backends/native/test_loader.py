@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 from support.tiny import edit_json
 
 from draftline import LLM, ModelError
-from draftline.backends.native import machine
+from draftline.backends import machine
 
 
 def refusal(folder, **arguments):

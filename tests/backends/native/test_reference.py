@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from support.reference import randomise, reference
 from support.tiny import CONFIG, load, write_json
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
@@ -54,19 +55,6 @@ CASES = {
     "smollm3-window": SMOLLM3 | {"use_sliding_window": True, "sliding_window": 9},
 }
 TOKENS = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=150).tolist()
-
-
-def reference(changes):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG | changes)).eval()
-    return randomise(model)
-
-
-def randomise(model):
-    for name, parameter in model.named_parameters():
-        mean = float("norm" in name and "gemma" not in model.config.model_type)
-        torch.nn.init.normal_(parameter, mean=mean, std=0.15)
-    return model
 
 
 class HalfCache(DynamicCache):

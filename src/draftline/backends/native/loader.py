@@ -1,14 +1,17 @@
 """Loads checkpoints a few rows at a time, so that memory holds only the packed weights."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from draftline.backends.model import ModelInfo
-from draftline.backends.native import _kernels, machine
+from draftline.backends import machine
+from draftline.backends.model import Model, ModelInfo
+from draftline.backends.native import _kernels
 from draftline.backends.native.config import Config, read_config
 from draftline.backends.native.layout import Layout, Stack, lay_out
 from draftline.backends.native.model import NativeModel
 from draftline.backends.native.tensors import Tensor, Tensors
-from draftline.errors import ModelError
+from draftline.errors import ModelError, UsageError
 from draftline.files import ModelFiles
 from draftline.notices import report_loading
 
@@ -22,7 +25,7 @@ class NativeBackend:
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or machine.default_threads()
-        self.instruction_set = machine.instruction_set()
+        self.instruction_set = _instruction_set()
         try:
             self._pool = _kernels.Pool(self.threads)
         except RuntimeError as error:
@@ -38,7 +41,7 @@ class NativeBackend:
         if needed > free:
             raise ModelError(f"{too_large} and {free / 1e9:.1f} GB of memory is free; {remedy}")
         try:
-            architecture = _describe(config, layout, self._pack(files.name, layout.stacks()))
+            architecture = _architecture(config, layout, self._pack(files.name, layout.stacks()))
         except MemoryError as error:
             raise ModelError(f"{too_large}, more memory than it may take; {remedy}") from error
         info = ModelInfo(
@@ -50,6 +53,9 @@ class NativeBackend:
             parameters=sum(stack.outputs * stack.inputs for stack in layout.layer_stacks()),
         )
         return NativeModel(info, _kernels.Model(architecture, self.instruction_set, self._pool))
+
+    def describe(self, model: Model) -> dict[str, Any]:
+        return {"backend": "native", "kernels": self.instruction_set, "threads": self.threads}
 
     def _pack(self, name: str, stacks: list[Stack]) -> dict[Stack, _kernels.Matrix]:
         arena = _kernels.Arena()
@@ -76,7 +82,16 @@ class NativeBackend:
         return matrices
 
 
-def _describe(
+def _instruction_set() -> str:
+    """The fastest kernels that the processor runs, unless DRAFTLINE_KERNELS names others."""
+    usable = _kernels.instruction_sets()
+    name = os.environ.get("DRAFTLINE_KERNELS") or usable[0]
+    if name not in usable:
+        raise UsageError(f"DRAFTLINE_KERNELS is {name!r}; this processor runs {', '.join(usable)}")
+    return name
+
+
+def _architecture(
     config: Config, layout: Layout, matrices: dict[Stack, _kernels.Matrix]
 ) -> _kernels.Architecture:
     def norm(tensor: Tensor | None) -> list[float]:
@@ -113,7 +128,9 @@ def _describe(
         embedding_scale=config.embedding_scale,
         query_scale=config.query_scale,
         activation=config.activation,
-        ropes=[_kernels.Rope(it.frequencies, it.scale) if it else _kernels.Rope([], 1) for it in ropes],
+        ropes=[
+            _kernels.Rope(it.frequencies, it.scale) if it else _kernels.Rope([], 1) for it in ropes
+        ],
         embedding=matrices[layout.embedding],
         layers=layers,
         final_norm=norm(layout.final_norm),

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from heapq import nlargest
 from operator import attrgetter
 
-import numpy as np
-
+from draftline.decoding.arrays import Array, likeliest, stack
 from draftline.decoding.rules import Scores, softmax
 from draftline.decoding.tree import ROOT, DraftTree, Draw
-from draftline.decoding.verifiers import Coupled
+from draftline.decoding.verifiers import Coupled, Rejection
 from draftline.drafters.protocol import Path, Pick
-from draftline.engine.guard import Checked, GuardedSession
+from draftline.engine.guard import GuardedSession
 from draftline.engine.planning.calibration import Calibration, Offer, offer_of
 from draftline.engine.request import Request
 
 _WIDTH = 4  # the most alternatives taken from one proposal
+_RANK = attrgetter("pinned", "value")
 
 
 @dataclass(slots=True, eq=False)
@@ -54,7 +54,14 @@ class Candidates:
 
     def ranked(self) -> list[Node]:
         """Pinned nodes, then the rest by value. Any number from the front make a tree."""
-        return sorted(self._nodes, key=attrgetter("pinned", "value"), reverse=True)
+        nodes = self._nodes
+        if self.request.chains_only:
+            node, chain = self.root, set()
+            while node.children:
+                node = max(node.children.values(), key=_RANK)
+                chain.add(node)
+            nodes = [node for node in nodes if node.pinned or node in chain]
+        return sorted(nodes, key=_RANK, reverse=True)
 
     def unasked(self, drafter: int, nodes: Iterable[Node]) -> list[Node]:
         """Of the root and `nodes`, those where the drafter could still add a token of use."""
@@ -70,10 +77,13 @@ class Candidates:
     def ask(self, drafter: int, nodes: Sequence[Node], most_pinned: int) -> list[float]:
         """Adds the drafter's proposals under `nodes`. Returns its best chance at each."""
         proposals = self.sessions[drafter].propose([node.path for node in nodes])
+        proposed = dict(zip(nodes, proposals, strict=True))
+        logits = {node: it for node, it in proposed.items() if not isinstance(it, list)}
+        proposed |= zip(logits, self._picks(logits, most_pinned) if logits else (), strict=True)
         best = []
-        for node, proposal in zip(nodes, proposals, strict=True):
+        for node, proposal in proposed.items():
             node.asked.add(drafter)
-            picks = self._picks(node, proposal, most_pinned)
+            picks = nlargest(_WIDTH, proposal, key=attrgetter("confidence"))
             if picks:
                 self._offer(node, drafter, offer_of(picks))
             best.append(max((node.children[token].chance for token, _ in picks), default=0))
@@ -99,26 +109,30 @@ class Candidates:
             self._calibration.learn(node.offers, token)
             node = node.children.get(token)
 
-    def _picks(self, node: Node, proposal: Checked, most_pinned: int) -> list[Pick]:
-        if isinstance(proposal, list):
-            return nlargest(_WIDTH, proposal, key=attrgetter("confidence"))
+    def _picks(self, logits: dict[Node, Array], most_pinned: int) -> list[list[Pick]]:
         request, verifier = self.request, self.request.verifier
-        scores = request.rules.apply(proposal, node.path)
+        scores = request.rules.apply(stack([*logits.values()]), [node.path for node in logits])
         if isinstance(verifier, Coupled):
             # With the noise known, what remains in doubt is the draft's error in the logits, so
             # confidence is taken on their scale and not the temperature's.
-            scores = verifier.perturb(scores, request.generated + len(node.path))
+            scores = verifier.perturb(scores, [request.generated + len(it.path) for it in logits])
             return _leaders(scores, request.options.temperature or 1)
+        rows = zip(logits, scores, _leaders(scores, 1), strict=True)
+        return [self._draw(verifier, *row, most_pinned) for row in rows]
+
+    def _draw(
+        self, verifier: Rejection, node: Node, scores: Array, leaders: list[Pick], most_pinned: int
+    ) -> list[Pick]:
         # Whether to draw is settled before the draw, since what is drawn must be verified.
         if self.pinned + sum(not it.pinned for it in node.lineage()) >= most_pinned:
-            return _leaders(scores, 1)
+            return leaders
         draw = verifier.draw(softmax(scores))
         node.draws.append(draw)
         for above in self._child(node, draw.token).lineage():
             self.pinned += not above.pinned
             above.pinned = True
         sure = 0.5 + 0.49 * float(draw.draft[draw.token])
-        others = [it for it in _leaders(scores, 1) if it.token != draw.token]
+        others = [it for it in leaders if it.token != draw.token]
         return [Pick(draw.token, sure), *(Pick(it, (1 - sure) * share) for it, share in others)]
 
     def _child(self, node: Node, token: int) -> Node:
@@ -137,14 +151,5 @@ class Candidates:
         node.revalue()
 
 
-def _leaders(scores: Scores, scale: float) -> list[Pick]:
-    """The likeliest tokens of softmax(scale * scores), leaving out the far tail for speed."""
-    scale = max(scale, 1e-10)
-    top = scores.max()
-    tokens = np.flatnonzero(scores >= top - 8 / scale)
-    weights = np.exp((scores[tokens] - top) * scale)
-    weights /= weights.sum()
-    if len(tokens) > _WIDTH:
-        best = np.argpartition(weights, -_WIDTH)[-_WIDTH:]
-        tokens, weights = tokens[best], weights[best]
-    return list(map(Pick, tokens.tolist(), weights.tolist()))
+def _leaders(scores: Scores, scale: float) -> list[list[Pick]]:
+    return [[Pick(*it) for it in row] for row in likeliest(scores, max(scale, 1e-10), _WIDTH)]

@@ -6,17 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 
 MAX_ROWS = 32
-"""The largest pass that is planned. Beyond it, cost is taken as proportional to rows."""
+"""The largest pass that is planned. Beyond it, cost is taken to follow the usual curve."""
 
 _ROWS = np.arange(1, MAX_ROWS + 1)
 _GAPS = _ROWS[None, :] - _ROWS[:, None]
 _ALIKE = np.exp(-0.5 * (np.log(_ROWS[None, :] / _ROWS[:, None]) / 0.8) ** 2)
 
 
-# Before any timing, in logs: bound by memory up to about five rows, and by arithmetic after.
-_USUAL = np.log1p((_ROWS / 5) ** 3) / 3
-# The way from there to a machine that is bound by arithmetic from the first row.
-_KNEE = np.log(_ROWS / 5) - _USUAL
+def _usual(rows: np.ndarray | int, free_rows: float) -> np.ndarray:
+    """Before any timing, in logs: bound by memory up to `free_rows`, and by arithmetic after."""
+    usual: np.ndarray = np.log1p((rows / free_rows) ** 3) / 3
+    return usual
+
+
+# The way from a curve with its knee at five rows to one that is bound by arithmetic throughout.
+_KNEE = np.log(_ROWS / 5) - _usual(_ROWS, 5)
 
 
 def _spread(
@@ -43,8 +47,9 @@ class PassCosts:
     priced a little low, so that they get tried again.
     """
 
-    def __init__(self) -> None:
-        self._mean = np.append(_USUAL, 0.1)
+    def __init__(self, free_rows: float) -> None:
+        self._free_rows = free_rows
+        self._mean = np.append(_usual(_ROWS, free_rows), 0.1)
         self._spread = _PRIOR_SPREAD.copy()
         self._timings = 0
         self._last_plain = (0, 0.0)  # when one row was last timed, and its estimate then
@@ -66,7 +71,9 @@ class PassCosts:
         spread += _DRIFT
         link = spread[size] + reach * spread[-1]
         variance = link[size] + reach * link[-1] + _NOISE**2
-        surprise = math.log(max(seconds, 1e-9) * (size + 1) / rows) - mean[size] - reach * mean[-1]
+        surprise = math.log(max(seconds, 1e-9)) - mean[size] - reach * mean[-1]
+        if rows > MAX_ROWS:
+            surprise -= _usual(rows, self._free_rows) - _usual(MAX_ROWS, self._free_rows)
         if abs(surprise) > (limit := 3 * math.sqrt(variance)):
             # A stall or a jump in load. It moves the whole curve, and puts the knee in doubt.
             spread += _AFTER_JUMP

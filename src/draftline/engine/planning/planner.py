@@ -54,7 +54,7 @@ class Planner:
         self, target: ModelInfo, drafters: Sequence[Drafter], clock: Callable[[], float]
     ) -> None:
         self._target, self._drafters, self._clock = target, drafters, clock
-        self._passes = PassCosts()
+        self._passes = PassCosts(target.free_rows)
         self._costs: dict[int, DrafterCost] = defaultdict(DrafterCost)
         self._regimes: dict[tuple[int, bool], _Regime] = defaultdict(_Regime)
         self._upfront = 0.0  # time in this step that says nothing about the pace

@@ -1,4 +1,4 @@
-"""What this process may use of the machine: cores, memory and instruction set."""
+"""What this process may use of the machine: cores, memory and GPUs."""
 
 import math
 import os
@@ -9,19 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from draftline.backends.native import _kernels
-from draftline.errors import UsageError
-
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
-def instruction_set() -> str:
-    """The fastest kernels that the processor runs, unless DRAFTLINE_KERNELS names others."""
-    usable = _kernels.instruction_sets()
-    name = os.environ.get("DRAFTLINE_KERNELS") or usable[0]
-    if name not in usable:
-        raise UsageError(f"DRAFTLINE_KERNELS is {name!r}; this processor runs {', '.join(usable)}")
-    return name
+def may_have_gpu() -> bool:
+    """Whether a driver for CUDA or ROCm is there, which saves importing PyTorch to ask."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))
 
 
 def default_threads() -> int:

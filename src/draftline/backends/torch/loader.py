@@ -1,0 +1,151 @@
+"""Loads checkpoints through transformers, onto one device or spread over several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import logging as their_logging
+
+from draftline.backends import machine
+from draftline.backends.model import Model
+from draftline.backends.torch.adapting import adapt
+from draftline.errors import ModelError, UsageError, one_line
+from draftline.files import ModelFiles
+from draftline.notices import log, report_loading
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+_GPU_SHARE = 0.8  # of free memory; the rest is for the KV cache and a draft
+
+
+class TorchBackend:
+    def __init__(self, device: str, threads: int | None, trust_remote_code: bool) -> None:
+        self.device, self._trust = _device(device), trust_remote_code
+        torch.set_num_threads(threads or min(torch.get_num_threads(), machine.default_threads()))
+
+    def check(self, files: ModelFiles) -> None:
+        kind = files.config.get("model_type")
+        classes = files.config.get("architectures") or []
+        if self._trust and "auto_map" in files.config:
+            return
+        if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+            remedy = "upgrade transformers"
+            if "auto_map" in files.config:
+                remedy = "if you trust the code that it comes with, pass --trust-remote-code"
+            raise ModelError(f"transformers has no model type {kind}, as {files.name} is; {remedy}")
+        generative = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        own = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+        others = [it for it in classes if it != own and not str(it).endswith(generative)]
+        if not own or others or files.config.get("is_encoder_decoder"):
+            raise ModelError(
+                f"{files.name} is a {(others or classes or [kind])[0]}, not a causal language "
+                "model; use a model that continues text"
+            )
+
+    def load(self, files: ModelFiles, weights: str = "stored") -> Model:
+        self.check(files)
+        dtype = DTYPES.get(weights)
+        place = self._place(files, dtype)
+        models: Any = transformers.AutoModelForCausalLM
+        report_loading(files.name, 0)
+        try:
+            with _quietly():
+                module, report = models.from_pretrained(
+                    # Code that a model comes with is fetched by transformers.
+                    files.name if self._trust else files.folder,
+                    dtype=dtype or "auto",
+                    device_map=place,
+                    trust_remote_code=self._trust,
+                    ignore_mismatched_sizes=True,  # so that the report names them
+                    output_loading_info=True,
+                )
+        except UnpicklingError as error:
+            raise files.damaged("the pickled weights", "they hold more than tensors") from error
+        except Exception as error:  # from transformers, a quantiser, or the model's own code
+            raise ModelError(f"cannot load {files.name} ({_explain(error)}") from error
+        if wrong := sorted([*report["missing_keys"], *(it[0] for it in report["mismatched_keys"])]):
+            raise ModelError(
+                f"the weights of {files.name} do not fit its config.json ({wrong[0]} is missing or "
+                "has another shape); take both from the same checkpoint"
+            )
+        if unused := sorted(report["unexpected_keys"]):
+            log.warning("%s holds tensors that are not used, such as %s", files.name, unused[0])
+        model = adapt(module, files.name)
+        report_loading(files.name, 1)
+        return model
+
+    def describe(self, model: Any) -> dict[str, Any]:
+        network, graphs = model.network, getattr(model, "graphs", None)
+        return {
+            "backend": "torch",
+            "device": str(network.device),
+            "dtype": str(network.dtype).removeprefix("torch."),
+            "cuda_graphs": bool(graphs and graphs.working),
+            "threads": torch.get_num_threads(),
+        }
+
+    def _place(self, files: ModelFiles, dtype: torch.dtype | None) -> str | dict[str, Any] | None:
+        """A `device_map`. A model stays on one GPU if it fits, since only then has it graphs."""
+        needed = sum(path.stat().st_size for path in files.weights(pickled=True))
+        stored = getattr(torch, str(files.config.get("dtype", files.config.get("torch_dtype"))), 0)
+        if dtype and isinstance(stored, torch.dtype) and "quantization_config" not in files.config:
+            needed = needed * dtype.itemsize // stored.itemsize
+        if self.device.type == "cpu":
+            if needed > (free := machine.free_memory()):
+                raise ModelError(
+                    f"{files.name} needs {needed / 1e9:.1f} GB for its weights and "
+                    f"{free / 1e9:.1f} GB of memory is free; use a smaller model or dtype"
+                )
+            return None
+        if self.device == torch.device("cuda") and needed > _GPU_SHARE * _free_gpu_memory():
+            log.info("%s is too large for one GPU, so accelerate is placing it", files.name)
+            return "auto"
+        return {"": self.device}
+
+
+def _free_gpu_memory() -> int:
+    return torch.cuda.mem_get_info()[0]
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # each kind of device has its own way of being absent
+        raise UsageError(
+            f"PyTorch cannot use the device {name} ({one_line(error)}); "
+            "give auto, cpu, cuda, cuda:N or mps, with a build of PyTorch that has it"
+        ) from error
+    return device
+
+
+def _explain(error: Exception) -> str:
+    remedy = "check that its files are whole and that transformers can load it"
+    if isinstance(error, ImportError):
+        remedy = "install the package that it needs"
+    elif isinstance(error, torch.OutOfMemoryError | MemoryError):
+        remedy = "use a smaller model or dtype"
+    return f"{type(error).__name__}: {one_line(error)}); {remedy}"
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Its report on the weights is replaced by one line, and its progress bar by our own."""
+    logging: Any = their_logging
+    verbosity, bars = logging.get_verbosity(), logging.set_tqdm_hook(_no_bar)
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(bars)
+
+
+def _no_bar(factory: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    return factory(*arguments, **named | {"disable": True})

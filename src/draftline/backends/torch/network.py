@@ -1,0 +1,156 @@
+"""One way to call any transformers causal model, and what its config says about it."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from draftline.backends.model import ModelInfo, Output
+from draftline.errors import DraftlineError, ModelError, one_line
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_UNBOUNDED = 1 << 20  # the context of a model that states none
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far back one type of layer sees."""
+
+    layer_type: str
+    window: int  # 0 for all the way
+
+
+@dataclass(frozen=True)
+class Computed:
+    logits: torch.Tensor  # [batch, columns asked for, vocabulary]
+    hidden: torch.Tensor | None  # [layers asked for, batch, rows, hidden size]
+    past: Any
+
+
+class Network:
+    def __init__(self, module: Any, name: str) -> None:
+        self.module, self.name, self.base = module.eval(), name, unwrap(module)
+        self.config = self.base.config.get_text_config(decoder=True)
+        self.takes = inspect.signature(self.base.forward).parameters.keys()
+        self.cache_name = next((it for it in _CACHE_NAMES if it in self.takes), None)
+        self._embedding = self.base.get_input_embeddings().weight
+        self.dtype: torch.dtype = self.base.dtype
+        offloaded = self._embedding.is_meta
+        self.device: torch.device = torch.device("cpu") if offloaded else self._embedding.device
+        self.keeps_tensors = self.device.type == "cuda"
+        """Whether logits stay where they are. NumPy is quicker with those of a CPU."""
+
+    @property
+    def on_one_gpu(self) -> bool:
+        devices = {parameter.device for parameter in self.base.parameters()}
+        return self.device.type == "cuda" and devices == {self.device}
+
+    def reaches(self) -> list[Reach] | None:
+        """One for each type of layer, or None if some layer keeps more than keys and values."""
+        if getattr(self.base, "_is_stateful", False) or not self.cache_name:
+            return None
+        try:
+            layers = DynamicCache(config=self.base.config).layers
+        except Exception:  # the model has a kind of cache of its own
+            return None
+        if any(type(it) not in (DynamicLayer, DynamicSlidingWindowLayer) for it in layers):
+            return None
+        types = getattr(self.config, "layer_types", None)
+        chunked = getattr(self.config, "attention_chunk_size", None)
+        types = types or ["chunked_attention" if chunked else "attention"] * len(layers)
+        windows = [getattr(layer, "sliding_window", 0) for layer in layers]
+        return list(dict.fromkeys(map(Reach, types, windows)))
+
+    def call(
+        self,
+        tokens: torch.Tensor,
+        past: Any,
+        first_column: int,
+        hidden_layers: Sequence[int] = (),
+        **inputs: Any,
+    ) -> Computed:
+        """Logits are computed from `first_column` on."""
+        columns = tokens.shape[1] - first_column
+        if "logits_to_keep" in self.takes:
+            inputs["logits_to_keep"] = columns
+        if past is not None and self.cache_name:
+            inputs[self.cache_name] = past
+        if hidden_layers:
+            inputs["output_hidden_states"] = True
+        result = self.module(input_ids=tokens, use_cache=True, return_dict=True, **inputs)
+        hidden = [result.hidden_states[layer].to(self.device) for layer in hidden_layers]
+        return Computed(
+            result.logits[:, -columns:, : len(self._embedding)],
+            torch.stack(hidden) if hidden else None,
+            next((result[name] for name in _CACHE_NAMES if name in result), None),
+        )
+
+    def output(self, logits: torch.Tensor, hidden: torch.Tensor | None) -> Output:
+        """Copies one sequence's results out of buffers that the next pass may write to."""
+        logits = logits.to(torch.float32, copy=True)
+        if not len(logits) and logits.is_cuda:  # else nothing would wait, and the time be wrong
+            torch.cuda.synchronize(logits.device)
+        states = np.empty((0, 0, 0), np.float32)
+        if hidden is not None:
+            states = hidden.to("cpu", torch.float32, copy=True).numpy()
+        return Output(logits if self.keeps_tensors else logits.cpu().numpy(), states)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode():
+                yield
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise ModelError(
+                f"{self.name} ran out of memory on {self.device}; use a shorter text, a narrower "
+                "dtype or a smaller model"
+            ) from error
+        except DraftlineError:
+            raise
+        except Exception as error:  # a model's code can fail in any way
+            raise ModelError(
+                f"{self.name} failed in transformers ({type(error).__name__}: {one_line(error)}); "
+                "check that its own generate() works"
+            ) from error
+
+    def measure(self) -> ModelInfo:
+        with self.running():
+            token = torch.zeros((1, 1), dtype=torch.long, device=self.device)
+            trial = self.module(input_ids=token + 1, output_hidden_states=True, return_dict=True)
+        head = getattr(self.base.get_output_embeddings(), "weight", self._embedding)
+        body = [it for it in self.base.parameters() if it is not head and it is not self._embedding]
+        on_cpu = self.device.type == "cpu"
+        return ModelInfo(
+            vocab_size=min(trial.logits.shape[-1], len(self._embedding)),
+            context_length=_context_length(self.config),
+            layers=len(trial.hidden_states) - 1,
+            hidden_size=trial.hidden_states[0].shape[-1],
+            pass_bytes=sum(it.numel() * it.element_size() for it in (*body, head)),
+            parameters=sum(it.numel() for it in body),
+            free_rows=2 if on_cpu else 100,
+            prompt_rows=256 if on_cpu else 2048,
+        )
+
+
+def unwrap(module: Any) -> Any:
+    """The transformers model inside what `torch.compile` and PEFT return."""
+    module = getattr(module, "_orig_mod", module)
+    return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def _context_length(config: Any) -> int:
+    """It ends where the frequencies of RoPE would start to depend on the length of the text."""
+    stated = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+    length = next((it for it in stated if isinstance(it, int) and it > 0), _UNBOUNDED)
+    rope = getattr(config, "rope_parameters", None) or {}
+    trained = rope.get("original_max_position_embeddings", length)
+    if rope.get("rope_type") == "longrope":
+        return min(length, int(trained))
+    if rope.get("rope_type") == "yarn":
+        return max(length, int(trained * (rope.get("factor") or 1)))
+    return length

@@ -1,0 +1,63 @@
+"""Lays out the rows of several sequences as the padded arrays that one pass takes."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.backends.model import COMMITTED
+from draftline.backends.torch.network import Reach
+from draftline.backends.torch.slots import SPARE, SlotCache
+
+Table = TypeVar("Table")
+
+
+class Shape(NamedTuple):
+    batch: int
+    rows: int
+    context: int
+
+
+class Padded(NamedTuple, Generic[Table]):
+    rows: Table  # [tokens, positions or slots; batch; rows]
+    reads: Table  # [batch, context] slots
+    visible: Table  # [reach, batch, 1, rows, context]
+
+
+def pad(
+    batch: Sequence[tuple[SlotCache, Sequence[int]]], shape: Shape, reaches: Sequence[Reach]
+) -> Padded[NDArray[np.generic]]:
+    """Each sequence's tokens are the last of its cache's pending rows."""
+    rows = np.zeros((3, shape.batch, shape.rows), np.int64)
+    rows[2] = SPARE
+    reads = np.full((shape.batch, shape.context), SPARE, np.int64)
+    visible = np.zeros((len(reaches), shape.batch, 1, shape.rows, shape.context), bool)
+    for index, (cache, tokens) in enumerate(batch):
+        count, context = len(tokens), len(cache.slots)
+        positions, lineages = _trace(cache)
+        rows[:, index, :count] = tokens, positions[-count:], cache.slots[-count:]
+        # A masked value is still multiplied by zero, so padding reads nobody else's NaN.
+        reads[index, :context], reads[index, context:] = cache.slots, cache.slots[0]
+        own = visible[:, index, 0, :count, :context]
+        own[..., : cache.length], own[..., cache.length :] = True, lineages[-count:]
+        for mask, reach in zip(own, reaches, strict=True):
+            if reach.window:
+                mask &= positions >= _first_seen(positions[-count:, None], reach)
+    return Padded(rows, reads, visible)
+
+
+def _trace(cache: SlotCache) -> tuple[NDArray[np.int64], NDArray[np.bool]]:
+    """The position of every row, and which pending rows lie on the way to each pending row."""
+    lineages = np.eye(cache.pending, dtype=bool)
+    for row, parent in enumerate(cache.parents):
+        if parent != COMMITTED:
+            lineages[row] |= lineages[parent]
+    pending = cache.length - 1 + lineages.sum(axis=1)
+    return np.concatenate([np.arange(cache.length), pending]), lineages
+
+
+def _first_seen(positions: NDArray[np.int64], reach: Reach) -> NDArray[np.int64]:
+    if reach.layer_type == "chunked_attention":
+        return positions // reach.window * reach.window
+    return positions - reach.window + 1

@@ -1,0 +1,109 @@
+"""Keys and values in preallocated slots that all of a model's sequences share.
+
+A sequence is a list of slots, so rollback moves no data, and the tensors stay where a CUDA graph
+last saw them.
+"""
+
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import torch
+from transformers.cache_utils import Cache
+
+from draftline.backends.model import COMMITTED
+
+SPARE = 0
+"""The slot that padding is written to."""
+
+
+class SlotPool:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        # Keys, then values, each [capacity, heads, dim]. A layer's first pass gives their shapes.
+        self.layers: dict[int, list[torch.Tensor]] = {}
+        self.free = deque(range(SPARE + 1, capacity))  # the garbage collector adds to it too
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(it[0].nbytes for tensors in self.layers.values() for it in tensors)
+
+    def grow(self, needed: int) -> None:
+        """Makes room for `needed` slots, which moves every tensor."""
+        capacity = self.capacity + max(needed, self.capacity // 2)
+        for tensors in self.layers.values():
+            for index, old in enumerate(tensors):
+                tensors[index] = old.new_zeros((capacity, *old.shape[1:]))
+                tensors[index][: self.capacity] = old[: self.capacity]
+        self.free += range(self.capacity, capacity)
+        self.capacity = capacity
+
+
+class SlotCache:
+    def __init__(self, pool: SlotPool) -> None:
+        self._pool, self.length = pool, 0
+        self.slots = array("q")  # the committed rows, then the pending ones
+        self.parents: list[int] = []
+        weakref.finalize(self, pool.free.extend, self.slots)
+
+    @property
+    def pending(self) -> int:
+        return len(self.parents)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.slots) * self._pool.slot_bytes
+
+    def append(self, parents: Sequence[int]) -> None:
+        if any(not COMMITTED <= it < row for row, it in enumerate(parents, self.pending)):
+            raise ValueError("a parent must come before its child")
+        self.slots.extend(self._pool.free.popleft() for _ in parents)
+        self.parents += parents
+
+    def keep(self, path: Sequence[int]) -> None:
+        for parent, row in pairwise([COMMITTED, *path]):
+            if not 0 <= row < self.pending or self.parents[row] != parent:
+                raise ValueError("the rows to keep must be a path from the committed ones")
+        pending = dict(enumerate(self.slots[self.length :]))
+        self.slots[self.length :] = array("q", [pending.pop(row) for row in path])
+        self._pool.free += pending.values()
+        self.length, self.parents = len(self.slots), []
+
+    def truncate(self, length: int) -> None:
+        if not 0 <= length <= self.length:
+            raise ValueError("the length must be at most the cache's")
+        self._pool.free += self.slots[length:]
+        del self.slots[length:]
+        self.length, self.parents = length, []
+
+
+class SlotAccess(Cache):
+    """What a transformers model takes for its cache during one pass."""
+
+    def __init__(self, pool: SlotPool, writes: torch.Tensor, reads: torch.Tensor) -> None:
+        """`writes` is [batch, rows], and `reads` [batch, context]."""
+        super().__init__(layers=[])
+        self._pool, self._writes, self._reads = pool, writes.flatten(), reads
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """All four tensors are [batch, heads, rows or context, dim]."""
+        pool, new = self._pool, (key_states, value_states)
+        if layer_idx not in pool.layers:
+            pool.layers[layer_idx] = [
+                it.new_zeros((pool.capacity, it.shape[1], it.shape[3])) for it in new
+            ]
+        writes, reads = self._writes.to(key_states.device), self._reads.to(key_states.device)
+        seen = []
+        for stored, states in zip(pool.layers[layer_idx], new, strict=True):
+            stored.index_copy_(0, writes, states.transpose(1, 2).flatten(0, 1))
+            context = stored.index_select(0, reads.flatten())
+            seen.append(context.view(*reads.shape, *stored.shape[1:]).transpose(1, 2))
+        return seen[0], seen[1]
+
+    def get_seq_length(self, layer_idx: int = 0) -> NoReturn:
+        raise NotImplementedError("the model finds positions from its cache's length")

@@ -1,0 +1,107 @@
+"""The Model protocol for transformers models that take positions and a mask as they are given."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from draftline.backends.model import COMMITTED, ModelInfo, Output, Rows
+from draftline.backends.torch.graphs import MOST_ROWS, Graphs, Inputs
+from draftline.backends.torch.network import Computed, Network, Reach
+from draftline.backends.torch.padding import Padded, Shape, pad
+from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
+from draftline.decoding.arrays import to_device
+
+
+class TreeModel:
+    def __init__(self, network: Network, info: ModelInfo, reaches: Sequence[Reach]) -> None:
+        self.info, self.network, self._reaches = info, network, reaches
+        # On a GPU, growing means capturing every graph again.
+        self._pool = SlotPool(4096 if network.device.type == "cuda" else 256)
+        self.graphs: Graphs | None = None
+
+    def new_cache(self) -> SlotCache:
+        return SlotCache(self._pool)
+
+    def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
+        # A stretch of a prompt runs alone, so that no other sequence is padded to its length.
+        short = [index for index, rows in enumerate(batch) if len(rows.tokens) <= MOST_ROWS]
+        groups = [short, *([index] for index in range(len(batch)) if index not in short)]
+        outputs: dict[int, Output] = {}
+        with self.network.running():
+            if (needed := sum(len(rows.tokens) for rows in batch)) > len(self._pool.free):
+                if self.graphs:
+                    self.graphs.forget()
+                self._pool.grow(needed)
+            for group in filter(None, groups):
+                results = self._run([batch[index] for index in group], tuple(hidden_layers))
+                outputs |= zip(group, results, strict=True)
+        return [outputs[index] for index in range(len(batch))]
+
+    def use_graphs(self, graphs: Graphs) -> None:
+        """Captures the shapes that a short request needs now, so that it does not stall."""
+        self.graphs = graphs
+        for rows in (32, 16, 8, 4, 2, 1):
+            self.forward([Rows.chain(self.new_cache(), [0] * rows)])
+
+    def agrees_with_its_own_forward(self) -> bool:
+        """Whether a branch that is out of place in the cache, grown over two passes and behind a
+        sibling, gets the logits that the model gives to the same text."""
+        text = [(7 * at + 5) * self.info.vocab_size // 101 for at in range(12)]
+        main, sibling, cache = text[:7], text[7:], self.new_cache()
+        self.forward([Rows.chain(cache, main[:2])])
+        cache.keep([0, 1])
+        self.forward([Rows(cache, [*sibling, main[2]], [COMMITTED, 0, 1, 2, 3, COMMITTED], [])])
+        (output,) = self.forward([Rows(cache, main[3:], [5, 6, 7, 8], range(4))])
+        with self.network.running():
+            tokens = torch.tensor([main], device=self.network.device)
+            expected = self.network.call(tokens, None, 3).logits[0].float().cpu()
+        error = (torch.as_tensor(output.logits).cpu() - expected).std() / expected.std()
+        return bool(error < (1e-4 if self.network.dtype.itemsize >= 4 else 0.1))
+
+    def _run(self, batch: Sequence[Rows], hidden_layers: tuple[int, ...]) -> list[Output]:
+        sequences = []
+        for rows in batch:
+            assert isinstance(rows.cache, SlotCache)
+            rows.cache.append(rows.parents)
+            sequences.append((rows.cache, rows.tokens))
+        longest = max(len(rows.tokens) for rows in batch)
+        shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
+        bucket = self.graphs and self.graphs.bucket(shape)
+        padded = pad(sequences, bucket or shape, self._reaches)
+        inputs = Padded(*(to_device(it, self.network.device) for it in padded))
+        if self.graphs and bucket:
+            first, work = 0, partial(self._compute, first_column=0, hidden_layers=hidden_layers)
+            computed = self.graphs.run((bucket, hidden_layers), inputs, work)
+        else:
+            first = min((rows.wanted[0] for rows in batch if rows.wanted), default=longest - 1)
+            computed = self._compute(inputs, first, hidden_layers)
+
+        outputs, hidden = [], computed.hidden
+        for index, rows in enumerate(batch):
+            logits = _take(computed.logits[index], [row - first for row in rows.wanted])
+            states = None if hidden is None else hidden[:, index, : len(rows.tokens)]
+            outputs.append(self.network.output(logits, states))
+        return outputs
+
+    def _compute(self, inputs: Inputs, first_column: int, hidden_layers: Sequence[int]) -> Computed:
+        tokens, positions, writes = inputs.rows
+        dtype = self.network.dtype
+        masks = torch.full_like(inputs.visible, torch.finfo(dtype).min, dtype=dtype)
+        masks.masked_fill_(inputs.visible, 0)
+        by_type = {it.layer_type: mask for it, mask in zip(self._reaches, masks, strict=True)}
+        return self.network.call(
+            tokens,
+            SlotAccess(self._pool, writes, inputs.reads),
+            first_column,
+            hidden_layers,
+            position_ids=positions,
+            attention_mask=by_type if len(masks) > 1 else masks[0],
+        )
+
+
+def _take(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """A slice where it can be, since sending a list of rows to a GPU waits for it."""
+    if not rows:
+        return logits[:0]
+    return logits[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else logits[rows]

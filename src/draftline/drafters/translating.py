@@ -1,0 +1,133 @@
+"""Drafts with a model that has another tokenizer, by way of the bytes of the text.
+
+Its guesses reach the engine as picks, so a poor translation costs speed and nothing else.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from draftline.backends.model import Model
+from draftline.decoding.arrays import likeliest, to_host
+from draftline.decoding.rules import softmax
+from draftline.drafters.model import ModelDrafter, ModelSession
+from draftline.drafters.protocol import DraftContext, DraftSession, Path, Pick
+from draftline.text.spelling import Spelling
+from draftline.text.tokenizer import Tokenizer
+
+_OPEN_TOKENS = 2  # at the end of the text, which what follows may yet merge with
+_OPEN_BYTES = 64  # committing drops the rows of the open tokens, so it waits for this much
+_WIDTH = 3
+_LOOKAHEAD = 3  # the most draft tokens that are added to finish one of the target's
+
+
+class TranslatingDrafter(ModelDrafter):
+    def __init__(
+        self, name: str, revision: str | None, model: Model, own: Tokenizer, target: Tokenizer
+    ) -> None:
+        super().__init__(name, revision, model)
+        special = own.special_ids().keys() & target.special_ids().keys()
+        self._own, self._target = Spelling(own, special), Spelling(target, special)
+        self._opening = own.encode("", add_special_tokens=True)[:1]
+
+    def start(self, context: DraftContext) -> DraftSession:
+        tokens = self._own.split(self._target.of(context.prompt))
+        if tokens[:1] != self._opening:
+            tokens = self._opening + tokens
+        tokens = tokens or self._own.split(b"\n") or [0]
+        settled = tokens[: max(len(tokens) - _OPEN_TOKENS, 1)]
+        return TranslatingSession(
+            ModelSession(self.model, self._prefixes, settled),
+            self._own,
+            self._target,
+            self._own.of(settled[-1:]),
+            self._own.of(tokens[len(settled) :]),
+            context.prompt[-1],
+        )
+
+
+class TranslatingSession:
+    """The draft is committed to all but the end of the text. That end is tokenised again with
+    each path, and reaches the draft as a path in its own tokens."""
+
+    def __init__(
+        self,
+        draft: ModelSession,
+        own: Spelling,
+        target: Spelling,
+        settled: bytes,
+        rest: bytes,
+        last_token: int,
+    ) -> None:
+        self._draft, self._own, self._target = draft, own, target
+        self._settled, self._rest, self._last_token = settled, rest, last_token
+
+    @property
+    def backlog(self) -> int:
+        return self._draft.backlog
+
+    def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
+        texts = (self._rest + self._target.of(path) for path in paths)
+        own_paths = [tuple(self._own.split(text, self._settled)) for text in texts]
+        self._draft.propose(own_paths)  # one pass for all; what is asked again is remembered
+        return [self._picks(*both) for both in zip(paths, own_paths, strict=True)]
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self._rest += self._target.of(tokens)
+        self._last_token = tokens[-1]
+        if len(self._rest) > _OPEN_BYTES:
+            own = self._own.split(self._rest, self._settled)
+            if settled := own[:-_OPEN_TOKENS]:
+                self._draft.commit(settled)
+                self._settled = self._own.of(settled[-1:])
+                self._rest = self._own.of(own[-_OPEN_TOKENS:])
+
+    def close(self) -> None:
+        self._draft.close()
+
+    def _picks(self, path: Path, own_path: Path) -> list[Pick]:
+        before = self._target.of(path[-1:] or [self._last_token])
+        chances: dict[int, float] = defaultdict(float)
+        for rank, (chance, further, text) in enumerate(self._continuations(own_path)):
+            if rank == 0:
+                text = self._finish(further, text)
+            if (token := self._target.first(text, before)) is not None:
+                chances[token] += chance
+        return [Pick(*it) for it in chances.items()]
+
+    def _continuations(self, path: Path) -> list[tuple[float, Path, bytes]]:
+        """The likeliest ways to go on, as (chance, the draft's path, the bytes that it adds).
+
+        The text may end inside what is one token to the draft. So beside the tokens that follow
+        its last one, those that would take that one's place and go further count too.
+        """
+        after, instead = self._draft.propose([path, path[:-1]])
+        if not len(after):  # past the end of its context
+            return []
+        found, share = [], 1.0
+        if last := self._own.of(path[-1:]):
+            chances = to_host(softmax(instead))
+            longer = np.array([it for it in self._own.extending(last) if it < len(chances)], int)
+            own = chances[path[-1]] if path[-1] < len(chances) else 0
+            total = own + chances[longer].sum() + 1e-30
+            share = own / total
+            for token in longer[np.argsort(chances[longer])[-_WIDTH:]].tolist():
+                added = self._own.of([token])[len(last) :]
+                found.append((chances[token] / total, (*path[:-1], token), added))
+        for token, chance in likeliest(after[None], 1, _WIDTH)[0]:
+            found.append((share * chance, (*path, token), self._own.of([token])))
+        return sorted(found, reverse=True)[:_WIDTH]
+
+    def _finish(self, path: Path, text: bytes) -> bytes:
+        """Drafts on while one of the target's tokens could be longer than `text`. If the guess
+        is drafted further, that needs the same rows."""
+        for _ in range(_LOOKAHEAD):
+            if not text or not self._target.can_extend(text):
+                break
+            (logits,) = self._draft.propose([path])
+            if not len(logits):
+                break
+            path = (*path, int(logits.argmax()))
+            text += self._own.of(path[-1:])
+        return text

@@ -1,0 +1,170 @@
+"""What the engine relies on from a Model and its caches, on every back end."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.recording import as_on_a_gpu
+from support.reference import save
+from support.tiny import VOCAB, load
+
+from draftline.backends.model import COMMITTED, Rows
+from draftline.backends.torch.chains import ChainModel
+from draftline.backends.torch.loader import TorchBackend
+from draftline.decoding.arrays import to_host
+from draftline.files import ModelFiles
+
+WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+SHAPES = {"full": {}, "one-window": {"model_type": "qwen2", **WINDOWS}}
+TOKENS = np.random.default_rng(0).integers(VOCAB, size=700).tolist()
+
+
+def through_torch(folder, device="cpu"):
+    return TorchBackend(device, None, False).load(ModelFiles(folder))
+
+
+def in_chains(folder, **changes):
+    model = through_torch(folder)
+    return ChainModel(model.network, replace(model.info, trees=False, **changes))
+
+
+BACKENDS = {
+    "native": load,
+    "torch": through_torch,
+    "torch-chains": in_chains,
+    "torch-recorded": lambda folder: as_on_a_gpu(through_torch(folder)),
+    "torch-cuda": lambda folder: through_torch(folder, "cuda"),
+}
+
+
+class Case:
+    def __init__(self, model, reference, tolerance):
+        self.model, self.reference, self.tolerance = model, reference, tolerance
+
+    def cache_after(self, tokens):
+        cache = self.model.new_cache()
+        if tokens:
+            (output,) = self.model.forward([Rows.chain(cache, tokens)])
+            assert output.logits.shape == (0, VOCAB)
+        cache.keep(range(len(tokens)))
+        return cache
+
+    @torch.no_grad()
+    def check(self, logits, text):
+        """`logits` are those of the last tokens of `text`."""
+        expected = self.reference(torch.tensor([text])).logits[0, -len(logits) :]
+        assert to_host(logits).dtype == np.float32
+        np.testing.assert_allclose(to_host(logits), expected, atol=self.tolerance)
+
+    def check_next(self, cache, text):
+        assert (cache.length, cache.pending) == (len(text), 0)
+        self.check(self.model.forward([Rows.chain(cache, [5], [0])])[0].logits, [*text, 5])
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def checkpoint(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return folder, save(folder, SHAPES[request.param])
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def case(request, checkpoint):
+    if request.param == "torch-cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    folder, reference = checkpoint
+    tolerance = 0.03 if request.param == "native" else 2e-4  # native caches are f16
+    return Case(BACKENDS[request.param](folder), reference, tolerance)
+
+
+def test_its_description(case):
+    info = case.model.info
+    assert (info.vocab_size, info.context_length) == (VOCAB, 1024)
+    assert (info.layers, info.hidden_size, info.rewinds) == (2, 72, True)
+    assert info.parameters == pytest.approx(2 * 72 * (72 + 24 + 24 + 72 + 300), rel=0.01)
+
+
+@pytest.mark.parametrize(("chunk", "length"), [(1, 20), (7, 70), (61, 610), (350, 700)])
+def test_a_text_in_chunks(case, chunk, length):
+    cache, logits = case.model.new_cache(), []
+    for first in range(0, length, chunk):
+        rows = Rows.chain(cache, TOKENS[first : first + chunk], range(chunk))
+        logits.append(case.model.forward([rows])[0].logits)  # later passes leave these alone
+        cache.keep(range(chunk))
+    case.check(np.concatenate([to_host(it) for it in logits]), TOKENS[:length])
+    assert cache.nbytes >= length * 2 * 2 * 24 * 2
+
+
+def test_only_the_wanted_rows_get_logits(case):
+    rows = Rows.chain(case.cache_after(TOKENS[:30]), TOKENS[30:50], [3, 4, 17])
+    (output,) = case.model.forward([rows])
+    for logits, row in zip(output.logits, rows.wanted, strict=True):
+        case.check(logits[None], TOKENS[: 31 + row])
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 12, 24])
+@pytest.mark.parametrize("prefix", [0, 5, 40])
+def test_a_tree_grown_over_two_passes_and_any_path_kept(case, size, prefix):
+    random, prefix = np.random.default_rng([size, prefix]), TOKENS[:prefix]
+    tokens = random.integers(VOCAB, size=size).tolist()
+    parents = [int(random.integers(max(COMMITTED, row - 3), row)) for row in range(size)]
+    paths = []
+    for row, parent in enumerate(parents):
+        paths.append([*(paths[parent] if parent != COMMITTED else []), row])
+
+    cache, logits = case.cache_after(prefix), []
+    for part in (slice(size // 2), slice(size // 2, size)):
+        if tokens[part]:
+            rows = Rows(cache, tokens[part], parents[part], range(len(tokens[part])))
+            logits += list(case.model.forward([rows])[0].logits)
+    assert (cache.length, cache.pending) == (len(prefix), size)
+    for row, path in enumerate(paths):
+        case.check(logits[row][None], prefix + [tokens[it] for it in path])
+    path = paths[random.integers(size)]
+    cache.keep(path)
+    case.check_next(cache, prefix + [tokens[it] for it in path])
+
+
+def test_a_batch_of_unequal_sequences(case):
+    spans = [(0, 0, 1), (10, 75, 83), (100, 103, 200), (130, 199, 202)]
+    batch = [
+        Rows.chain(case.cache_after(TOKENS[start:new]), TOKENS[new:end], range(end - new))
+        for start, new, end in spans
+    ]
+    for (start, _, end), rows, output in zip(spans, batch, case.model.forward(batch), strict=True):
+        case.check(output.logits, TOKENS[start:end])
+        rows.cache.keep(range(len(rows.tokens)))
+        case.check_next(rows.cache, TOKENS[start:end])
+
+
+@pytest.mark.parametrize("length", [0, 3, 40])
+def test_truncating_to_well_behind_a_window(case, length):
+    cache = case.cache_after(TOKENS[:90])
+    case.model.forward([Rows.chain(cache, [1, 2])])
+    cache.truncate(length)
+    case.check_next(cache, TOKENS[:length])
+
+
+@pytest.mark.parametrize("layers", [[2, 0, 1], [1]])
+@torch.no_grad()
+def test_hidden_states_of_a_tree(case, layers):
+    rows = Rows(case.cache_after(TOKENS[:12]), [7, 8, 9], [COMMITTED, 0, 0], [1])
+    (output,) = case.model.forward([rows], layers)
+    assert output.hidden.shape == (len(layers), 3, 72)
+    for row, path in enumerate([[7], [7, 8], [7, 9]]):
+        expected = case.reference(torch.tensor([TOKENS[:12] + path]), output_hidden_states=True)
+        for layer, states in zip(layers, output.hidden, strict=True):
+            wanted = expected.hidden_states[layer][0, -1]
+            np.testing.assert_allclose(states[row], wanted, atol=case.tolerance)
+
+
+def test_a_cache_refuses_what_is_no_path(case):
+    cache = case.model.new_cache()
+    case.model.forward([Rows(cache, [1, 2], [COMMITTED, COMMITTED], [])])
+    for path in ([0, 1], [2], [-1]):
+        with pytest.raises(ValueError, match="path"):
+            cache.keep(path)
+    with pytest.raises(ValueError, match="length"):
+        cache.truncate(1)
+    cache.keep([1])
+    case.check_next(cache, [2])

@@ -1,0 +1,148 @@
+"""The path that a GPU takes. On a CPU, a tape of operations stands in for a CUDA graph."""
+
+import pytest
+import torch
+from support.drafters import Oracle
+from support.recording import TapeRecorder, as_on_a_gpu
+from support.reference import on_torch, save
+from torch.overrides import TorchFunctionMode
+
+from draftline import LLM, ModelError
+from draftline.backends.model import Rows
+from draftline.backends.torch.loader import TorchBackend
+from draftline.files import ModelFiles
+
+PROMPT = "The quick brown fox, the quick brown dog"
+OPTIONS = [
+    {},
+    {"temperature": 1.2, "seed": 3, "top_k": 20, "top_p": 0.9, "min_p": 0.02},
+    {"frequency_penalty": 0.7, "presence_penalty": -1, "repetition_penalty": 1.2},
+    {"logit_bias": {5: 4, 9: -100}, "temperature": 0.5, "seed": 1, "stop": "e"},
+]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def start(request, monkeypatch):
+    """Loads an LLM whose target and drafts all take the path."""
+
+    def start(folder, **arguments):
+        with monkeypatch.context() as patch:
+            if request.param == "cpu":
+                backend = TorchBackend("cpu", None, False)
+                patch.setattr(
+                    "draftline.backends.selection.Backends.load_draft",
+                    lambda _, files: as_on_a_gpu(backend.load(files)),
+                )
+            llm = on_torch(folder, request.param, **arguments)
+        if request.param == "cpu":
+            as_on_a_gpu(llm._engine.target)
+        return llm
+
+    return start
+
+
+@pytest.mark.parametrize("policy", [{"draft_tokens": 3}, {"tree_nodes": 10}, {}], ids=str)
+def test_it_gives_what_the_host_gives(start, target, draft, policy, caplog):
+    plain, llm = on_torch(target, draft=None), start(target, draft=[draft, "lookup"], **policy)
+    for options in OPTIONS:
+        options = options | {"max_tokens": 30, "logprobs": 2}
+        result, expected = llm.generate(PROMPT, **options), plain.generate(PROMPT, **options)
+        assert result.token_ids == expected.token_ids
+        logprobs = [[it.logprob for it in each.logprobs] for each in (result, expected)]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+        assert result.stats.accepted_tokens or "stop" in options or not policy
+    assert llm.describe()["cuda_graphs"]
+    assert "failed" not in caplog.text
+
+
+def test_rejection_accepts_all_that_a_model_drafts_for_itself(start, target):
+    llm = start(target, draft=target, draft_tokens=3, verifier="rejection")
+    assert llm.generate(PROMPT, temperature=1, top_k=9, max_tokens=41).stats.acceptance > 0.95
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls that bring a tensor's values to the host."""
+
+    NAMES = frozenset({"tolist", "item", "numpy", "__array__", "__int__", "__float__", "__bool__"})
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        self.count += getattr(function, "__name__", "") in self.NAMES
+        return function(*arguments, **named or {})
+
+
+@pytest.mark.parametrize("options", OPTIONS[:3])
+def test_the_host_waits_once_for_each_pass(start, target, draft, options):
+    stream = start(target, draft=draft, draft_tokens=4).stream(PROMPT, **options)
+    next(stream), next(stream)
+    with Waits() as waits:
+        next(stream)
+    assert waits.count == 4 + 1
+
+
+def test_graphs_outlast_a_growing_cache(start, folder):
+    save(folder, {"max_position_embeddings": 8192})
+    plain, llm = on_torch(folder, draft=None), start(folder, draft_tokens=2)
+    capacity = llm._engine.target._pool.capacity
+    for prompt in ("ab", "abc" * (capacity // 3 - 2), "abc" * 170):
+        assert llm.generate(prompt, max_tokens=12) == plain.generate(prompt, max_tokens=12)
+    assert llm._engine.target._pool.capacity > capacity
+    assert llm.describe()["cuda_graphs"]
+
+
+def test_a_model_that_waits_for_the_device_runs_eagerly(start, folder, caplog):
+    save(folder, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}})
+    llm = start(folder, draft_tokens=2)
+    assert "runs without CUDA graphs" in caplog.text
+    assert not llm.describe()["cuda_graphs"]
+    assert llm.generate(PROMPT, max_tokens=9) == on_torch(folder).generate(PROMPT, max_tokens=9)
+
+
+def test_logits_that_are_not_finite(start, target):
+    llm = start(target, draft=Oracle(), draft_tokens=2)
+    llm._engine.target.network.module.lm_head.weight.data[3] = torch.nan
+    with pytest.raises(ModelError, match="not finite"):
+        llm.generate(PROMPT)
+
+
+@pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
+def test_a_drafter_of_tensors_that_are_nonsense(start, target, fill, caplog):
+    class Nonsense(Oracle):
+        def start(self, context):
+            return self
+
+        def propose(self, paths):
+            return [torch.full((100,), fill, dtype=torch.float16, requires_grad=True)] * len(paths)
+
+        def commit(self, tokens):
+            pass
+
+    llm = start(target, draft=Nonsense(), draft_tokens=2)
+    for options in OPTIONS:
+        expected = llm.generate(PROMPT, max_tokens=8, speculate=False, **options)
+        assert llm.generate(PROMPT, max_tokens=8, **options) == expected
+    assert "failed" not in caplog.text
+
+
+def test_a_short_request_records_nothing_new_and_slots_are_conserved(target):
+    model = as_on_a_gpu(TorchBackend("cpu", None, False).load(ModelFiles(target)))
+    before, cache = TapeRecorder.recordings, model.new_cache()
+    for rows in range(1, 20):
+        model.forward([Rows.chain(cache, range(rows), [rows - 1])])
+        cache.keep(range(rows // 2))
+    assert TapeRecorder.recordings == before
+    cache.truncate(7)
+    assert len(model._pool.free) == model._pool.capacity - 1 - 7
+    del cache
+    assert sorted(model._pool.free) == list(range(1, model._pool.capacity))
+
+
+@needs_gpu
+def test_auto_takes_the_gpu_for_target_and_draft(target, draft, monkeypatch):
+    monkeypatch.setattr("draftline.backends.machine.may_have_gpu", lambda: True)
+    llm = LLM(target, draft=draft, dtype="bfloat16")
+    assert llm.describe()["device"].startswith("cuda")
+    assert llm._engine.drafters[0].model.graphs.working
+    assert LLM(target).describe()["backend"] == "torch"
+    assert len(llm.generate(PROMPT, max_tokens=30).token_ids) == 30
