@@ -14,10 +14,17 @@ from draftline.backends.torch.trees import TreeModel
 from draftline.errors import ModelError, UsageError
 from draftline.notices import log
 
+# transformers lists these as causal, but its generate() adds tokens of their own to each pass.
+_OTHER_INPUTS = ("cpmant", "xlm", "xlnet")
+
 
 def adapt(module: Any, name: str) -> TreeModel | ChainModel:
     base = unwrap(module)
-    if not isinstance(base, GenerationMixin) or base.config.is_encoder_decoder:  # type: ignore[attr-defined]
+    if base.config.model_type in _OTHER_INPUTS:
+        raise ModelError(
+            f"{name} does not predict the next token from the text alone; use another architecture"
+        )
+    if base.config.is_encoder_decoder or not isinstance(base, GenerationMixin):
         raise UsageError(
             f"{name} is a {type(base).__name__}, not a causal language model; "
             "load it with AutoModelForCausalLM"

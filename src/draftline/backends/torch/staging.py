@@ -17,14 +17,15 @@ from draftline.files import ModelFiles
 
 def name_of_module(module: Any) -> str:
     base = unwrap(module)
-    return str(getattr(base, "name_or_path", "") or type(base).__name__)
+    name = str(getattr(base, "name_or_path", "") or type(base).__name__)
+    if not isinstance(base, transformers.PreTrainedModel):
+        raise UsageError(f"{name} is not a transformers model; load it with AutoModelForCausalLM")
+    return name
 
 
 def stage_module(module: Any, tokenizer: Any, trust_remote_code: bool) -> ModelFiles:
     """A loaded model's files, less its weights. With no tokenizer, it is where the model was."""
     base, name = unwrap(module), name_of_module(module)
-    if not isinstance(base, transformers.PreTrainedModel):
-        raise UsageError(f"{name} is not a transformers model; load it with AutoModelForCausalLM")
     if tokenizer is None and not base.name_or_path:
         raise UsageError(f"{name} does not say where its tokenizer is; pass tokenizer=")
     eos = getattr(getattr(base, "generation_config", None), "eos_token_id", None)
