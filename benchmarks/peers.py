@@ -54,10 +54,10 @@ class Engines:
             arguments.model, draft=[arguments.draft, "lookup"], weights=arguments.weights
         )
         self.threads = self.llm.describe()["threads"]
-        self.eos_ids = self.llm._endings.ids((), chat=True)
+        self.eos_ids = self.llm._intake.text.endings.ids((), chat=True)
 
     def encode(self, messages):
-        return self.llm._template.encode(messages, None)
+        return self.llm._intake.encode_chat(messages, None)
 
     def draftline(self, speculate):
         def run(messages):

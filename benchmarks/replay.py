@@ -15,9 +15,11 @@ from draftline import LLM
 from draftline.backends.model import COMMITTED, ModelInfo, Output
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
+from draftline.engine.budget import Budget
 from draftline.engine.engine import Engine
 from draftline.engine.planning.fixed import FixedChain
 from draftline.engine.planning.planner import Planner
+from draftline.engine.scheduler import Scheduler
 from draftline.measure.prompts import read_prompts
 
 
@@ -38,6 +40,8 @@ class Clock:
 class Positions:
     """A cache that knows only where each row lies in the text."""
 
+    nbytes = 0
+
     def __init__(self):
         self.length, self.rows = 0, []
 
@@ -49,6 +53,8 @@ class Positions:
 
 
 class RecordedTarget:
+    kv_bytes = 0
+
     def __init__(self, costs, clock):
         self.info, self.costs, self.clock, self.text = ModelInfo(**costs["model"]), costs, clock, []
 
@@ -68,6 +74,8 @@ class RecordedTarget:
 
 
 class PricedDraft:
+    kv_bytes = 0
+
     def __init__(self, model, costs, clock):
         self.info, self.new_cache = model.info, model.new_cache
         self.model, self.costs, self.clock = model, costs, clock
@@ -79,19 +87,19 @@ class PricedDraft:
 
 def replay(llm, runs, options, target_costs, draft_costs, length, lookup):
     """The stats of each run. `llm` is the draft model, which lends its tokenizer too."""
-    clock, original = Clock(), llm._engine
+    clock = Clock()
     target = RecordedTarget(target_costs, clock)
-    drafters = [ModelDrafter("draft", None, PricedDraft(original.target, draft_costs, clock))]
+    drafters = [ModelDrafter("draft", None, PricedDraft(llm._engine.target, draft_costs, clock))]
     drafters += [LookupDrafter()] * lookup
     policy = Planner(target.info, drafters, clock) if length is None else FixedChain(length)
-    llm._engine, stats = Engine(target, drafters, policy, clock), []
+    engine, stats = Engine(target, drafters, policy, clock), []
+    llm._scheduler = Scheduler(engine, Budget(engine, 1 << 40, None))
     for prompt, answer in runs:
         llm.clear_cache()
         target.text = prompt + answer
         result = llm.generate(prompt, **options)
         assert result.token_ids == answer
         stats.append(result.stats)
-    llm._engine = original
     return stats
 
 
@@ -113,7 +121,7 @@ def main():
     llm = LLM(draft["model"], weights=draft["weights"], draft=None)
     runs = [
         (
-            llm._template.encode([{"role": "user", "content": it.content}], None),
+            llm._intake.encode_chat([{"role": "user", "content": it.content}], None),
             ran["plain"]["token_ids"],
         )
         for it, ran in zip(read_prompts(arguments.prompts), bench["prompts"], strict=True)

@@ -4,6 +4,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
@@ -64,6 +65,7 @@ NB_MODULE(_kernels, module) {
     nb::set_leak_warnings(false);
 
     module.attr("PANEL") = kPanel;
+    module.attr("PAGE_SLOTS") = kPageSlots;
     module.def("instruction_sets", [] {
         std::vector<std::string> names;
         for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
@@ -112,6 +114,8 @@ NB_MODULE(_kernels, module) {
         .def_prop_ro("length", &Cache::length)
         .def_prop_ro("pending", &Cache::pending)
         .def_prop_ro("nbytes", &Cache::bytes)
+        .def_prop_ro("page_bytes", &Cache::page_bytes)
+        .def("fork", &Cache::fork, "length"_a)
         .def("keep", &Cache::keep, "path"_a)
         .def("truncate", &Cache::truncate, "length"_a);
 
@@ -121,6 +125,7 @@ NB_MODULE(_kernels, module) {
                  new (self) Model(architecture, kernels_named(kernels), std::move(pool));
              },
              "architecture"_a, "instruction_set"_a, "pool"_a)
-        .def("new_cache", [](const Model& model) { return new Cache(model.cache_shape()); })
+        .def("new_cache", &Model::new_cache)
+        .def_prop_ro("kv_bytes", &Model::kv_bytes)
         .def("forward", forward, "batch"_a, "hidden_layers"_a);
 }

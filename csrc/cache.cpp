@@ -11,7 +11,17 @@ Cache::Claim::Claim(Cache& cache) {
     cache_.reset(&cache);
 }
 
-Cache::Cache(CacheShape shape) : shape_(shape), padded_dim_(int(round_up(shape.dim, kPanel))) {}
+Cache::Cache(CacheShape shape, Meter meter)
+    : shape_(shape), meter_(std::move(meter)), padded_dim_(int(round_up(shape.dim, kPanel))) {}
+
+std::shared_ptr<Region> Cache::new_page() const {
+    auto* page = new Region(page_bytes());
+    *meter_ += page->size();
+    return {page, [meter = meter_](Region* dead) {
+                *meter -= dead->size();
+                delete dead;
+            }};
+}
 
 void Cache::keep(const std::vector<int>& path) {
     Claim claim(*this);
@@ -30,17 +40,33 @@ void Cache::keep(const std::vector<int>& path) {
 void Cache::truncate(int length) {
     Claim claim(*this);
     require(length >= 0 && length <= length_, "the length must be within the committed rows");
+    if (int last = length / kPageSlots; length % kPageSlots && regions_[last].use_count() > 1) {
+        std::shared_ptr<Region> own = new_page();
+        std::copy_n(regions_[last]->data(), page_bytes(), own->data());
+        pages_[last] = reinterpret_cast<uint16_t*>(own->data());
+        regions_[last] = std::move(own);
+    }
     length_ = length;
     pending_.clear();
     pages_.resize(round_up(length, kPageSlots) / kPageSlots);
     regions_.resize(pages_.size());
 }
 
+std::unique_ptr<Cache> Cache::fork(int length) {
+    Claim claim(*this);
+    auto other = std::make_unique<Cache>(shape_, meter_);
+    other->length_ = length_;
+    other->regions_ = regions_;
+    other->pages_ = pages_;
+    other->truncate(length);
+    return other;
+}
+
 void Cache::reserve(size_t rows) {
     size_t slots = length_ + pending_.size() + rows;
     require(slots <= 1 << 24, "a cache holds at most 2^24 rows");
     while (pages_.size() * kPageSlots < slots) {
-        regions_.push_back(std::make_unique<Region>(page_bytes()));
+        regions_.push_back(new_page());
         pages_.push_back(reinterpret_cast<uint16_t*>(regions_.back()->data()));
     }
 }

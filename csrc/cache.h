@@ -31,17 +31,23 @@ public:
         std::unique_ptr<Cache, Release> cache_;
     };
 
-    explicit Cache(CacheShape shape);
+    // Counts the bytes of all pages that are alive, each once however many caches share it.
+    using Meter = std::shared_ptr<std::atomic<size_t>>;
+
+    Cache(CacheShape shape, Meter meter);
 
     const CacheShape& shape() const { return shape_; }
     int length() const { return length_; }
     int pending() const { return int(pending_.size()); }
+    size_t page_bytes() const { return head_size() * shape_.layers * shape_.heads * sizeof(uint16_t); }
     size_t bytes() const { return pages_.size() * page_bytes(); }
 
     // Commits the pending rows of `path`, which runs down from the committed end, and drops the rest.
     void keep(const std::vector<int>& path);
     // Keeps the first `length` committed slots, and frees the pages after them.
     void truncate(int length);
+    // A cache of the first `length` committed slots. It shares the pages that they fill.
+    std::unique_ptr<Cache> fork(int length);
 
     // For a pass, which holds the claim:
 
@@ -58,15 +64,16 @@ private:
         int straight;   // as in Lineage
     };
 
+    std::shared_ptr<Region> new_page() const;
     size_t head_size() const { return size_t(kPageSlots) * (shape_.dim + padded_dim_); }
-    size_t page_bytes() const { return head_size() * shape_.layers * shape_.heads * sizeof(uint16_t); }
     void move_slot(int from, int to);
 
     CacheShape shape_;
+    Meter meter_;
     int padded_dim_;
     int length_ = 0;
     std::vector<Pending> pending_;   // pending row i is in slot length_ + i
-    std::vector<std::unique_ptr<Region>> regions_;
+    std::vector<std::shared_ptr<Region>> regions_;   // only those that committed slots fill are shared
     std::vector<uint16_t*> pages_;
     std::atomic<bool> claimed_{false};
 };

@@ -68,6 +68,8 @@ public:
     int hidden_size() const { return net_.embedding->inputs(); }
     int vocab_size() const { return net_.output->outputs(); }
     CacheShape cache_shape() const { return {int(net_.layers.size()), net_.kv_heads, net_.head_dim}; }
+    std::unique_ptr<Cache> new_cache() const { return std::make_unique<Cache>(cache_shape(), meter_); }
+    size_t kv_bytes() const { return *meter_; }
 
     // Leaves the rows pending in their caches. Hidden layer i is the input of layer i, and the
     // number of layers stands for the output of the final norm. Bad rows change nothing.
@@ -86,6 +88,7 @@ private:
     Architecture net_;
     const Kernels& kernels_;
     std::shared_ptr<Pool> pool_;
+    Cache::Meter meter_ = std::make_shared<std::atomic<size_t>>(0);
     Workspace space_;   // guarded by the pool's lock
 };
 

@@ -1,6 +1,7 @@
 """Checks on values that users pass in. Each returns the value as a plain Python type."""
 
 import math
+import re
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
@@ -23,6 +24,17 @@ def number(name: str, value: object, low: float, high: float) -> float:
     ):
         return float(value)
     raise UsageError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.60}")
+
+
+def size(name: str, value: object) -> int:
+    """Bytes, as a number or as text such as 512MB or 1.5GiB."""
+    parts = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).lower())
+    if parts and not isinstance(value, bool):
+        number, prefix, binary = parts.groups()
+        scale = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+        if count := int(float(number) * scale):
+            return count
+    raise UsageError(f"{name} must be a number of bytes or a size such as 4GB, not {value!r:.60}")
 
 
 def choice(name: str, value: object, choices: Collection[str]) -> str:

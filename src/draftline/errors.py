@@ -24,6 +24,10 @@ class UsageError(DraftlineError, ValueError):
     """An option, prompt or prompt file is not valid."""
 
 
+class ContextError(UsageError):
+    """A prompt leaves no room for an answer."""
+
+
 def one_line(error: BaseException) -> str:
     """Another library's error, short enough to quote as a cause."""
     lines = str(error).strip().splitlines()

@@ -1,32 +1,29 @@
 """The public face: load a model, then generate, chat or stream."""
 
 import os
-import secrets
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-import numpy as np
-
 from draftline import checks
 from draftline.backends.selection import Backends
-from draftline.decoding.noise import Noise
 from draftline.decoding.options import Options
-from draftline.decoding.verifiers import Coupled, Rejection, Verifier
 from draftline.drafters.loading import Draft, DraftLoader
+from draftline.engine import streams
+from draftline.engine.budget import Budget
 from draftline.engine.engine import Engine
 from draftline.engine.guard import name_of
 from draftline.engine.planning.fixed import FixedChain, FixedTree
 from draftline.engine.planning.planner import Planner
 from draftline.engine.planning.policy import Policy
 from draftline.engine.request import Request
-from draftline.engine.results import Chunk, Result
+from draftline.engine.results import Chunk, Result, collect
+from draftline.engine.scheduler import MOST_RUNNING, Scheduler
 from draftline.errors import UsageError
-from draftline.text.chat import ChatTemplate, Message
-from draftline.text.detokenizer import Detokenizer
-from draftline.text.endings import Endings
-from draftline.text.tokenizer import Tokenizer
+from draftline.intake import Intake, Vocabulary
+from draftline.text.chat import Message
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -49,10 +46,17 @@ class GenerateOptions(TypedDict, total=False):
     frequency_penalty: float
     speculate: bool
     prediction: str | Sequence[int] | None
+    response_format: Mapping[str, Any] | None
+    cache_salt: str
+
+
+Prompt = str | Sequence[int] | Sequence[Message]
 
 
 class LLM:
     """A target model and its drafters. No drafter or setting for one changes the output.
+
+    Any number of threads may use it at once, and their requests share passes.
 
     Args:
         model: A Hugging Face Hub id, a folder, or a transformers model that is already loaded.
@@ -69,6 +73,8 @@ class LLM:
         dtype: For PyTorch: "auto" (as stored), "float32", "float16" or "bfloat16".
         tokenizer: For a model that is already loaded: its tokenizer, or a Hub id or folder.
         trust_remote_code: Lets transformers run the code that a model comes with.
+        kv_memory: The most for KV caches, in bytes or as "4GB". By default, half of what is free.
+        max_context: The most tokens in a prompt and its answer, if fewer than the model allows.
         threads: By default, one for each core that the process may use.
 
     Raises:
@@ -92,9 +98,13 @@ class LLM:
         dtype: Any = "auto",
         tokenizer: Any = None,
         trust_remote_code: bool = False,
+        kv_memory: int | str | None = None,
+        max_context: int | None = None,
     ) -> None:
+        kv_memory = None if kv_memory is None else checks.size("kv_memory", kv_memory)
+        max_context = None if max_context is None else checks.whole("max_context", max_context, 2)
         fixed = _fixed_policy(draft_tokens, tree_nodes)
-        self._verifier = checks.choice("verifier", verifier, ("auto", "coupled", "rejection"))
+        checks.choice("verifier", verifier, ("auto", "coupled", "rejection"))
         self._backends = backends = Backends(
             backend=backend,
             device=device,
@@ -104,15 +114,18 @@ class LLM:
             threads=threads,
             trust_remote_code=trust_remote_code,
         )
-        self._files, text, load = backends.open_target(model, tokenizer)
-        self._tokenizer = Tokenizer(text)
-        self._template = ChatTemplate(text, self._tokenizer)
-        self._endings = Endings(text, self._tokenizer)
+        self._files, text_files, load = backends.open_target(model, tokenizer)
+        text = Vocabulary(text_files)
         target, clock = load(), time.perf_counter
-        drafters = DraftLoader(text, self._tokenizer, backends, target.info.rewinds).load(draft)
+        drafters = DraftLoader(text_files, text.tokenizer, backends, target.info.rewinds).load(
+            draft
+        )
         self._engine = Engine(
             target, drafters, fixed or Planner(target.info, drafters, clock), clock
         )
+        budget = Budget(self._engine, kv_memory, max_context)
+        self._scheduler = Scheduler(self._engine, budget)
+        self._intake = Intake(text, target.info, budget.context_length, verifier)
 
     @property
     def drafters(self) -> list[str]:
@@ -121,7 +134,7 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template.exists
+        return self._intake.text.template.exists
 
     def describe(self) -> dict[str, Any]:
         """What was loaded and how it runs, as JSON values, for the record of an experiment."""
@@ -131,6 +144,7 @@ class LLM:
                 {"name": name_of(drafter), "revision": getattr(drafter, "revision", None)}
                 for drafter in self._engine.drafters
             ],
+            "context_length": self._intake.context_length,
         } | self._backends.describe(self._engine.target)
 
     def generate(
@@ -151,6 +165,8 @@ class LLM:
         frequency_penalty: float = 0,
         speculate: bool = True,
         prediction: str | Sequence[int] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        cache_salt: str = "",
     ) -> Result:
         """Continues raw text or token ids.
 
@@ -170,10 +186,12 @@ class LLM:
             speculate: False decodes plainly.
             prediction: Text that much of the answer is expected to repeat, such as the file being
                 edited. It only affects speed.
+            response_format: As in OpenAI's API: holds the answer to JSON, or to a JSON schema.
+            cache_salt: Only requests with the same salt share cached prefixes.
         """
         given = locals()
         options = Options(**{option.name: given[option.name] for option in fields(Options)})
-        return collect(self._start(self._encode(prompt), options, chat=False))
+        return self._answer(self._request(prompt, options, chat=False))
 
     def chat(
         self,
@@ -186,12 +204,36 @@ class LLM:
 
         `chat_template_kwargs` are variables for the template. The options are `generate`'s.
         """
-        prompt = self._template.encode(messages, chat_template_kwargs)
-        return collect(self._start(prompt, _options(options), chat=True))
+        return self._answer(
+            self._request(messages, _options(options), chat_template_kwargs, chat=True)
+        )
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Result]:
+        """Answers many prompts together, each as `stream` would alone. Results are in order."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise UsageError("prompts must be a list of prompts; for one, use generate")
+        checked, requests, results = _options(options), [], {}
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append((index, self._request(prompt, checked, chat_template_kwargs)))
+            except UsageError as error:
+                raise UsageError(f"prompt {index}: {error}") from error
+        with closing(streams.as_completed(self._scheduler, requests, MOST_RUNNING)) as answers:
+            for index, result in answers:
+                if isinstance(result, Exception):
+                    raise result
+                results[index] = result
+        return [results[index] for index in sorted(results)]
 
     def stream(
         self,
-        prompt_or_messages: str | Sequence[int] | Sequence[Message],
+        prompt_or_messages: Prompt,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[GenerateOptions],
@@ -200,62 +242,30 @@ class LLM:
 
         Text and token ids are continued as by `generate`, and messages answered as by `chat`.
         """
-        given: Any = prompt_or_messages
-        chat = isinstance(given, list | tuple) and any(isinstance(it, Mapping) for it in given)
-        if chat_template_kwargs is not None and not chat:
-            raise UsageError("chat_template_kwargs needs a list of messages, not a raw prompt")
-        prompt = self._template.encode(given, chat_template_kwargs) if chat else self._encode(given)
-        return self._start(prompt, _options(options), chat=chat)
+        request = self._request(prompt_or_messages, _options(options), chat_template_kwargs)
+        return streams.stream(self._scheduler, request)
 
     def clear_cache(self) -> None:
-        """Frees the KV caches that are kept so that the next request can reuse their prefix."""
-        self._engine.clear_cache()
+        """Frees the KV caches that are kept so that later requests can reuse their prefixes."""
+        self._scheduler.clear_cache()
 
-    def _encode(self, prompt: str | Sequence[int]) -> Sequence[int]:
-        if not isinstance(prompt, str):
-            return prompt
-        return self._tokenizer.encode(prompt, add_special_tokens=True) if prompt else []
+    def _request(
+        self,
+        given: Any,
+        options: Options,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        chat: bool | None = None,
+    ) -> Request:
+        if chat is None:
+            chat = isinstance(given, list | tuple) and any(isinstance(it, Mapping) for it in given)
+        if variables is not None and not chat:
+            raise UsageError("chat_template_kwargs needs a list of messages, not a raw prompt")
+        prompt = self._intake.encode_chat(given, variables) if chat else self._intake.encode(given)
+        return self._intake.requests(prompt, options, chat=chat)[0]
 
-    def _start(
-        self, prompt: Sequence[int], options: Options, *, chat: bool
-    ) -> Generator[Chunk, None, None]:
-        info = self._engine.target.info
-        prompt = checks.token_ids("the prompt", prompt, info.vocab_size)
-        checks.token_ids("logit_bias", list(options.logit_bias or ()), info.vocab_size)
-        if not prompt:
-            raise UsageError("the prompt is empty; give some text to continue")
-        if len(prompt) >= info.context_length:
-            raise UsageError(
-                f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context "
-                f"of {info.context_length}; shorten it"
-            )
-        prediction = () if options.prediction is None else options.prediction
-        if isinstance(prediction, str):
-            prediction = self._tokenizer.encode(prediction)
-        request = Request(
-            prompt,
-            options,
-            prediction=checks.token_ids("the prediction", prediction, info.vocab_size),
-            verifier=self._verifier_for(options),
-            eos_ids=self._endings.ids(options.stop, chat=chat),
-            context_length=info.context_length,
-            detokenizer=Detokenizer(self._tokenizer, () if chat else prompt),
-            chains_only=not info.trees,
-        )
-        return self._engine.run(request)
-
-    def _verifier_for(self, options: Options) -> Verifier:
-        if self._verifier == "rejection" and options.seed is not None:
-            raise UsageError(
-                "a seed cannot be used with the rejection verifier, whose text depends on the "
-                "draft; drop the seed, or use the coupled verifier"
-            )
-        if options.temperature == 0:
-            return Coupled(None)
-        if self._verifier == "rejection":
-            return Rejection(np.random.default_rng())
-        seed = secrets.randbits(64) if options.seed is None else options.seed
-        return Coupled(Noise(seed, self._engine.target.info.vocab_size))
+    def _answer(self, request: Request) -> Result:
+        return collect(streams.stream(self._scheduler, request))
 
 
 def _fixed_policy(draft_tokens: int | str, tree_nodes: int | None) -> Policy | None:
@@ -275,17 +285,3 @@ def _options(given: GenerateOptions) -> Options:
     if unknown := sorted(given.keys() - known.keys()):
         raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
     return Options(**given)
-
-
-def collect(stream: Iterable[Chunk]) -> Result:
-    """Joins the chunks of a whole stream."""
-    chunks = list(stream)
-    last = chunks[-1]
-    assert last.finish_reason and last.stats
-    return Result(
-        text="".join(chunk.text for chunk in chunks),
-        token_ids=[token for chunk in chunks for token in chunk.token_ids],
-        logprobs=last.logprobs and [it for chunk in chunks for it in chunk.logprobs or ()],
-        finish_reason=last.finish_reason,
-        stats=last.stats,
-    )

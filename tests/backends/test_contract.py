@@ -158,6 +158,21 @@ def test_hidden_states_of_a_tree(case, layers):
             np.testing.assert_allclose(states[row], wanted, atol=case.tolerance)
 
 
+@pytest.mark.parametrize("length", [0, 30, 64, 100, 150])
+def test_a_fork_and_its_source_go_their_own_ways(case, length):
+    before, source = case.model.kv_bytes, case.cache_after(TOKENS[:150])
+    fork = source.fork(length)
+    for cache, end, tokens in ((fork, length, [1, 2, 3]), (source, 20, TOKENS[200:300])):
+        cache.truncate(end)
+        case.model.forward([Rows.chain(cache, tokens)])
+        cache.keep(range(len(tokens)))
+    case.check_next(fork, [*TOKENS[:length], 1, 2, 3])
+    case.check_next(source, TOKENS[:20] + TOKENS[200:300])
+    assert case.model.kv_bytes >= before + 120 * case.model.info.row_bytes
+    del source, fork, cache
+    assert case.model.kv_bytes == before
+
+
 def test_a_cache_refuses_what_is_no_path(case):
     cache = case.model.new_cache()
     case.model.forward([Rows(cache, [1, 2], [COMMITTED, COMMITTED], [])])

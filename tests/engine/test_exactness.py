@@ -139,23 +139,6 @@ def test_acceptance_counts_only_what_was_verified(target, plain, length):
     assert (stats.acceptance, stats.tokens_per_pass, len(stats.checked_by_position)) == (0, 1, 1)
 
 
-def test_a_batch_of_drafted_and_plain_requests(target, draft, plain, monkeypatch):
-    llm = LLM(target, draft=[draft, "lookup"], tree_nodes=5)
-    asks = [
-        ("a", {"max_tokens": 50}),
-        (PROMPT * 6, {"max_tokens": 9, "speculate": False}),
-        (PROMPT, {"max_tokens": 30, "temperature": 1, "seed": 7}),
-        (PROMPT * 3, {"max_tokens": 20, "logprobs": 2}),
-    ]
-    engine = llm._engine
-    monkeypatch.setattr(engine, "run", engine.admit)
-    batch = [llm.stream(prompt, **options) for prompt, options in asks]
-    while unfinished := [it for it in batch if not it.request.finish_reason]:
-        engine.step(unfinished)
-    for running, (prompt, options) in zip(batch, asks, strict=True):
-        assert running.request.tokens[len(prompt) :] == plain.generate(prompt, **options).token_ids
-
-
 def test_real_weights(smollm):
     llm = LLM(smollm, draft=[smollm, "lookup"], draft_weights="int4", tree_nodes=6)
     messages = [{"role": "user", "content": "Write 안녕하세요 🌍 three times."}]

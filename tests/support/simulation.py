@@ -5,10 +5,12 @@ import numpy as np
 from draftline.backends.model import COMMITTED, ModelInfo, Output
 from draftline.decoding.options import Options
 from draftline.decoding.verifiers import Coupled
+from draftline.engine.budget import Budget
 from draftline.engine.engine import Engine
 from draftline.engine.planning.planner import Planner
 from draftline.engine.request import Request
-from draftline.llm import collect
+from draftline.engine.scheduler import Scheduler
+from draftline.engine.streams import as_completed
 
 
 class Clock:
@@ -25,6 +27,13 @@ class ListCache:
 
     length = property(lambda self: len(self.tokens))
     pending = property(lambda self: len(self.paths))
+
+    nbytes = 0
+
+    def fork(self, length):
+        other = ListCache()
+        other.tokens = self.tokens[:length]
+        return other
 
     def keep(self, path):
         self.tokens += self.paths[path[-1]] if len(path) else ()
@@ -45,16 +54,20 @@ class TableModel:
     def new_cache(self):
         return ListCache()
 
+    kv_bytes = 0
+
     def forward(self, batch, hidden_layers=()):
-        (rows,) = batch
+        self.passes.append(sum(len(rows.tokens) for rows in batch))
+        self.clock.now += self.cost(self.passes[-1])
+        return [self._read(rows) for rows in batch]
+
+    def _read(self, rows):
         cache, first = rows.cache, rows.cache.pending
         for token, parent in zip(rows.tokens, rows.parents, strict=True):
             cache.paths.append((*(() if parent == COMMITTED else cache.paths[parent]), token))
-        self.passes.append(len(rows.tokens))
-        self.clock.now += self.cost(len(rows.tokens))
         paths = [cache.paths[first + row] for row in rows.wanted]
         logits = [self.logits_at(cache.length + len(path), path[-1]) for path in paths]
-        return [Output(self.array(np.array(logits, np.float32)), None)]
+        return Output(self.array(np.array(logits, np.float32)), None)
 
 
 class _NoText:
@@ -71,14 +84,19 @@ def engine_for(target, drafters, policy=None):
 
 
 def run(engine, prompt, verifier=None, **options):
+    return run_many(engine, [prompt], 1, verifier, **options)[0]
+
+
+def run_many(engine, prompts, clients, verifier=None, **options):
     engine.clear_cache()
-    request = Request(
-        prompt,
-        Options(**options),
-        prediction=(),
-        verifier=verifier or Coupled(None),
-        eos_ids=(),
-        context_length=10**6,
-        detokenizer=_NoText(),
+    fixed = {"prediction": (), "eos_ids": (), "context_length": 10**6, "detokenizer": _NoText()}
+    requests = (
+        (None, Request(it, Options(**options), verifier=verifier or Coupled(None), **fixed))
+        for it in prompts
     )
-    return collect(engine.run(request))
+    scheduler = Scheduler(engine, Budget(engine, 1, None))
+    results = [result for _, result in as_completed(scheduler, requests, clients)]
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results

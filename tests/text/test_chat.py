@@ -32,7 +32,8 @@ def compare(model, **variables):
     expected = AutoTokenizer.from_pretrained(model).apply_chat_template(
         MESSAGES, add_generation_prompt=True, **variables
     )["input_ids"]
-    assert ChatTemplate(files, Tokenizer(files)).encode(MESSAGES, variables) == expected
+    tokenizer = Tokenizer(files)
+    assert tokenizer.encode(ChatTemplate(files, tokenizer).render(MESSAGES, variables)) == expected
     return expected
 
 

@@ -29,6 +29,10 @@ class Cache(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    def fork(self, length: int) -> "Cache":
+        """A cache of the first `length` committed rows, or of none if the model cannot rewind.
+        The two share memory where they can, and neither is changed by what the other does."""
+
     def keep(self, path: Sequence[int]) -> None:
         """Commits one path of pending rows, parent first, and drops all other pending rows."""
 
@@ -70,6 +74,10 @@ class ModelInfo:
     """The weights that one pass reads."""
     parameters: int
     """The weights that each row is multiplied by, the output matrix aside."""
+    row_bytes: int = 0
+    """Of a cache, for each row."""
+    page_rows: int = 1
+    """A cache grows by this many rows at a time."""
     free_rows: float = 5
     """About how many rows a pass takes before arithmetic, and not memory, sets its cost."""
     prompt_rows: int = 96
@@ -83,6 +91,13 @@ class ModelInfo:
 class Model(Protocol):
     @property
     def info(self) -> ModelInfo: ...
+
+    @property
+    def kv_bytes(self) -> int:
+        """What all of its caches hold, with what they share counted once."""
+
+    def free_memory(self) -> int:
+        """Where its caches live."""
 
     def new_cache(self) -> Cache: ...
 

@@ -11,6 +11,8 @@ from draftline.errors import UsageError
 
 FORMAT_VERSION = 1
 
+_load = flags.panel("Under load")
+
 
 def bench(
     *,
@@ -25,6 +27,11 @@ def bench(
     show_answers: Annotated[
         bool, typer.Option("--show-answers", help="Print both answers to each prompt.")
     ] = False,
+    concurrency: Annotated[
+        list[str] | None, _load(help="Numbers of clients, such as 1,2,4: measures throughput.")
+    ] = None,
+    rounds: Annotated[int, _load(min=1, help="Turns that each side takes.")] = 1,
+    url: Annotated[str | None, _load(help="A draftline server to measure instead.")] = None,
     json: flags.Json = False,
 ) -> None:
     """Compare plain and speculative decoding on a set of prompts."""
@@ -35,6 +42,16 @@ def bench(
 
     options = sampling.options(max_tokens=max_tokens)
     chosen = read_prompts(prompts)[:limit]
+    header = {
+        "format_version": FORMAT_VERSION,
+        "settings": asdict(model) | dict(options) | {"raw": raw},
+    }
+    if concurrency or url:
+        from draftline.cli.bench_load import bench_load
+
+        return bench_load(
+            chosen, model, options, raw, concurrency or ["1"], rounds, url, json and header
+        )
     llm = model.load()
     for prompt in chosen:  # a stream checks its prompt at once, so a bad one fails before any runs
         try:
@@ -57,10 +74,7 @@ def bench(
 
     results = report(comparisons)
     if json:
-        settings = asdict(model) | dict(options) | {"raw": raw}
-        header = {"versions": environment.versions(), "hardware": environment.hardware()}
-        header |= {"settings": settings, "loaded": llm.describe()}
-        display.print_json({"format_version": FORMAT_VERSION} | header | results)
+        display.print_json(header | environment.record() | {"loaded": llm.describe()} | results)
     else:
         for it in comparisons if show_answers else ():
             print(f"Prompt: {it.prompt.content}\n")

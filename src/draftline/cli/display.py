@@ -9,8 +9,7 @@ from contextlib import closing, contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from draftline.engine.results import Chunk, Result, Stats
-from draftline.llm import collect
+from draftline.engine.results import Chunk, Result, Stats, collect
 from draftline.notices import log
 
 _GREEN, _RED, _PLAIN = "\x1b[32m", "\x1b[31m", "\x1b[0m"

@@ -5,6 +5,7 @@ Commands import the engine only when they run, so that `--help` answers at once.
 
 import functools
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -22,8 +23,12 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
-_model = functools.partial(typer.Option, rich_help_panel="Model")
-_sampling = functools.partial(typer.Option, rich_help_panel="Sampling")
+
+def panel(name: str) -> Callable[..., Any]:
+    return functools.partial(typer.Option, rich_help_panel=name)
+
+
+_model, _sampling = panel("Model"), panel("Sampling")
 
 MaxTokens = Annotated[int, _sampling(help="The most tokens to generate.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text; skip the chat template.")]
@@ -54,19 +59,31 @@ class ModelFlags:
     trust_remote_code: Annotated[
         bool, _model("--trust-remote-code", help="Run the code that a model comes with.")
     ] = False
+    kv_memory: Annotated[
+        str | None,
+        _model(help="The most for KV caches, such as 4GB. By default, half of what is free."),
+    ] = None
+    max_context: Annotated[
+        int | None, _model(help="The most tokens in a prompt and its answer.")
+    ] = None
 
-    def load(self) -> "LLM":
-        from draftline.cli.display import loading_progress
+    def arguments(self) -> dict[str, Any]:
+        """For `LLM`."""
         from draftline.drafters.loading import IMPORT_PATH
-        from draftline.llm import LLM
 
         arguments: dict[str, Any] = asdict(self) | {"draft": self.draft or "auto"}
         if any(map(IMPORT_PATH.fullmatch, self.draft or ())):
             sys.path.append(os.getcwd())
         if self.draft_tokens.isdecimal():
             arguments["draft_tokens"] = int(self.draft_tokens)
+        return arguments
+
+    def load(self) -> "LLM":
+        from draftline.cli.display import loading_progress
+        from draftline.llm import LLM
+
         with loading_progress():
-            return LLM(**arguments)
+            return LLM(**self.arguments())
 
 
 @dataclass(frozen=True)
@@ -86,6 +103,15 @@ class SamplingFlags:
     prediction: Annotated[
         Path | None, typer.Option(help="A file that much of the answer is expected to repeat.")
     ] = None
+    response_format: Annotated[
+        str | None, typer.Option(help="json_object, or a file with a JSON schema for the answer.")
+    ] = None
+
+    def changed(self) -> dict[str, str]:
+        """The flags that bear on an answer and are not at their defaults."""
+        given, usual = self.options(), SamplingFlags().options()
+        names = given.keys() - {"prediction"}
+        return {it: str(given.get(it)) for it in names if given.get(it) != usual.get(it)}
 
     def options(self, **more: object) -> "GenerateOptions":
         """Checked here, so that a mistake does not wait for the model to load."""
@@ -95,8 +121,24 @@ class SamplingFlags:
             asdict(self) | {"logit_bias": dict(map(_bias, self.logit_bias or ()))} | more
         )
         given["prediction"] = self.prediction and read_text(self.prediction)
+        given["response_format"] = _response_format(self.response_format)
         Options(**given)
         return cast("GenerateOptions", given)
+
+
+def _response_format(given: str | None) -> object:
+    """A file, or the text itself, holds a schema or a whole response_format."""
+    if given is None or given in ("text", "json_object"):
+        return given and {"type": given}
+    try:
+        value = json.loads(given if given.lstrip().startswith("{") else read_text(Path(given)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(
+            f"the schema in {given:.60} is not valid JSON ({error}); mend it"
+        ) from None
+    if isinstance(value, dict) and value.get("type") in ("text", "json_object", "json_schema"):
+        return value
+    return {"type": "json_schema", "json_schema": {"schema": value}}
 
 
 def _bias(text: str) -> tuple[int, float]:

@@ -27,7 +27,7 @@ def generate(
 ) -> None:
     """Stream the answer to one prompt."""
     from draftline.cli import display
-    from draftline.llm import collect
+    from draftline.engine.results import collect
     from draftline.measure.bench import as_input, result_record
 
     options = sampling.options(max_tokens=max_tokens, logprobs=logprobs, speculate=speculate)

@@ -7,10 +7,12 @@ import sys
 
 import typer
 
+from draftline.cli.batch import batch
 from draftline.cli.bench import bench
 from draftline.cli.chat import chat
 from draftline.cli.flags import with_flag_groups
 from draftline.cli.generate import generate
+from draftline.cli.serve import serve
 from draftline.errors import DraftlineError, UsageError
 
 app = typer.Typer(
@@ -19,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, bench):
+for command in (generate, chat, batch, serve, bench):
     app.command()(with_flag_groups(command))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from draftline import checks
 from draftline.errors import UsageError
@@ -36,6 +37,8 @@ class Options:
     frequency_penalty: float = 0
     speculate: bool = True
     prediction: str | Sequence[int] | None = None
+    response_format: Mapping[str, Any] | None = None
+    cache_salt: str = ""
 
     def __post_init__(self) -> None:
         replace = partial(object.__setattr__, self)
@@ -51,6 +54,24 @@ class Options:
             raise UsageError(f"speculate must be True or False, not {self.speculate!r:.60}")
         replace("stop", _stop_strings(self.stop))
         replace("logit_bias", _biases(self.logit_bias))
+        if not isinstance(self.cache_salt, str):
+            raise UsageError(f"cache_salt must be text, not {self.cache_salt!r:.60}")
+        _ = self.schema
+
+    @property
+    def schema(self) -> Mapping[str, Any] | None:
+        """The JSON schema that `response_format` asks for."""
+        match self.response_format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"} as given if len(given) == 1:
+                return {"type": "object"}
+            case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:
+                return schema
+        raise UsageError(
+            'response_format must be {"type": "json_object"}, or '
+            '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+        )
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
 
-from draftline.decoding.arrays import Array, beside, falling, highest, library_of
+from draftline.decoding.arrays import Array, beside, falling, highest, library_of, stack
 from draftline.decoding.options import Options
 
 Scores: TypeAlias = Array
@@ -21,12 +21,18 @@ _COLDEST = 1e-10  # keeps logits finite when divided; no two float32 logits are 
 
 
 class LogitRules:
-    """In order: bias, repetition, frequency and presence penalties, temperature, top-k, top-p and
-    min-p. The repetition penalty counts the prompt, as in transformers; the other two do not, as
-    in OpenAI's API."""
+    """In order: bias, repetition, frequency and presence penalties, grammar, temperature, top-k,
+    top-p and min-p. The repetition penalty counts the prompt, as in transformers; the other two do
+    not, as in OpenAI's API."""
 
-    def __init__(self, options: Options, prompt: Sequence[int]) -> None:
-        self._options = options
+    def __init__(
+        self,
+        options: Options,
+        prompt: Sequence[int],
+        allowed: Callable[[Sequence[int]], Array] | None = None,
+    ) -> None:
+        """`allowed` gives a mask of the tokens that may follow a path."""
+        self._options, self._allowed = options, allowed
         self._seen, self._answer = Counter(prompt), Counter[int]()
 
     def commit(self, token: int) -> None:
@@ -49,6 +55,9 @@ class LogitRules:
             scores, tokens, times = _columns(scores, self._answer, paths)
             presence = xp.sign(times) * options.presence_penalty
             scores[:, tokens] -= times * options.frequency_penalty + presence
+        if self._allowed:
+            masks = beside(scores, stack([self._allowed(path) for path in paths]))
+            scores = xp.where(masks, scores, -math.inf)
         if options.temperature == 0:
             return scores
         scores = scores - highest(scores)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from draftline.backends.model import COMMITTED, Cache, Model, Rows
-from draftline.backends.prefix import PrefixCache
+from draftline.backends.prefix import Prefix, PrefixCache
 from draftline.decoding.arrays import Array
 from draftline.drafters.protocol import DraftContext, DraftSession, Path
 
 # Of a long prompt the draft reads the instruction at its head and the question at its tail.
 # Lookup covers what is copied from the middle.
 _HEAD, _TAIL = 128, 160
+MOST_BACKLOG = _HEAD + _TAIL
 
 
 @dataclass
@@ -26,6 +27,10 @@ class _Reading:
     def end(self) -> int:
         return self.indices[-1] + 1 if self.indices else 0
 
+    def fork(self, end: int) -> "_Reading":
+        indices = self.indices[: bisect_left(self.indices, end)]
+        return _Reading(self.cache.fork(len(indices)), indices)
+
     def truncate(self, end: int) -> None:
         del self.indices[bisect_left(self.indices, end) :]
         self.cache.truncate(len(self.indices))
@@ -34,25 +39,23 @@ class _Reading:
 class ModelDrafter:
     def __init__(self, name: str, revision: str | None, model: Model) -> None:
         self.name, self.revision, self.model = name, revision, model
-        self._prefixes: PrefixCache[_Reading] = PrefixCache()
+        self.prefixes: PrefixCache[_Reading] = PrefixCache()
 
     def start(self, context: DraftContext) -> DraftSession:
-        return ModelSession(self.model, self._prefixes, context.prompt)
+        return ModelSession(self, context.prompt, context.cache_salt)
 
     def clear_cache(self) -> None:
-        self._prefixes.clear()
+        self.prefixes.entries.clear()
 
 
 class ModelSession:
     """Reads committed tokens only when asked to propose, so it costs nothing while unused."""
 
-    def __init__(
-        self, model: Model, prefixes: PrefixCache[_Reading], prompt: Sequence[int]
-    ) -> None:
-        self._model, self._prefixes, self._tokens = model, prefixes, list(prompt)
-        reading, shared = prefixes.take(prompt)
-        self._reading = reading or _Reading(model.new_cache())
-        self._reading.truncate(shared)
+    def __init__(self, drafter: ModelDrafter, prompt: Sequence[int], salt: str) -> None:
+        self._model, self._prefixes = drafter.model, drafter.prefixes
+        self._tokens, self._salt = list(prompt), salt
+        earlier, shared = self._prefixes.find(salt, prompt)
+        self._reading = earlier.fork(shared) if earlier else _Reading(self._model.new_cache())
         # Pending rows: a chain over the last committed tokens, then a tree of paths.
         self._chain: list[int] = []
         self._rows: dict[Path, int] = {}
@@ -64,6 +67,20 @@ class ModelSession:
 
     def propose(self, paths: Sequence[Path]) -> list[Array]:
         """Logits, or nothing for a path that runs past the end of the context."""
+        self.read_together([(self, paths)])
+        return [self._logits.get(path, ()) for path in paths]
+
+    @staticmethod
+    def read_together(asks: Sequence[tuple["ModelSession", Sequence[Path]]]) -> None:
+        """One pass for several sessions of a drafter, after which `propose` needs none."""
+        planned = [(session, *it) for session, paths in asks if (it := session._plan(paths))]
+        if planned:
+            outputs = planned[0][0]._model.forward([rows for _, rows, _ in planned])
+            for (session, _, paths), output in zip(planned, outputs, strict=True):
+                session._logits.update(zip(paths, output.logits, strict=True))
+
+    def _plan(self, paths: Sequence[Path]) -> tuple[Rows, list[Path]] | None:
+        """The rows that are missing, and the paths that their logits are for."""
         tokens: list[int] = []
         parents: list[int] = []
         if not self._rows:
@@ -82,11 +99,10 @@ class ModelSession:
                     self._rows[path[:depth]] = first + len(tokens)
                     tokens.append(path[depth - 1])
                     parents.append(self._rows[path[: depth - 1]])
-        if tokens:
-            new = {path: row - first for path, row in self._rows.items() if row >= first}
-            rows = Rows(cache, self._readable(tokens), parents, list(new.values()))
-            self._logits.update(zip(new, self._model.forward([rows])[0].logits, strict=True))
-        return [self._logits.get(path, ()) for path in paths]
+        if not tokens:
+            return None
+        new = {path: row - first for path, row in self._rows.items() if row >= first}
+        return Rows(cache, self._readable(tokens), parents, list(new.values())), list(new)
 
     def commit(self, tokens: Sequence[int]) -> None:
         if self._rows:
@@ -100,7 +116,8 @@ class ModelSession:
         self._tokens += tokens
 
     def close(self) -> None:
-        self._prefixes.put(self._tokens[: self._reading.end], self._reading)
+        self._reading.truncate(self._reading.end)
+        self._prefixes.put(Prefix(self._salt, self._tokens[: self._reading.end], self._reading))
 
     def _unread(self) -> tuple[range, range]:
         """The indices of the tokens to read. Of a long stretch, only its head and tail are. Where

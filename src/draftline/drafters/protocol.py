@@ -34,6 +34,8 @@ class DraftContext:
     hidden_states: Callable[[int], NDArray[np.float32]]
     """Given one of the drafter's `hidden_layers`, the target's states there as they now stand:
     one read-only row for each token of the prompt and the answer but the last."""
+    cache_salt: str = ""
+    """A drafter that keeps anything between requests must keep those with different salts apart."""
 
 
 class DraftSession(Protocol):

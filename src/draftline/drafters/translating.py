@@ -38,7 +38,7 @@ class TranslatingDrafter(ModelDrafter):
         tokens = tokens or self._own.split(b"\n") or [0]
         settled = tokens[: max(len(tokens) - _OPEN_TOKENS, 1)]
         return TranslatingSession(
-            ModelSession(self.model, self._prefixes, settled),
+            ModelSession(self, settled, context.cache_salt),
             self._own,
             self._target,
             self._own.of(settled[-1:]),

@@ -1,12 +1,13 @@
-"""The only decoding loop. Plain decoding is an empty draft, and a prompt is rows with no logits."""
+"""The only decoding step. Plain decoding is an empty draft, and a prompt is rows with no logits."""
 
-import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from draftline.backends.model import COMMITTED, Cache, Model, Output, Rows
-from draftline.backends.prefix import PrefixCache
+from draftline.backends.prefix import Prefix, PrefixCache
 from draftline.decoding.tree import DraftTree
+from draftline.drafters.forced import ForcedDrafter
 from draftline.drafters.prediction import PredictionDrafter
 from draftline.drafters.protocol import DraftContext, Drafter
 from draftline.engine.features import Features, layers_wanted
@@ -16,112 +17,154 @@ from draftline.engine.planning.policy import Policy
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
 
+_Read = tuple[Cache, Features]
 
-@dataclass
+
+@dataclass(eq=False)
 class Running:
     """A request, and what the engine holds for it."""
 
     request: Request
     cache: Cache
     features: Features
-    drafters: Sequence[Drafter]
-    sessions: list[GuardedSession] = field(default_factory=list)
+    drafters: dict[int, Drafter]
+    sessions: dict[int, GuardedSession] = field(default_factory=dict)
+
+    @property
+    def unread(self) -> int:
+        """Tokens that the target has yet to read. It is 1 once the prompt is done."""
+        return len(self.request.tokens) - self.cache.length
+
+    def prefix(self) -> Prefix[_Read]:
+        tokens = self.request.tokens[: self.cache.length]
+        return Prefix(self.request.options.cache_salt, tokens, (self.cache, self.features))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False)
 class _Work:
-    """One request's rows in a pass: a chain of known tokens, then the tree if it is reached."""
+    """One request's part in a pass: a chain of known tokens, then the tree if it is reached."""
 
-    rows: Rows
-    known: int
-    tree: DraftTree | None = None
+    running: Running
+    known: list[int]
+    tree: DraftTree | None
     candidates: Candidates | None = None
+    output: Output | None = None
+    token_at: Callable[[int], int] | None = None
+    result: Chunk | Exception | None = None
+
+    def rows(self) -> Rows:
+        cache, first = self.running.cache, len(self.known)
+        if self.tree is None:
+            return Rows.chain(cache, self.known)
+        parents = [*range(COMMITTED, first - 1), *(first + it for it in self.tree.parents)]
+        wanted = range(first, first + len(self.tree))
+        return Rows(cache, self.known + self.tree.tokens, parents, wanted)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """A failure in here is this request's, and no other's."""
+        try:
+            yield
+        except Exception as error:
+            self.result = error
 
 
 class Engine:
+    """It is for one thread at a time. The scheduler sees to that."""
+
     def __init__(
         self, target: Model, drafters: Sequence[Drafter], policy: Policy, clock: Callable[[], float]
     ) -> None:
-        self.target, self.drafters, self._policy, self._clock = target, drafters, policy, clock
+        self.target, self.drafters, self.policy, self._clock = target, drafters, policy, clock
         self._hidden_layers = layers_wanted(drafters, target.info)
-        self._prefixes: PrefixCache[tuple[Cache, Features]] = PrefixCache()
-        self._stepping = threading.Lock()
+        self.prefixes: PrefixCache[_Read] = PrefixCache()
 
-    def run(self, request: Request) -> Generator[Chunk, None, None]:
-        running = self.admit(request)
-        try:
-            while not request.finish_reason:
-                (chunk,) = self.step([running])
-                if chunk and not chunk.finish_reason:
-                    yield chunk
-        finally:
-            self.release(running)
-        if chunk:
-            yield chunk
+    def step(self, batch: Sequence[tuple[Running, int]]) -> list[Chunk | Exception | None]:
+        """One pass, in which each request reads as many of its unread tokens as it is given.
+        One that has more left gives None, and one that fails its error."""
+        start = self._clock()
+        context = sum(running.cache.length for running, _ in batch)
+        work = [self._begin(running, rows) for running, rows in batch]
+        self._draft(work, sum(rows for _, rows in batch), context)
+        drafted = self._clock()
+        rows = [it.rows() for it in work]
+        outputs = self.target.forward(rows, [*self._hidden_layers.values()])
+        for each, output in zip(work, outputs, strict=True):
+            each.output = output
+            if each.tree:
+                with each.alone():
+                    each.token_at = each.running.request.decide(each.tree, output.logits)
+        passed = self._clock()  # only now is a GPU sure to have finished
+        for each in work:
+            if each.result is None:
+                with each.alone():
+                    self._commit(each)
 
-    def step(self, batch: Sequence[Running]) -> list[Chunk | None]:
-        """Advances each request by one pass. One that is still reading its prompt gives None."""
-        with self._stepping:
-            start = self._clock()
-            work = [self._schedule(running) for running in batch]
-            drafted = self._clock()
-            outputs = self.target.forward([it.rows for it in work], [*self._hidden_layers.values()])
-            passes = list(zip(batch, work, outputs, strict=True))
-            tokens = [
-                it.request.decide(w.tree, out.logits) if w.tree else None for it, w, out in passes
-            ]
-            passed = self._clock()  # only now is a GPU sure to have finished
-            chunks = [self._commit(*it, at) for it, at in zip(passes, tokens, strict=True)]
+        if any(running.drafters for running, _ in batch):
+            self.policy.hear_pass(sum(len(it.tokens) for it in rows), context, passed - drafted)
+        outcomes = [
+            (it.candidates, it.result.token_ids)
+            for it in work
+            if it.candidates and isinstance(it.result, Chunk)
+        ]
+        if outcomes:
+            self.policy.hear_step(outcomes, passed - start)
+        seconds = self._clock() - start
+        for each in work:
+            each.running.request.count_step(each.tree, seconds, drafted - start, passed - drafted)
+        return [it.result for it in work]
 
-            if any(running.drafters for running in batch):
-                rows = sum(len(it.rows.tokens) for it in work)
-                self._policy.hear_pass(rows, sum(it.cache.length for it in batch), passed - drafted)
-            for each, chunk in zip(work, chunks, strict=True):
-                if each.candidates and chunk:
-                    self._policy.hear_step(each.candidates, chunk.token_ids, passed - start)
-            seconds = self._clock() - start
-            for running, each in zip(batch, work, strict=True):
-                running.request.count_step(each.tree, seconds, drafted - start, passed - drafted)
-            return chunks
-
-    def admit(self, request: Request) -> Running:
-        kept, shared = self._prefixes.take(request.prompt)
-        cache, features = kept or (
-            self.target.new_cache(),
-            Features(list(self._hidden_layers), self.target.info.hidden_size),
-        )
-        cache.truncate(shared)
-        features.length = request.stats.cached_tokens = cache.length
-        drafters = [*self.drafters, PredictionDrafter()] if request.prediction else self.drafters
+    def admit(self, request: Request, others: Iterable[Running] = ()) -> Running:
+        """It starts from the longest prefix that is cached, or that one of `others` has read."""
+        salt, prefixes = request.options.cache_salt, (it.prefix() for it in others)
+        read, shared = self.prefixes.find(salt, request.tokens, prefixes)
+        if read:
+            cache = read[0].fork(shared)
+            features = read[1].fork(cache.length)
+        else:
+            cache = self.target.new_cache()
+            features = Features(list(self._hidden_layers), self.target.info.hidden_size)
+        if not request.stats.first_token_seconds:
+            request.stats.cached_tokens = cache.length
+        drafters = dict(enumerate(self.drafters))
+        if request.prediction:
+            drafters[len(self.drafters)] = PredictionDrafter()
+        if request.grammar:
+            drafters[len(self.drafters) + 1] = ForcedDrafter(request.grammar)
         speculate = request.options.speculate and self.target.info.rewinds
-        return Running(request, cache, features, drafters if speculate else ())
+        return Running(request, cache, features, drafters if speculate else {})
 
     def release(self, running: Running) -> None:
-        for session in running.sessions:
+        for session in running.sessions.values():
             session.close()
-        read = running.request.tokens[: running.cache.length]
-        self._prefixes.put(read, (running.cache, running.features))
+        running.cache.truncate(running.cache.length)
+        self.prefixes.put(running.prefix())
 
     def clear_cache(self) -> None:
-        self._prefixes.clear()
+        self.prefixes.entries.clear()
         for drafter in self.drafters:
             if clear := getattr(drafter, "clear_cache", None):
                 clear()
 
-    def _schedule(self, running: Running) -> _Work:
-        request, cache = running.request, running.cache
-        known = request.tokens[cache.length : -1]
-        if len(known) >= (most := self.target.info.prompt_rows):
-            return _Work(Rows.chain(cache, known[:most]), most)
-        candidates, tree = None, DraftTree(request.tokens[-1])
-        if running.drafters and request.generated:  # so that they never delay the first token
-            candidates, tree = self._policy.draft(request, self._sessions(running))
-        first = len(known)
-        parents = [*range(COMMITTED, first - 1), *(first + parent for parent in tree.parents)]
-        wanted = range(first, first + len(tree))
-        return _Work(Rows(cache, known + tree.tokens, parents, wanted), first, tree, candidates)
+    def _begin(self, running: Running, rows: int) -> _Work:
+        tokens, first = running.request.tokens, running.cache.length
+        if rows < running.unread:
+            return _Work(running, tokens[first : first + rows], None)
+        return _Work(running, tokens[first:-1], DraftTree(tokens[-1]))
 
-    def _sessions(self, running: Running) -> list[GuardedSession]:
+    def _draft(self, work: Sequence[_Work], rows: int, context: int) -> None:
+        # Drafters start after the first token, so that they never delay it.
+        drafting = [
+            it
+            for it in work
+            if it.tree and not it.known and it.running.drafters and it.running.request.generated
+        ]
+        if drafting:
+            batch = [(it.running.request, self._sessions(it.running)) for it in drafting]
+            for each, plan in zip(drafting, self.policy.draft(batch, rows, context), strict=True):
+                each.candidates, each.tree = plan
+
+    def _sessions(self, running: Running) -> dict[int, GuardedSession]:
         if not running.sessions:
             request = running.request
             context = DraftContext(
@@ -129,24 +172,22 @@ class Engine:
                 prediction=request.prediction,
                 vocab_size=self.target.info.vocab_size,
                 hidden_states=running.features.of_layer,
+                cache_salt=request.options.cache_salt,
             )
-            for drafter in running.drafters:
-                running.sessions.append(GuardedSession(drafter, context))
-                running.sessions[-1].commit(request.tokens[len(request.prompt) :])
+            for index, drafter in running.drafters.items():
+                running.sessions[index] = GuardedSession(drafter, context)
+                running.sessions[index].commit(request.tokens[len(request.prompt) :])
         return running.sessions
 
-    def _commit(
-        self, running: Running, work: _Work, output: Output, token_at: Callable[[int], int] | None
-    ) -> Chunk | None:
-        path: list[int] = []
-        chunk = None
-        if work.tree and token_at:
-            path, chunk = running.request.verify(work.tree, output.logits, token_at)
-        kept = [*range(work.known), *(work.known + node for node in path)]
+    def _commit(self, work: _Work) -> None:
+        assert work.output
+        running, known, path = work.running, len(work.known), list[int]()
+        if work.tree and work.token_at:
+            path, work.result = running.request.verify(work.tree, work.output.logits, work.token_at)
+        kept = [*range(known), *(known + node for node in path)]
         if self._hidden_layers:
-            running.features.extend(output.hidden[:, kept])
+            running.features.extend(work.output.hidden[:, kept])
         running.cache.keep(kept)
-        if chunk:
-            for session in running.sessions:
-                session.commit(chunk.token_ids)
-        return chunk
+        if isinstance(work.result, Chunk):
+            for session in running.sessions.values():
+                session.commit(work.result.token_ids)

@@ -30,6 +30,12 @@ class Features:
         self._layers, self.length = layers, 0
         self._states = np.empty((len(layers), 0, hidden_size), np.float32)
 
+    def fork(self, length: int) -> "Features":
+        other = Features(self._layers, self._states.shape[2])
+        if self._layers:
+            other.extend(self._states[:, :length])
+        return other
+
     def extend(self, states: NDArray[np.float32]) -> None:
         """`states` is [layers, rows, hidden size]."""
         end = self.length + states.shape[1]

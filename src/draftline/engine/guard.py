@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from draftline.decoding.arrays import Array, is_tensor, library_of
+from draftline.drafters.model import ModelSession
 from draftline.drafters.protocol import DraftContext, Drafter, DraftSession, Path, Pick
 from draftline.errors import one_line
 from draftline.notices import log
@@ -54,6 +55,22 @@ class GuardedSession:
         with self:
             return min(max(int(getattr(self._session, "backlog", 0)), 0), 2**30)
         return 0
+
+    @property
+    def batches(self) -> bool:
+        """Whether `prepare` does the work of `propose` for many requests in one pass."""
+        return isinstance(self._session, ModelSession)
+
+    @staticmethod
+    def prepare(asks: Sequence[tuple["GuardedSession", Sequence[Path]]]) -> None:
+        inner = [
+            (it._session, paths) for it, paths in asks if isinstance(it._session, ModelSession)
+        ]
+        try:
+            ModelSession.read_together(inner)
+        except Exception as error:
+            for session, _ in asks:
+                session.__exit__(None, error, None)
 
     def propose(self, paths: Sequence[Path]) -> list[Checked]:
         if self._session is not None:

@@ -1,5 +1,6 @@
 """One request's output so far, and the checks that every token goes through."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from draftline.decoding.arrays import Array, highest, is_tensor, library_of, to_host
@@ -11,6 +12,7 @@ from draftline.decoding.verifiers import Verifier
 from draftline.engine.results import Chunk, FinishReason, Stats
 from draftline.errors import ModelError
 from draftline.text.detokenizer import Detokenizer
+from draftline.text.grammar import Grammar
 from draftline.text.stops import StopStrings
 
 
@@ -26,15 +28,20 @@ class Request:
         context_length: int,
         detokenizer: Detokenizer,
         chains_only: bool = False,
+        grammar: Grammar | None = None,
     ) -> None:
         self.prompt, self.options, self.verifier = tuple(prompt), options, verifier
         self.prediction, self.chains_only = tuple(prediction), chains_only
         self.tokens = list(prompt)
-        self.rules = LogitRules(options, prompt)
+        self.grammar = grammar
+        self.rules = LogitRules(options, prompt, grammar.allowed if grammar else None)
+        self.drafts = Counter[str]()  # passes in which each drafter had a token
+        # Drafted tokens by drafter and depth.
+        self.drafted, self.accepted = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
         self.stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: FinishReason | None = None
         self._end = min(len(prompt) + options.max_tokens, context_length)
-        self._eos_ids = eos_ids
+        self.eos_ids = eos_ids
         self._detokenizer, self._stops = detokenizer, StopStrings(options.stop)
 
     @property
@@ -88,6 +95,10 @@ class Request:
             pieces.append(self._commit(token))
             sources.append(tree.sources[node] if node else "corrected" if guesses else "target")
 
+        kept = [*path[1:], node] if node else path[1:]
+        self.drafts.update(set(tree.sources[1:]))
+        self.drafted.update(zip(tree.sources[1:], map(len, tree.paths[1:]), strict=True))
+        self.accepted.update((tree.sources[it], len(tree.paths[it])) for it in kept)
         top, logprobs = self.options.logprobs, None
         if top is not None:
             rows = zip(tokens, to_host(logits[path]), strict=True)
@@ -106,12 +117,13 @@ class Request:
         self, tree: DraftTree | None, seconds: float, draft_seconds: float, target_seconds: float
     ) -> None:
         stats = self.stats
-        if tree is None or self.generated == 1:
+        if self.generated <= (tree is not None):
             stats.first_token_seconds += seconds
             return
-        stats.decoded_tokens = self.generated - 1
-        stats.target_passes += 1
-        stats.drafted_tokens += len(tree) - 1
+        if tree is not None:  # else it is reading its own answer again, after a pause
+            stats.decoded_tokens = self.generated - 1
+            stats.target_passes += 1
+            stats.drafted_tokens += len(tree) - 1
         stats.decode_seconds += seconds
         stats.draft_seconds += draft_seconds
         stats.target_seconds += target_seconds
@@ -120,8 +132,11 @@ class Request:
         """Checks for EOS, stop strings, then the limit. Returns the text that is released."""
         self.tokens.append(token)
         self.rules.commit(token)
-        eos = token in self._eos_ids
+        eos = token in self.eos_ids
         text = "" if eos else self._detokenizer.push(token)
+        if self.grammar:
+            self.grammar.commit(token)
+            eos = eos or self.grammar.complete
         last = eos or not self.remaining
         text = self._stops.push(text + self._detokenizer.rest() if last else text)
         if last or self._stops.found:

@@ -1,11 +1,13 @@
 """What a request gives back."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import zip_longest
+from typing import Any, Literal
 
 from draftline.decoding.logprobs import TokenLogprob
 
-__all__ = ["Chunk", "FinishReason", "Result", "Stats", "TokenLogprob"]
+__all__ = ["Chunk", "FinishReason", "Result", "Stats", "TokenLogprob", "collect", "total"]
 
 FinishReason = Literal["stop", "length"]
 
@@ -84,3 +86,28 @@ class Result:
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason
     stats: Stats = field(compare=False)
+
+
+def collect(stream: Iterable[Chunk]) -> Result:
+    """Joins the chunks of a whole stream."""
+    chunks = list(stream)
+    last = chunks[-1]
+    assert last.finish_reason and last.stats
+    return Result(
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=[token for chunk in chunks for token in chunk.token_ids],
+        logprobs=last.logprobs and [it for chunk in chunks for it in chunk.logprobs or ()],
+        finish_reason=last.finish_reason,
+        stats=last.stats,
+    )
+
+
+def total(all_stats: Sequence[Stats]) -> Stats:
+    sums: dict[str, Any] = {}
+    for name in (it.name for it in fields(Stats)):
+        values = [getattr(stats, name) for stats in all_stats]
+        by_position = isinstance(values[0], list)
+        sums[name] = (
+            list(map(sum, zip_longest(*values, fillvalue=0))) if by_position else sum(values)
+        )
+    return Stats(**sums)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, fields
-from itertools import zip_longest
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from draftline.engine.results import Chunk, Result, Stats
-from draftline.llm import LLM, GenerateOptions, collect
+from draftline.engine.results import Chunk, Result, Stats, collect, total
+from draftline.llm import LLM, GenerateOptions
 from draftline.measure.prompts import Prompt
 from draftline.text.chat import Message
 
@@ -44,7 +43,9 @@ def compare(
     chunks: tuple[list[Chunk], list[Chunk]] = ([], [])
     counts = [0, 0]
     with (
-        closing(llm.stream(given, **options | {"speculate": False})) as plain_stream,
+        closing(
+            llm.stream(given, **options | {"speculate": False, "cache_salt": "plain"})
+        ) as plain_stream,
         closing(llm.stream(given, **options | {"speculate": True})) as speculative_stream,
     ):
         streams = {0: plain_stream, 1: speculative_stream}
@@ -64,8 +65,8 @@ def compare(
 
 
 def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:
-    plain = _total([it.plain.stats for it in comparisons])
-    speculative = _total([it.speculative.stats for it in comparisons])
+    plain = total([it.plain.stats for it in comparisons])
+    speculative = total([it.speculative.stats for it in comparisons])
     identical = [it.identical for it in comparisons if it.identical is not None]
     positions = zip(speculative.accepted_by_position, speculative.checked_by_position, strict=True)
 
@@ -120,17 +121,6 @@ def result_record(result: Result) -> dict[str, Any]:
     for name in ("accepted_tokens", "acceptance", "tokens_per_second", "tokens_per_pass"):
         record["stats"][name] = getattr(result.stats, name)
     return record
-
-
-def _total(all_stats: Sequence[Stats]) -> Stats:
-    sums: dict[str, Any] = {}
-    for name in (field.name for field in fields(Stats)):
-        values = [getattr(stats, name) for stats in all_stats]
-        by_position = isinstance(values[0], list)
-        sums[name] = (
-            list(map(sum, zip_longest(*values, fillvalue=0))) if by_position else sum(values)
-        )
-    return Stats(**sums)
 
 
 def _decode_speedup(plain: Stats, speculative: Stats) -> float | None:

@@ -12,6 +12,10 @@ import psutil
 _PACKAGES = ("draftline", "numpy", "tokenizers", "huggingface_hub")
 
 
+def record() -> dict[str, Any]:
+    return {"versions": versions(), "hardware": hardware()}
+
+
 def versions() -> dict[str, str]:
     names = [*_PACKAGES, *(it for it in ("torch", "transformers") if it in sys.modules)]
     return {"python": platform.python_version()} | {name: version(name) for name in names}

@@ -32,8 +32,11 @@ class ChatTemplate:
     def exists(self) -> bool:
         return "default" in self._sources
 
-    def encode(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> list[int]:
-        """The template writes every special token itself, so the tokenizer adds none."""
+    def mentions(self, word: str) -> bool:
+        return any(word in source for source in self._sources.values())
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> str:
+        """The template writes every special token itself, so the tokenizer must add none."""
         if not self.exists:
             raise UsageError(
                 f"{self._model} has no chat template; use an instruct model, or give raw text"
@@ -46,13 +49,12 @@ class ChatTemplate:
         name = "tool_use" if context["tools"] and "tool_use" in self._sources else "default"
         template = self._templates[name]
         try:
-            text = template.render(context)
+            return template.render(context)
         except Exception as error:  # a template can fail in any way that Python's operators can
             raise UsageError(
                 f"the chat template of {self._model} refuses these messages ({one_line(error)}); "
                 "change them, or give raw text"
             ) from error
-        return self._tokenizer.encode(text)
 
     @cached_property
     def _templates(self) -> dict[str, jinja2.Template]:

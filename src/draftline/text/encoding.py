@@ -13,18 +13,18 @@ _MARKS = {
 }
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        return decode_text(path.read_bytes(), str(path), errors)
     except OSError as error:
         raise UsageError(f"cannot read {path} ({error.strerror}); check the path") from error
 
 
-def decode_text(data: bytes, source: str) -> str:
+def decode_text(data: bytes, source: str, errors: str = "strict") -> str:
     """UTF-8, or whatever a byte-order mark names. Every line ends with a plain newline."""
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{source}, line {line}: this is not UTF-8; save it as UTF-8") from None

@@ -1,6 +1,7 @@
 """A model's tokenizer, set up as transformers sets it up."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -9,6 +10,7 @@ from tokenizers import AddedToken, pre_tokenizers
 from draftline.errors import UsageError, one_line
 from draftline.files import ModelFiles
 
+_LONG_TEXT = 20_000
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -35,7 +37,11 @@ class Tokenizer:
             raise UsageError(
                 f"the text is not valid Unicode at character {error.start}; supply it as UTF-8"
             ) from None
-        ids: list[int] = self._inner.encode(text, add_special_tokens=add_special_tokens).ids
+        if len(text) < _LONG_TEXT:
+            encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
+        else:  # this way releases the GIL, so that running requests go on
+            (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
         bos = self.named_tokens.get("bos_token")
         if add_special_tokens and bos and text.startswith(bos) and ids[:1] == ids[1:2]:
             return ids if text.startswith(bos * 2) else ids[1:]
@@ -54,6 +60,14 @@ class Tokenizer:
     def token(self, token_id: int) -> str | None:
         token: str | None = self._inner.id_to_token(token_id)
         return token
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._inner.token_to_id(token)
+        return token_id
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self._inner.get_vocab()), default=1)
 
     def special_ids(self) -> dict[str, int]:
         added = self._inner.get_added_tokens_decoder()

@@ -133,9 +133,10 @@ def test_a_short_request_records_nothing_new_and_slots_are_conserved(target):
         cache.keep(range(rows // 2))
     assert TapeRecorder.recordings == before
     cache.truncate(7)
-    assert len(model._pool.free) == model._pool.capacity - 1 - 7
+    assert model.kv_bytes == 7 * model.info.row_bytes
     del cache
-    assert sorted(model._pool.free) == list(range(1, model._pool.capacity))
+    assert model.kv_bytes == 0
+    assert sorted(model._pool._free) == list(range(1, model._pool.capacity))
 
 
 @needs_gpu

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.simulation import Clock, TableModel, engine_for, run
+from support.simulation import Clock, TableModel, engine_for, run, run_many
 
 from draftline.drafters.model import ModelDrafter
 from draftline.engine.planning.fixed import FixedChain
@@ -26,8 +26,10 @@ class World:
     """The target counts upwards. The draft's confidence varies, and its token is right with the
     chance `skill(last token, confidence)`."""
 
-    def __init__(self, machine="memory-bound", skill=lambda _, it: it, size=0.05, policy=None):
-        random, self.clock, self.load = np.random.default_rng(0), Clock(), 1.0
+    def __init__(
+        self, machine="memory-bound", skill=lambda _, it: it, size=0.05, policy=None, seed=0
+    ):
+        random, self.clock, self.load = np.random.default_rng(seed), Clock(), 1.0
         luck = random.random(VOCAB)
         confidence = random.choice([0.3, 0.6, 0.9, 0.99], VOCAB, p=[0.15, 0.2, 0.25, 0.4])
         self.curve = MACHINES[machine]
@@ -89,16 +91,20 @@ def test_it_recovers_in_a_later_request():
 
 
 def test_it_follows_a_change_of_load_and_of_shape():
-    world = World()
-    before = world.speedup()
-    world.load = 3
-    assert world.speedup() > 0.95 * before
-    world.curve = MACHINES["compute-bound"]
-    assert world.speedup() > 0.93
-    assert world.speedup() > 0.97
-    world.curve = MACHINES["memory-bound"]
-    world.speedup()
-    assert world.speedup() > 0.9 * before
+    """One answer's speed varies by 5% with the luck of its timings, so each step is a mean."""
+    worlds = [World(seed=seed) for seed in range(8)]
+
+    def speedup(**changes):
+        for world in worlds:
+            vars(world).update(changes)
+        return np.mean([world.speedup() for world in worlds])
+
+    before = speedup()
+    assert speedup(load=3) > 0.95 * before
+    assert speedup(curve=MACHINES["compute-bound"]) > 0.93
+    assert speedup() > 0.97
+    speedup(curve=MACHINES["memory-bound"])
+    assert speedup() > 0.9 * before
 
 
 def test_a_long_prompt_is_read_only_for_an_answer_that_repays_it():
@@ -113,3 +119,23 @@ def test_the_first_pass_is_the_prompt_and_none_is_for_calibration():
     stats = run(world.engine, PROMPT, max_tokens=50).stats
     assert world.target.passes[0] == len(PROMPT)
     assert len(world.target.passes) == 1 + stats.target_passes
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_drafts_shrink_as_load_grows_and_throughput_never_falls(machine):
+    def throughput(world, clients, speculate):
+        prompts, start = [[it] * 5 for it in range(clients)], world.clock()
+        results = run_many(world.engine, prompts, clients, max_tokens=150, speculate=speculate)
+        stats = results[0].stats
+        return clients * 150 / (world.clock() - start), stats.drafted_tokens / stats.target_passes
+
+    world, gains, drafted = World(machine), [], []
+    for clients in (1, 2, 4, 8, 16, 48):
+        (plain, _), (rate, rows) = (throughput(world, clients, it) for it in (False, True))
+        gains.append(rate / plain)
+        drafted.append(rows)
+    assert min(gains) > 0.97
+    if machine == "memory-bound":
+        assert gains[1] > 1.4
+        assert drafted[0] > drafted[1] > drafted[2] > drafted[4]
+        assert throughput(world, 1, True)[1] > 0.8 * drafted[0]

@@ -44,6 +44,7 @@ class NativeBackend:
             architecture = _architecture(config, layout, self._pack(files.name, layout.stacks()))
         except MemoryError as error:
             raise ModelError(f"{too_large}, more memory than it may take; {remedy}") from error
+        network = _kernels.Model(architecture, self.instruction_set, self._pool)
         info = ModelInfo(
             vocab_size=config.vocab_size,
             context_length=config.context_length,
@@ -51,8 +52,10 @@ class NativeBackend:
             hidden_size=config.hidden_size,
             pass_bytes=sum(stack.nbytes for stack in (*layout.layer_stacks(), layout.output)),
             parameters=sum(stack.outputs * stack.inputs for stack in layout.layer_stacks()),
+            row_bytes=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
+            page_rows=_kernels.PAGE_SLOTS,
         )
-        return NativeModel(info, _kernels.Model(architecture, self.instruction_set, self._pool))
+        return NativeModel(info, network)
 
     def describe(self, model: Model) -> dict[str, Any]:
         return {"backend": "native", "kernels": self.instruction_set, "threads": self.threads}

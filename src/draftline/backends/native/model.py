@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from draftline.backends import machine
 from draftline.backends.model import Cache, ModelInfo, Output, Rows
 from draftline.backends.native import _kernels
 from draftline.errors import ModelError
@@ -12,6 +13,13 @@ from draftline.errors import ModelError
 class NativeModel:
     info: ModelInfo
     _network: _kernels.Model
+
+    @property
+    def kv_bytes(self) -> int:
+        return self._network.kv_bytes
+
+    def free_memory(self) -> int:
+        return machine.free_memory()
 
     def new_cache(self) -> Cache:
         return self._network.new_cache()

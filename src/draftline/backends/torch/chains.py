@@ -5,8 +5,10 @@ cannot rewind reads it from the start.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import pairwise
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from transformers.cache_utils import DynamicCache
@@ -17,8 +19,8 @@ from draftline.backends.torch.network import Computed, Network
 
 
 class ChainCache:
-    def __init__(self, rewinds: bool) -> None:
-        self._rewinds = rewinds
+    def __init__(self, model: "ChainModel") -> None:
+        self._model, self._rewinds = model, model.info.rewinds
         self.committed: list[int] = []
         self.tokens: list[int] = []  # of the pending rows
         self.parents: list[int] = []
@@ -35,8 +37,17 @@ class ChainCache:
 
     @property
     def nbytes(self) -> int:
-        parts = (it for layer in getattr(self.past, "layers", ()) for it in vars(layer).values())
-        return sum(it.nbytes for it in parts if isinstance(it, torch.Tensor))
+        return len(self.held) * self._model.info.row_bytes
+
+    def fork(self, length: int) -> "ChainCache":
+        other = self._model.new_cache()
+        other.committed = self.committed.copy()
+        other.truncate(length)
+        if other.committed and self.past is not None:
+            # Its layers replace their tensors and never write to them.
+            other.past, other.held = copy(self.past), self.held
+            other.past.layers = [copy(layer) for layer in self.past.layers]
+        return other
 
     def path_to(self, row: int) -> list[int]:
         path = []
@@ -62,9 +73,18 @@ class ChainCache:
 class ChainModel:
     def __init__(self, network: Network, info: ModelInfo) -> None:
         self.info, self.network = info, network
+        self._caches: WeakSet[ChainCache] = WeakSet()
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(cache.nbytes for cache in self._caches)
+
+    def free_memory(self) -> int:
+        return self.network.free_memory()
 
     def new_cache(self) -> ChainCache:
-        return ChainCache(self.info.rewinds)
+        self._caches.add(cache := ChainCache(self))
+        return cache
 
     def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
         with self.network.running():

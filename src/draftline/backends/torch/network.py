@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from draftline.backends import machine
 from draftline.backends.model import ModelInfo, Output
 from draftline.errors import DraftlineError, ModelError, one_line
 
@@ -87,7 +88,7 @@ class Network:
         return Computed(
             result.logits[:, -columns:, : len(self._embedding)],
             torch.stack(hidden) if hidden else None,
-            next((result[name] for name in _CACHE_NAMES if name in result), None),
+            _past_in(result),
         )
 
     def output(self, logits: torch.Tensor, hidden: torch.Tensor | None) -> Output:
@@ -118,10 +119,18 @@ class Network:
                 "check that its own generate() works"
             ) from error
 
+    def free_memory(self) -> int:
+        if self.device.type != "cuda":
+            return machine.free_memory()
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def measure(self) -> ModelInfo:
         with self.running():
             token = torch.zeros((1, 1), dtype=torch.long, device=self.device)
-            trial = self.module(input_ids=token + 1, output_hidden_states=True, return_dict=True)
+            flags = {"use_cache": True, "output_hidden_states": True, "return_dict": True}
+            trial = self.module(input_ids=token + 1, **flags)
+        layers = getattr(_past_in(trial), "layers", ())
+        cached = [getattr(it, name, None) for it in layers for name in ("keys", "values")]
         head = getattr(self.base.get_output_embeddings(), "weight", self._embedding)
         body = [it for it in self.base.parameters() if it is not head and it is not self._embedding]
         on_cpu = self.device.type == "cpu"
@@ -132,6 +141,7 @@ class Network:
             hidden_size=trial.hidden_states[0].shape[-1],
             pass_bytes=sum(it.numel() * it.element_size() for it in (*body, head)),
             parameters=sum(it.numel() for it in body),
+            row_bytes=sum(it.nbytes for it in cached if isinstance(it, torch.Tensor)),
             free_rows=2 if on_cpu else 100,
             prompt_rows=256 if on_cpu else 2048,
         )
@@ -141,6 +151,10 @@ def unwrap(module: Any) -> Any:
     """The transformers model inside what `torch.compile` and PEFT return."""
     module = getattr(module, "_orig_mod", module)
     return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def _past_in(result: Any) -> Any:
+    return next((result[name] for name in _CACHE_NAMES if name in result), None)
 
 
 def _context_length(config: Any) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from transformers.cache_utils import Cache
 
@@ -25,7 +26,26 @@ class SlotPool:
         self.capacity = capacity
         # Keys, then values, each [capacity, heads, dim]. A layer's first pass gives their shapes.
         self.layers: dict[int, list[torch.Tensor]] = {}
-        self.free = deque(range(SPARE + 1, capacity))  # the garbage collector adds to it too
+        self._free = list(range(capacity - 1, SPARE, -1))
+        self._owners = np.zeros(capacity, np.int32)
+        self.dropped: deque[Sequence[int]] = deque()
+        """Slots that a cache has let go of. The garbage collector may add to it at any time."""
+
+    @property
+    def free(self) -> int:
+        while self.dropped:
+            slots = np.array(self.dropped.popleft(), np.int64)
+            self._owners[slots] -= 1
+            self._free += slots[self._owners[slots] == 0].tolist()
+        return len(self._free)
+
+    def take(self, count: int) -> list[int]:
+        slots = [self._free.pop() for _ in range(count)]
+        self._owners[slots] = 1
+        return slots
+
+    def share(self, slots: Sequence[int]) -> None:
+        self._owners[np.array(slots, np.int64)] += 1
 
     @property
     def slot_bytes(self) -> int:
@@ -38,7 +58,8 @@ class SlotPool:
             for index, old in enumerate(tensors):
                 tensors[index] = old.new_zeros((capacity, *old.shape[1:]))
                 tensors[index][: self.capacity] = old[: self.capacity]
-        self.free += range(self.capacity, capacity)
+        self._free += range(self.capacity, capacity)
+        self._owners = np.pad(self._owners, (0, capacity - self.capacity))
         self.capacity = capacity
 
 
@@ -47,7 +68,7 @@ class SlotCache:
         self._pool, self.length = pool, 0
         self.slots = array("q")  # the committed rows, then the pending ones
         self.parents: list[int] = []
-        weakref.finalize(self, pool.free.extend, self.slots)
+        weakref.finalize(self, pool.dropped.append, self.slots)
 
     @property
     def pending(self) -> int:
@@ -60,8 +81,16 @@ class SlotCache:
     def append(self, parents: Sequence[int]) -> None:
         if any(not COMMITTED <= it < row for row, it in enumerate(parents, self.pending)):
             raise ValueError("a parent must come before its child")
-        self.slots.extend(self._pool.free.popleft() for _ in parents)
+        self.slots.extend(self._pool.take(len(parents)))
         self.parents += parents
+
+    def fork(self, length: int) -> "SlotCache":
+        other = SlotCache(self._pool)
+        other.slots.extend(self.slots[: self.length])
+        other.length = self.length
+        self._pool.share(other.slots)
+        other.truncate(length)
+        return other
 
     def keep(self, path: Sequence[int]) -> None:
         for parent, row in pairwise([COMMITTED, *path]):
@@ -69,13 +98,13 @@ class SlotCache:
                 raise ValueError("the rows to keep must be a path from the committed ones")
         pending = dict(enumerate(self.slots[self.length :]))
         self.slots[self.length :] = array("q", [pending.pop(row) for row in path])
-        self._pool.free += pending.values()
+        self._pool.dropped.append([*pending.values()])
         self.length, self.parents = len(self.slots), []
 
     def truncate(self, length: int) -> None:
         if not 0 <= length <= self.length:
             raise ValueError("the length must be at most the cache's")
-        self._pool.free += self.slots[length:]
+        self._pool.dropped.append(self.slots[length:])
         del self.slots[length:]
         self.length, self.parents = length, []
 

@@ -20,6 +20,13 @@ class TreeModel:
         self._pool = SlotPool(4096 if network.device.type == "cuda" else 256)
         self.graphs: Graphs | None = None
 
+    @property
+    def kv_bytes(self) -> int:
+        return (self._pool.capacity - 1 - self._pool.free) * self.info.row_bytes
+
+    def free_memory(self) -> int:
+        return self.network.free_memory()
+
     def new_cache(self) -> SlotCache:
         return SlotCache(self._pool)
 
@@ -29,7 +36,7 @@ class TreeModel:
         groups = [short, *([index] for index in range(len(batch)) if index not in short)]
         outputs: dict[int, Output] = {}
         with self.network.running():
-            if (needed := sum(len(rows.tokens) for rows in batch)) > len(self._pool.free):
+            if (needed := sum(len(rows.tokens) for rows in batch)) > self._pool.free:
                 if self.graphs:
                     self.graphs.forget()
                 self._pool.grow(needed)

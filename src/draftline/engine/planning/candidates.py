@@ -1,6 +1,6 @@
 """Everything that the drafters have offered in one step, as a tree from which a draft is chosen."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import nlargest
 from operator import attrgetter
@@ -9,13 +9,17 @@ from draftline.decoding.arrays import Array, likeliest, stack
 from draftline.decoding.rules import Scores, softmax
 from draftline.decoding.tree import ROOT, DraftTree, Draw
 from draftline.decoding.verifiers import Coupled, Rejection
+from draftline.drafters.prediction import PredictionDrafter
 from draftline.drafters.protocol import Path, Pick
 from draftline.engine.guard import GuardedSession
 from draftline.engine.planning.calibration import Calibration, Offer, offer_of
 from draftline.engine.request import Request
 
 _WIDTH = 4  # the most alternatives taken from one proposal
-_RANK = attrgetter("pinned", "value")
+RANK = attrgetter("pinned", "value")
+
+Sessions = Mapping[int, GuardedSession]
+"""A request's drafters, by numbers that are the same for every request."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,9 +48,7 @@ class Node:
 
 
 class Candidates:
-    def __init__(
-        self, request: Request, sessions: Sequence[GuardedSession], calibration: Calibration
-    ) -> None:
+    def __init__(self, request: Request, sessions: Sessions, calibration: Calibration) -> None:
         self.request, self.sessions, self._calibration = request, sessions, calibration
         self.root = Node((), pinned=True)
         self._nodes: list[Node] = []
@@ -58,14 +60,14 @@ class Candidates:
         if self.request.chains_only:
             node, chain = self.root, set()
             while node.children:
-                node = max(node.children.values(), key=_RANK)
+                node = max(node.children.values(), key=RANK)
                 chain.add(node)
             nodes = [node for node in nodes if node.pinned or node in chain]
-        return sorted(nodes, key=_RANK, reverse=True)
+        return sorted(nodes, key=RANK, reverse=True)
 
     def unasked(self, drafter: int, nodes: Iterable[Node]) -> list[Node]:
         """Of the root and `nodes`, those where the drafter could still add a token of use."""
-        if self.sessions[drafter].failed:
+        if drafter not in self.sessions or self.sessions[drafter].failed:
             return []
         deepest = self.request.remaining - 2
         return [
@@ -83,6 +85,9 @@ class Candidates:
         best = []
         for node, proposal in proposed.items():
             node.asked.add(drafter)
+            if self.request.grammar and proposal and node not in logits:
+                allowed = self.request.grammar.allowed(node.path)
+                proposal = [pick for pick in proposal if allowed[pick.token]]
             picks = nlargest(_WIDTH, proposal, key=attrgetter("confidence"))
             if picks:
                 self._offer(node, drafter, offer_of(picks))
@@ -95,7 +100,7 @@ class Candidates:
         tree.draws[ROOT] = self.root.draws
         for node in chosen:
             assert node.parent
-            rows[node] = tree.add(rows[node.parent], node.path[-1], self.sessions[node.source].name)
+            rows[node] = tree.add(rows[node.parent], node.path[-1], self._credit(node))
             tree.draws[rows[node]] = node.draws
         assert sum(node.pinned for node in rows) == 1 + self.pinned, "a drawn token was dropped"
         return tree
@@ -108,6 +113,14 @@ class Candidates:
                 return
             self._calibration.learn(node.offers, token)
             node = node.children.get(token)
+
+    def _credit(self, node: Node) -> str:
+        """A prediction is credited with all that it offered, since users are told how it did."""
+        assert node.parent
+        for drafter, offer in node.parent.offers.items():
+            if self.sessions[drafter].name == PredictionDrafter.name and node.path[-1] in offer:
+                return PredictionDrafter.name
+        return self.sessions[node.source].name
 
     def _picks(self, logits: dict[Node, Array], most_pinned: int) -> list[list[Pick]]:
         request, verifier = self.request, self.request.verifier

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 MAX_ROWS = 32
-"""The largest pass that is planned. Beyond it, cost is taken to follow the usual curve."""
+"""The largest pass whose cost is learned for itself. Larger ones follow the usual curve."""
 
 _ROWS = np.arange(1, MAX_ROWS + 1)
 _GAPS = _ROWS[None, :] - _ROWS[:, None]
+# Between large sizes that are close, the noise in their costs is as large as the difference.
+_TELLING = (_GAPS > 0) & (_GAPS >= np.minimum(_ROWS // 4, MAX_ROWS - _ROWS)[:, None])
 _ALIKE = np.exp(-0.5 * (np.log(_ROWS[None, :] / _ROWS[:, None]) / 0.8) ** 2)
 
 
@@ -49,23 +51,26 @@ class PassCosts:
 
     def __init__(self, free_rows: float) -> None:
         self._free_rows = free_rows
+        # Beyond these, each row costs what a token of plain decoding does, so no draft can pay.
+        further = np.arange(MAX_ROWS + 1, 3 * free_rows)
+        self._further = np.exp(_usual(further, free_rows) - _usual(MAX_ROWS, free_rows))
         self._mean = np.append(_usual(_ROWS, free_rows), 0.1)
         self._spread = _PRIOR_SPREAD.copy()
         self._timings = 0
-        self._last_plain = (0, 0.0)  # when one row was last timed, and its estimate then
+        self._last_plain = (0, 0.0)  # when, and the estimate for one row then
         self._reprice()
 
     @property
     def needs_plain_pass(self) -> bool:
         """Timings of one size cannot tell a slower machine from drafts that have stopped paying,
-        so one row is timed after a large change, and once in a long while."""
+        so a pass with no draft is timed after a large change, and once in a long while."""
         when, estimate = self._last_plain
         return self._timings - when > 300 or abs(self._mean[0] - estimate) > 0.5
 
     def one_row_seconds(self, context: int) -> float:
         return math.exp(self._mean[0] + self._mean[-1] * _reach(context))
 
-    def observe(self, rows: int, context: int, seconds: float) -> None:
+    def observe(self, rows: int, context: int, seconds: float, plain: bool) -> None:
         size, reach = min(rows, MAX_ROWS) - 1, _reach(context)
         mean, spread = self._mean, self._spread
         spread += _DRIFT
@@ -83,7 +88,7 @@ class PassCosts:
         mean += gain * surprise
         spread -= gain[:, None] * link
         self._timings += 1
-        if rows == 1 or self._timings == 1:
+        if plain or self._timings == 1:
             self._last_plain = self._timings, mean[0]
         if self._timings < 32 or self._timings % 4 == 0:
             self._reprice()
@@ -93,10 +98,14 @@ class PassCosts:
         doubt = np.sqrt(np.minimum(variances - variances.min(), 0.1))
         costs = np.exp(self._mean[:MAX_ROWS] - self._mean[0] - doubt / 4)
         costs = np.maximum.accumulate(costs) + 0.003 * (_ROWS - 1)
+        slopes = np.where(_TELLING, (costs - costs[:, None]) / np.maximum(_GAPS, 1), np.inf)
+        costs = np.append(
+            costs, costs[-1] * self._further + 0.003 * np.arange(1, len(self._further) + 1)
+        )
         self.relative: list[float] = costs.tolist()
-        """By the number of drafted rows, the cost of a pass in one-row passes."""
-        slopes = np.where(_GAPS > 0, (costs - costs[:, None]) / np.maximum(_GAPS, 1), np.inf)
-        self.next_row: list[float] = slopes.min(axis=1).tolist()
+        """By the number of rows after the first, the cost of a pass in one-row passes."""
+        further = np.diff(costs[MAX_ROWS - 1 :], append=np.inf)
+        self.next_row: list[float] = [*slopes.min(axis=1)[:-1].tolist(), *further.tolist()]
         """And the lowest average cost of further rows from there."""
 
 

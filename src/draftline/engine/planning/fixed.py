@@ -4,27 +4,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from operator import attrgetter
 
-from draftline.decoding.tree import DraftTree
-from draftline.engine.guard import GuardedSession
 from draftline.engine.planning.calibration import Calibration
-from draftline.engine.planning.candidates import Candidates, Node
+from draftline.engine.planning.candidates import Candidates, Node, Sessions
+from draftline.engine.planning.policy import Plan
 from draftline.engine.request import Request
 
 
 class _Fixed(ABC):
     def __init__(self, size: int) -> None:
-        self._size, self._calibration = size, Calibration()
+        self.most_nodes, self._calibration = size, Calibration()
 
     def draft(
-        self, request: Request, sessions: Sequence[GuardedSession]
-    ) -> tuple[Candidates, DraftTree]:
-        candidates = Candidates(request, sessions, self._calibration)
-        return candidates, candidates.tree(self._grow(candidates))
+        self, batch: Sequence[tuple[Request, Sessions]], rows: int, context: int
+    ) -> list[Plan]:
+        everyone = (Candidates(*each, self._calibration) for each in batch)
+        return [(it, it.tree(self._grow(it))) for it in everyone]
 
     def hear_pass(self, rows: int, context: int, seconds: float) -> None:
         return
 
-    def hear_step(self, candidates: Candidates, tokens: Sequence[int], seconds: float) -> None:
+    def hear_step(
+        self, outcomes: Sequence[tuple[Candidates, Sequence[int]]], seconds: float
+    ) -> None:
         return
 
     @abstractmethod
@@ -36,8 +37,8 @@ class FixedChain(_Fixed):
 
     def _grow(self, candidates: Candidates) -> list[Node]:
         node, chain = candidates.root, list[Node]()
-        while len(chain) < min(self._size, candidates.request.remaining - 1):
-            for drafter in range(len(candidates.sessions)):
+        while len(chain) < min(self.most_nodes, candidates.request.remaining - 1):
+            for drafter in candidates.sessions:
                 candidates.ask(drafter, [node], most_pinned=len(chain) + 1)
             if not node.children:
                 break
@@ -53,9 +54,9 @@ class FixedTree(_Fixed):
         growing = True
         while growing:
             growing = False
-            for drafter in range(len(candidates.sessions)):
-                nodes = candidates.unasked(drafter, candidates.ranked()[: self._size - 1])
+            for drafter in candidates.sessions:
+                nodes = candidates.unasked(drafter, candidates.ranked()[: self.most_nodes - 1])
                 if nodes:
-                    candidates.ask(drafter, nodes, most_pinned=self._size)
+                    candidates.ask(drafter, nodes, most_pinned=self.most_nodes)
                     growing = True
-        return candidates.ranked()[: self._size]
+        return candidates.ranked()[: self.most_nodes]

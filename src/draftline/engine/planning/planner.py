@@ -3,14 +3,16 @@
 Time is counted in one-row target passes. At the current pace of `pace` tokens in such a unit, a
 row or a drafter's call is taken if the tokens that it is expected to add are more than its time
 would give anyway. The empty draft is always a choice, and that is why it is never slower.
+
+The requests of a pass share its rows: their candidates are ranked as one list. Under load the pace
+is high and further rows are dear, so drafts shrink by the same rule.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from operator import truediv
+from typing import NamedTuple
 
 from draftline.backends.model import ModelInfo
 from draftline.decoding.tree import DraftTree
@@ -19,9 +21,11 @@ from draftline.drafters.model import ModelDrafter
 from draftline.drafters.protocol import Drafter
 from draftline.engine.guard import GuardedSession
 from draftline.engine.planning.calibration import Calibration
-from draftline.engine.planning.candidates import Candidates, Node
+from draftline.engine.planning.candidates import Candidates, Node, Sessions
 from draftline.engine.planning.costs import MAX_ROWS, DrafterCost, PassCosts
+from draftline.engine.planning.policy import Plan
 from draftline.engine.planning.record import TrackRecord
+from draftline.engine.planning.step import Pace, Step
 from draftline.engine.request import Request
 
 _FREE = 0.01  # a call that costs less than this is made without weighing it
@@ -30,8 +34,9 @@ _EXPECTED_TOKENS = 64  # an answer is expected to go on for this many more than 
 # These were set by replay. Speed is flat to about 2% around them.
 _LOOKAHEAD = 1.7  # a good token also opens the way to those after it
 _OVERLAP = 0.8  # how much of what one drafter is sure of leaves nothing for another to find
-_LOCALITY = 0.5  # how far the pace moves towards what the present step promises
 _PACE_MEMORY = 0.97  # for each step
+
+_LONGEST_REST = 7  # steps
 
 
 @dataclass
@@ -40,16 +45,38 @@ class _Regime:
 
     calibration: Calibration = field(default_factory=Calibration)
     records: dict[int, TrackRecord] = field(default_factory=lambda: defaultdict(TrackRecord))
-    tokens: float = 2  # in a typical recent step
-    time: float = 1
 
-    @property
-    def pace(self) -> float:
-        """A little above plain decoding's at least, so that a draft has to win by a margin."""
-        return max(self.tokens / self.time, 1.05)
+
+@dataclass
+class _Rest:
+    """Where a pass takes a few milliseconds, even deciding not to draft costs a few percent. So
+    while no drafter is worth asking, the planner sits out more and more steps."""
+
+    length: int = 0
+    left: int = 0
+    resting: bool = False
+    batch: object = None
+
+    def continues(self, batch: object) -> bool:
+        if batch != self.batch:
+            self.batch, self.length, self.left = batch, 0, 0
+        self.resting, self.left = self.left > 0, max(self.left - 1, 0)
+        return self.resting
+
+    def plan(self, idle: bool) -> None:
+        self.left = self.length = min(self.length + 1, _LONGEST_REST) if idle else 0
+
+
+class _Ask(NamedTuple):
+    candidates: Candidates
+    nodes: list[Node]
+    gain: float = 0  # tokens
+    catching_up: float = 0  # this call's share of the time for it
 
 
 class Planner:
+    most_nodes = MAX_ROWS - 1
+
     def __init__(
         self, target: ModelInfo, drafters: Sequence[Drafter], clock: Callable[[], float]
     ) -> None:
@@ -57,93 +84,134 @@ class Planner:
         self._passes = PassCosts(target.free_rows)
         self._costs: dict[int, DrafterCost] = defaultdict(DrafterCost)
         self._regimes: dict[tuple[int, bool], _Regime] = defaultdict(_Regime)
-        self._upfront = 0.0  # time in this step that says nothing about the pace
+        self._paces: dict[tuple[int, tuple[int, bool] | None], Pace] = {}
+        self._step: Step | None = None
+        self._withheld = False  # drafts, so as to time a plain pass
+        self._rest = _Rest()
 
     def draft(
-        self, request: Request, sessions: Sequence[GuardedSession]
-    ) -> tuple[Candidates, DraftTree]:
-        regime = self._regime(request)
-        candidates = Candidates(request, sessions, regime.calibration)
-        if self._passes.needs_plain_pass:
-            return candidates, candidates.tree(())
+        self, batch: Sequence[tuple[Request, Sessions]], rows: int, context: int
+    ) -> list[Plan]:
+        costs, self._step = self._passes.relative[rows - 1 :], None
+        if self._rest.continues((rows, *(id(request) for request, _ in batch))):
+            return _no_drafts(batch)
+        self._withheld = self._passes.needs_plain_pass
+        if self._withheld or len(costs) < 2:
+            return _no_drafts(batch)
+        everyone = [Candidates(*it, self._regimes[_kind(it[0])].calibration) for it in batch]
+        load = rows, _kind(batch[0][0]) if rows == 1 else None
+        recent = self._paces.setdefault(load, Pace(rows + 1, costs[0]))
+        unit, prices = self._passes.one_row_seconds(context), self._passes.next_row[rows - 1 :]
+        self._step = step = Step(everyone, rows, unit, recent, costs, prices)
         self._estimate_untimed()
-        order = sorted(range(len(sessions)), key=lambda drafter: self._costs[drafter].call)
-        while self._grow(candidates, regime, order):
+        drafters = {drafter for it in everyone for drafter in it.sessions}
+        order = sorted(drafters, key=lambda drafter: self._costs[drafter].call)
+        while self._grow(step, order):
             pass
-        return candidates, candidates.tree(self._best_draft(candidates, regime))
+        chosen = step.best_draft()
+        return [(it, it.tree(node for node, owner in chosen if owner is it)) for it in everyone]
 
     def hear_pass(self, rows: int, context: int, seconds: float) -> None:
-        self._passes.observe(rows, context, seconds)
+        if not self._rest.resting or rows > MAX_ROWS:
+            self._passes.observe(rows, context, seconds, plain=rows == 1 or self._withheld)
+        self._withheld = self._rest.resting = False
 
-    def hear_step(self, candidates: Candidates, tokens: Sequence[int], seconds: float) -> None:
-        candidates.learn(tokens)
-        regime, unit = self._regime(candidates.request), self._unit(candidates)
-        time, self._upfront = max(seconds / unit - self._upfront, 1), 0
-        regime.tokens += (len(tokens) - regime.tokens) * (1 - _PACE_MEMORY)
-        regime.time += (min(time, MAX_ROWS) - regime.time) * (1 - _PACE_MEMORY)
-        root = candidates.root
-        for drafter in range(len(candidates.sessions)):
-            hit = tokens[0] in root.offers.get(drafter, ()) if drafter in root.asked else None
-            regime.records[drafter].hear_step(time, hit)
+    def hear_step(
+        self, outcomes: Sequence[tuple[Candidates, Sequence[int]]], seconds: float
+    ) -> None:
+        step, self._step = self._step, None
+        if step is None:
+            return
+        time, recent = max(seconds / step.unit - step.upfront, step.costs[0]), step.recent
+        gained = step.rows + sum(len(tokens) - 1 for _, tokens in outcomes)
+        recent.tokens += (gained - recent.tokens) * (1 - _PACE_MEMORY)
+        recent.time += (min(time, MAX_ROWS) - recent.time) * (1 - _PACE_MEMORY)
+        # Steps of rest count towards the next probe too.
+        time *= 1 + self._rest.length
+        self._rest.plan(idle=not any(it.root.asked for it, _ in outcomes))
+        for candidates, tokens in outcomes:
+            candidates.learn(tokens)
+            root = candidates.root
+            for drafter in candidates.sessions:
+                hit = tokens[0] in root.offers.get(drafter, ()) if drafter in root.asked else None
+                self._record(candidates, drafter).hear_step(time / len(outcomes), hit)
 
-    def _regime(self, request: Request) -> _Regime:
-        heat = min(math.ceil(2 * request.options.temperature), 4)
-        return self._regimes[heat, isinstance(request.verifier, Coupled)]
-
-    def _unit(self, candidates: Candidates) -> float:
-        return self._passes.one_row_seconds(len(candidates.request.tokens))
+    def _record(self, candidates: Candidates, drafter: int) -> TrackRecord:
+        return self._regimes[_kind(candidates.request)].records[drafter]
 
     def _estimate_untimed(self) -> None:
         """A draft model is priced from its size until it has run, so one that is too large never
         has to."""
         for index, drafter in enumerate(self._drafters):
             if index not in self._costs and isinstance(drafter, ModelDrafter):
-                info, row = drafter.model.info, self._passes.relative[-1] / MAX_ROWS
+                info, row = drafter.model.info, self._passes.relative[MAX_ROWS - 1] / MAX_ROWS
                 self._costs[index] = DrafterCost(
                     call=info.pass_bytes / self._target.pass_bytes,
                     reading=row * info.parameters / self._target.parameters,
                 )
 
-    def _grow(self, candidates: Candidates, regime: _Regime, order: Sequence[int]) -> bool:
+    def _grow(self, step: Step, order: Sequence[int]) -> bool:
         """Makes one call to the cheapest drafter that is worth one, if any is."""
-        ranked, prices = candidates.ranked(), self._passes.next_row
-        pace = self._pace(regime, ranked)
-        chosen: list[Node] = []
-        for node in ranked:
-            if not node.pinned and node.value <= pace * prices[len(chosen)]:
+        ranked = step.ranked()
+        pace, chosen = step.pace(ranked), list[tuple[Node, Candidates]]()
+        for node, owner in ranked:
+            if not node.pinned and node.value <= pace * step.prices[len(chosen)]:
                 break
-            chosen.append(node)
+            chosen.append((node, owner))
         # What a new node has to beat: the price of another row, or the node that it would replace.
-        bar = pace * prices[len(chosen)]
-        if chosen and not chosen[-1].pinned:
-            bar = min(bar, chosen[-1].value)
+        bar = pace * step.prices[len(chosen)]
+        if chosen and not chosen[-1][0].pinned:
+            bar = min(bar, chosen[-1][0].value)
 
         for drafter in order:
-            nodes = candidates.unasked(drafter, chosen)
-            if nodes and (
-                nodes := self._worth_asking(candidates, regime, drafter, nodes, pace, bar)
-            ):
-                self._ask(candidates, regime, drafter, nodes)
+            asks = []
+            for it in step.everyone:
+                if nodes := it.unasked(drafter, (node for node, owner in chosen if owner is it)):
+                    asks.append(_Ask(it, nodes))
+            batches = all(ask.candidates.sessions[drafter].batches for ask in asks)
+            calls = [asks] if batches else [[ask] for ask in asks]
+            calls = [self._worth_asking(step, drafter, call, pace, bar) for call in calls if call]
+            for call in filter(None, calls):
+                self._ask(step, drafter, call)
+            if any(calls):
                 return True
         return False
 
     def _worth_asking(
-        self,
-        candidates: Candidates,
-        regime: _Regime,
-        drafter: int,
-        nodes: list[Node],
-        pace: float,
-        bar: float,
-    ) -> list[Node]:
-        cost, root, request = self._costs[drafter], candidates.root, candidates.request
-        catching_up = candidates.sessions[drafter].backlog * cost.reading
-        if cost.call + catching_up < _FREE:
-            return [node for node in nodes if node.value > bar or node is root]
+        self, step: Step, drafter: int, asks: list[_Ask], pace: float, bar: float
+    ) -> list[_Ask]:
+        """What to ask of those that one call would serve."""
+        cost, (first, nodes, *_) = self._costs[drafter], asks[0]
+        least = cost.call + first.sessions[drafter].backlog * cost.reading
+        if least < _FREE:
+            asks = [
+                _Ask(
+                    it,
+                    [
+                        node
+                        for node in nodes
+                        if node.value > bar or (node is it.root and step.rows == 1)
+                    ],
+                )
+                for it, nodes, *_ in asks
+            ]
+            return [ask for ask in asks if ask.nodes]
 
-        chances = regime.records[drafter].chances()
-        gains = {}
-        for node in nodes:
+        asks = [self._weigh(step, drafter, ask, pace, bar) for ask in asks]
+        asks = [ask for ask in asks if ask.gain > pace * ask.catching_up]
+        time = cost.of(sum(len(ask.nodes) for ask in asks)) + sum(ask.catching_up for ask in asks)
+        if asks and sum(ask.gain for ask in asks) > pace * time:
+            return asks
+        # Under a load that leaves no row for a fair guess, a probe could find nothing of use.
+        room = step.rows == 1 or bar < 0.7
+        if room and nodes[0] is first.root and self._record(first, drafter).probe(least):
+            return [_Ask(first, [first.root])]
+        return []
+
+    def _weigh(self, step: Step, drafter: int, ask: _Ask, pace: float, bar: float) -> _Ask:
+        cost, request = self._costs[drafter], ask.candidates.request
+        chances, gains = self._record(ask.candidates, drafter).chances(), {}
+        for node in ask.nodes:
             if node.value > bar:
                 gain = _gain(node, chances, bar)
                 if gain > pace * cost.call * cost.FURTHER_PATH:
@@ -152,37 +220,32 @@ class Planner:
         needed = {it for node in gains for it in node.lineage() if drafter not in it.asked}
         # Catching up serves every call still to come, at about two calls a step.
         ahead = min(request.remaining, _EXPECTED_TOKENS + request.generated)
-        calls = max(2 * ahead / regime.tokens, 1)
-        if gains and sum(gains.values()) > pace * (cost.of(len(needed)) + catching_up / calls):
-            return [node for node in nodes if node in needed]
-        if nodes[0] is root and regime.records[drafter].probe(cost.call + catching_up):
-            return [root]
-        return []
+        calls = max(2 * ahead * step.rows / step.recent.tokens, 1)
+        catching_up = ask.candidates.sessions[drafter].backlog * cost.reading / calls
+        nodes = [node for node in ask.nodes if node in needed]
+        return _Ask(ask.candidates, nodes, sum(gains.values()), catching_up)
 
-    def _ask(
-        self, candidates: Candidates, regime: _Regime, drafter: int, nodes: list[Node]
-    ) -> None:
-        backlog, start = candidates.sessions[drafter].backlog, self._clock()
-        chances = candidates.ask(drafter, nodes, most_pinned=MAX_ROWS - 1)
-        regime.records[drafter].hear_chances(chances[:2])
-        time, cost = (self._clock() - start) / self._unit(candidates), self._costs[drafter]
-        cost.observe(len(nodes), backlog, time)
+    def _ask(self, step: Step, drafter: int, asks: list[_Ask]) -> None:
+        sessions = [(it.sessions[drafter], [node.path for node in nodes]) for it, nodes, *_ in asks]
+        backlog, start = sum(session.backlog for session, _ in sessions), self._clock()
+        if len(asks) > 1:
+            GuardedSession.prepare(sessions)
+        for candidates, nodes, *_ in asks:
+            others = sum(it.pinned for it in step.everyone) - candidates.pinned
+            chances = candidates.ask(drafter, nodes, min(len(step.costs) - others, MAX_ROWS) - 1)
+            self._record(candidates, drafter).hear_chances(chances[:2])
+        time = (self._clock() - start) / step.unit
+        self._costs[drafter].observe(sum(len(ask.nodes) for ask in asks), backlog, time)
         if backlog > MAX_ROWS:
-            self._upfront += time
+            step.upfront += time
 
-    def _pace(self, regime: _Regime, ranked: Sequence[Node]) -> float:
-        """Easy text comes in stretches. When this step promises more than the recent pace, so does
-        the next, and a token is worth less time."""
-        tokens = accumulate((node.value for node in ranked), initial=1.0)
-        promised = max(map(truediv, tokens, self._passes.relative))
-        return regime.pace + _LOCALITY * max(promised - regime.pace, 0)
 
-    def _best_draft(self, candidates: Candidates, regime: _Regime) -> list[Node]:
-        ranked, costs = candidates.ranked()[: MAX_ROWS - 1], self._passes.relative
-        pace = self._pace(regime, ranked)
-        tokens = [0, *accumulate(node.value for node in ranked)]
-        sizes = range(candidates.pinned, len(tokens))
-        return ranked[: max(sizes, key=lambda size: tokens[size] - pace * costs[size])]
+def _no_drafts(batch: Sequence[tuple[Request, Sessions]]) -> list[Plan]:
+    return [(None, DraftTree(request.tokens[-1])) for request, _ in batch]
+
+
+def _kind(request: Request) -> tuple[int, bool]:
+    return min(math.ceil(2 * request.options.temperature), 4), isinstance(request.verifier, Coupled)
 
 
 def _gain(node: Node, chances: Sequence[float], bar: float) -> float:

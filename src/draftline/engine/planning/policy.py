@@ -4,19 +4,27 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from draftline.decoding.tree import DraftTree
-from draftline.engine.guard import GuardedSession
-from draftline.engine.planning.candidates import Candidates
+from draftline.engine.planning.candidates import Candidates, Sessions
 from draftline.engine.request import Request
+
+Plan = tuple[Candidates | None, DraftTree]
 
 
 class Policy(Protocol):
+    @property
+    def most_nodes(self) -> int:
+        """In one request's draft."""
+
     def draft(
-        self, request: Request, sessions: Sequence[GuardedSession]
-    ) -> tuple[Candidates, DraftTree]:
-        """Asks the drafters, and chooses what the target is to check."""
+        self, batch: Sequence[tuple[Request, Sessions]], rows: int, context: int
+    ) -> list[Plan]:
+        """Asks the drafters, and chooses what the target is to check. With no drafts the pass
+        would have `rows`, over `context` cached ones; other requests' are among both."""
 
     def hear_pass(self, rows: int, context: int, seconds: float) -> None:
         """A target pass took this long."""
 
-    def hear_step(self, candidates: Candidates, tokens: Sequence[int], seconds: float) -> None:
-        """A whole step that began with these candidates committed these tokens."""
+    def hear_step(
+        self, outcomes: Sequence[tuple[Candidates, Sequence[int]]], seconds: float
+    ) -> None:
+        """The whole step that began with these candidates committed these tokens."""

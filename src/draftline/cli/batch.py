@@ -1,0 +1,67 @@
+"""`draftline batch`"""
+
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from draftline.cli import flags
+from draftline.errors import UsageError
+
+
+def batch(
+    prompts: Annotated[
+        Path, typer.Argument(help="JSON Lines, or text with a prompt on each line.")
+    ],
+    *,
+    output: Annotated[Path, typer.Option("--output", "-o", help="JSON Lines of results.")],
+    model: flags.ModelFlags,
+    max_tokens: flags.MaxTokens = 512,
+    sampling: flags.SamplingFlags,
+    raw: flags.Raw = False,
+    speculate: flags.Speculate = True,
+    concurrency: Annotated[int, typer.Option(min=1, help="Rows to answer at once.")] = 16,
+) -> None:
+    """Answer a file of prompts. Run again, it goes on where it was stopped."""
+    from draftline import offline
+    from draftline.cli import display
+    from draftline.measure.prompts import Prompt, read_rows
+
+    options, read = sampling.options(max_tokens=max_tokens, speculate=speculate), read_rows(prompts)
+    rows = offline.keyed([it for it in read if isinstance(it, Prompt)])
+    # Only what can change an answer, and is set, so that a later release's options change nothing.
+    settings = {"model": model.model.rstrip("/"), "weights": model.weights, "dtype": model.dtype}
+    settings |= {"max_tokens": str(max_tokens), "raw": str(raw)} | sampling.changed()
+    with closing(offline.ResultsFile(output, offline.fingerprint(settings))) as results:
+        errors = [str(it) for it in read if isinstance(it, UsageError)]
+        for error in errors:
+            display.note(f"error: {error}")
+        left = {key: prompt for key, prompt in rows.items() if key not in results.done}
+        done, failed, tokens = len(rows) - len(left), len(errors), 0
+        if done:
+            display.note(f"{done} of {len(read)} rows are in {output} already")
+        if strays := len(results.done - rows.keys()):
+            display.note(f"{output} also holds {strays} for rows that are not in {prompts}")
+        llm, start = model.load() if left else None, time.perf_counter()
+        with display.progress_bar() as bar:
+            task = bar.add_task("answering", total=len(read), completed=done + failed)
+            answers = (
+                offline.answer(llm, left, options, raw=raw, at_once=concurrency) if llm else ()
+            )
+            for key, result in answers:
+                if isinstance(result, Exception):
+                    failed += 1
+                    display.note(f"error: {prompts}, {rows[key].place}: {result}")
+                else:
+                    results.add(key, rows[key], result)
+                    done, tokens = done + 1, tokens + len(result.token_ids)
+                bar.update(task, advance=1, refresh=True)
+                if bar.disable and (done + failed) % max(len(read) // 100, 1) == 0:
+                    display.note(f"row {done + failed} of {len(read)} done")
+    rate = f", {tokens / (time.perf_counter() - start):.1f} tokens/s" if tokens else ""
+    display.note(f"{done} of {len(read)} rows answered{rate}")
+    if failed:
+        display.note(f"error: {failed} could not be; mend them and run the same command again")
+        raise typer.Exit(1)

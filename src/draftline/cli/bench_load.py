@@ -1,0 +1,58 @@
+"""`draftline bench --concurrency`"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from draftline.cli import display, flags
+from draftline.errors import UsageError
+from draftline.llm import GenerateOptions
+from draftline.measure import environment, load
+from draftline.measure.prompts import Prompt
+
+_MOST_CLIENTS = 512
+
+
+def bench_load(
+    prompts: Sequence[Prompt],
+    model: flags.ModelFlags,
+    options: GenerateOptions,
+    raw: bool,
+    concurrency: Sequence[str],
+    rounds: int,
+    url: str | None,
+    json_header: Mapping[str, Any] | Literal[False],
+) -> None:
+    words = ",".join(concurrency).replace(",", " ").split()
+    if not words or not all(it.isdecimal() and 1 <= int(it) <= _MOST_CLIENTS for it in words):
+        raise UsageError(f"--concurrency takes numbers from 1 to {_MOST_CLIENTS}, such as 1,2,4")
+    if url and model != flags.ModelFlags():
+        raise UsageError("with --url the server has the model; leave out the flags for one")
+    if url:
+        ask, loaded = load.over_http(url, raw), dict[str, Any](url=url)
+    else:
+        llm = model.load()
+        ask, loaded = load.in_process(llm, raw), llm.describe()
+
+    levels, rows = list(map(int, words)), []
+    with display.progress_bar() as bar:
+        answers = 2 * rounds * sum(len(load.requests_for(prompts, it)) for it in levels)
+        task = bar.add_task("benchmarking", total=answers)
+
+        def advance() -> None:
+            bar.update(task, advance=1, refresh=True)
+
+        for clients in levels:
+            rows.append(load.throughput(ask, prompts, options, clients, rounds, advance))
+            if bar.disable:
+                display.note(f"level {len(rows)} of {len(levels)} done")
+    if json_header:
+        results = {"loaded": loaded, "rounds": rounds, "concurrency": rows}
+        return display.print_json({**json_header, **environment.record(), **results})
+    print("         Total tokens/s             Machine-s a million tokens")
+    print("Clients    Plain    Spec.  Speed-up        Plain        Spec.   Same")
+    for row in rows:
+        sides = row["plain"], row["speculative"]
+        rates = "".join(f"{it['tokens_per_second']:9.1f}" for it in sides)
+        costs = "".join(f"{it['machine_seconds_per_million_tokens']:13,.0f}" for it in sides)
+        same = "-" if row["identical"] is None else f"{row['identical']}/{row['requests']}"
+        print(f"{row['clients']:7}{rates}{row['speedup']:9.2f}x{costs}{same:>7}")

@@ -1,0 +1,61 @@
+"""`draftline serve`"""
+
+from contextlib import closing
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from draftline.cli import flags
+from draftline.errors import DraftlineError, UsageError
+
+_ray = flags.panel("Replicas")
+
+
+def serve(
+    *,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    served_name: Annotated[
+        list[str] | None, typer.Option(help="The model's name to clients. May be repeated.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="DRAFTLINE_API_KEY", help="What clients must send.")
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="The most answers under way or waiting; then 429.")
+    ] = 512,
+    model: flags.ModelFlags,
+    replicas: Annotated[int | None, _ray(min=1, help="Run this many copies on Ray Serve.")] = None,
+    gpus_per_replica: Annotated[float, _ray(min=0, help="For each copy.")] = 0,
+    ray_address: Annotated[str | None, _ray(help="A cluster. By default, this machine.")] = None,
+) -> None:
+    """Serve OpenAI's API, with a playground at /."""
+    if replicas is None and (gpus_per_replica or ray_address):
+        raise UsageError("--gpus-per-replica and --ray-address are for replicas; add --replicas N")
+    if api_key is not None and not api_key.strip():
+        raise UsageError("the API key is empty; give one, or leave out --api-key")
+    needs = {"server": ("fastapi", "uvicorn", "prometheus_client")}
+    for extra, modules in (({"ray": ("ray",)} if replicas else {}) | needs).items():
+        if not all(map(find_spec, modules)):
+            raise DraftlineError(
+                f"the {extra} extra is needed; run `pip install '.[{extra}]'` in the checkout"
+            )
+
+    from draftline.server import running
+    from draftline.server.app import Settings
+
+    settings = Settings(tuple(served_name or [model.model]), api_key, max_queue)
+    with running.bind(host, port, keyed=api_key is not None) as listener:
+        if replicas:
+            from draftline.server.replicas import on_ray
+
+            with on_ray(
+                model.arguments(), replicas, gpus_per_replica, ray_address, max_queue
+            ) as ray:
+                running.serve(ray, settings, listener)
+        else:
+            from draftline.server.service import LocalService
+
+            with closing(LocalService(model.load())) as local:
+                running.serve(local, settings, listener)

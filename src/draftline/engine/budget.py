@@ -1,0 +1,86 @@
+"""The budget for keys and values, in the target and its draft models together."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Any
+
+from draftline.backends.model import ModelInfo
+from draftline.backends.prefix import PrefixCache
+from draftline.drafters.model import MOST_BACKLOG, ModelDrafter
+from draftline.engine.engine import Engine, Running
+from draftline.errors import UsageError
+from draftline.notices import log
+
+
+class Budget:
+    """Nothing is reserved: caches take memory as they grow, and this says whether they may."""
+
+    def __init__(self, engine: Engine, limit: int | None, max_context: int | None) -> None:
+        self._target, self._nodes = engine.target, engine.policy.most_nodes
+        drafters = [it for it in engine.drafters if isinstance(it, ModelDrafter)]
+        self._drafts = [it.model for it in drafters]
+        self._prefixes: list[PrefixCache[Any]] = [
+            engine.prefixes,
+            *(it.prefixes for it in drafters),
+        ]
+        self.limit = limit or self._target.free_memory() // 2
+        self.context_length = self._context_length(max_context, asked=limit is not None)
+
+    @property
+    def used(self) -> int:
+        return sum(model.kv_bytes for model in (self._target, *self._drafts))
+
+    def make_room(self, running: Iterable[Running]) -> bool:
+        """Whether these can read all their tokens and check a draft, once enough cached prefixes
+        are dropped."""
+        needed = sum(map(self._growth, running))
+        while self.used + needed > self.limit:
+            if not self._drop_prefix(keep=0):
+                return False
+        return True
+
+    def trim(self) -> None:
+        """Cached prefixes alone may take half of the budget, or what the last request left."""
+        while self.used > self.limit // 2 and self._drop_prefix(keep=1):
+            pass
+
+    def _drop_prefix(self, keep: int) -> bool:
+        lists = [it.entries for it in self._prefixes if len(it.entries) > keep]
+        if lists:
+            del min(lists, key=lambda entries: entries[0].last_use)[0]
+        return bool(lists)
+
+    def _growth(self, running: Running) -> int:
+        length = len(running.request.tokens)
+        target = _size(self._target.info, length + self._nodes) - running.cache.nbytes
+        rows = min(length, MOST_BACKLOG) + 2 * self._nodes
+        drafts = self._drafts if running.drafters else ()
+        return max(target, 0) + sum(_size(it.info, rows) for it in drafts)
+
+    def _context_length(self, wanted: int | None, asked: bool) -> int:
+        """One request alone must always fit, or pausing the others would not be enough."""
+        longest = self._target.info.context_length
+        if wanted and wanted > longest:
+            raise UsageError(
+                f"max_context is {wanted}, but the model's context is {longest}; lower it"
+            )
+
+        def size(length: int) -> int:
+            drafts = (_size(it.info, length + 2 * self._nodes) for it in self._drafts)
+            return _size(self._target.info, length + self._nodes) + sum(drafts)
+
+        fitting = bisect_right(range(1, longest + 1), self.limit, key=size)
+        if fitting < (wanted or 2):
+            raise UsageError(
+                f"a context of {wanted or 2} tokens needs {size(wanted or 2):,} bytes and "
+                f"kv_memory is {self.limit:,}; raise kv_memory"
+                + ", or lower max_context"
+                * bool(wanted)
+            )
+        if asked and not wanted and fitting < longest:
+            log.info("kv_memory limits the context to %d tokens", fitting)
+        return wanted or fitting
+
+
+def _size(model: ModelInfo, rows: int) -> int:
+    return -(-rows // model.page_rows) * model.page_rows * model.row_bytes

@@ -1,0 +1,77 @@
+"""Two ways for a caller to wait on the scheduler: for each chunk, or for whole answers."""
+
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable
+from itertools import islice
+from typing import TypeVar
+
+from draftline.engine.request import Request
+from draftline.engine.results import Chunk, Result, collect
+from draftline.engine.scheduler import Job, Scheduler
+
+Key = TypeVar("Key")
+
+_READ_AHEAD = 8  # chunks
+
+
+def stream(scheduler: Scheduler, request: Request) -> Generator[Chunk, None, None]:
+    """It advances while it is waited for. It also keeps its place in steps that other threads
+    run, for a few chunks, so that streams in different threads share their passes."""
+    ready: deque[Chunk | Exception] = deque()
+    reader, waiting = threading.get_ident(), False
+
+    def wanted() -> bool:
+        return (waiting or reader != threading.get_ident()) and len(ready) < _READ_AHEAD
+
+    job = Job(request, ready.append, wanted)
+    try:
+        scheduler.submit(job)
+        while True:
+            reader, waiting = threading.get_ident(), True
+            scheduler.run_until(lambda: ready)
+            chunk, waiting = ready.popleft(), False
+            if isinstance(chunk, Exception):
+                raise chunk
+            if chunk.finish_reason:
+                break
+            yield chunk
+    finally:
+        scheduler.cancel(job)
+    yield chunk
+
+
+def as_completed(
+    scheduler: Scheduler, requests: Iterable[tuple[Key, Request]], at_once: int
+) -> Generator[tuple[Key, Result | Exception], None, None]:
+    """Requests are taken from `requests` only as there is room for them."""
+    jobs: set[Job] = set()
+    finished: deque[tuple[Job, Key, Result | Exception]] = deque()
+
+    def start(key: Key, request: Request) -> None:
+        chunks: list[Chunk] = []
+
+        def deliver(chunk: Chunk | Exception) -> None:
+            if isinstance(chunk, Exception):
+                return finished.append((job, key, chunk))
+            chunks.append(chunk)
+            if chunk.finish_reason:
+                finished.append((job, key, collect(chunks)))
+
+        jobs.add(job := Job(request, deliver))
+        scheduler.submit(job)
+
+    waiting = iter(requests)
+    try:
+        while True:
+            for key, request in islice(waiting, at_once - len(jobs)):
+                start(key, request)
+            if not jobs:
+                return
+            scheduler.run_until(lambda: finished)
+            job, key, result = finished.popleft()
+            jobs.remove(job)
+            yield key, result
+    finally:
+        for job in jobs:
+            scheduler.cancel(job)

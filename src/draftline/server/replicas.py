@@ -1,0 +1,206 @@
+"""Answers requests on Ray Serve replicas. HTTP stays in this process, so the routes, limits and
+metrics are the same ones, and a replica's death reaches a client as an error in its stream."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+from draftline.backends import machine
+from draftline.engine.scheduler import Load
+from draftline.errors import DraftlineError, ModelError, UsageError, one_line
+from draftline.llm import LLM
+from draftline.notices import log
+from draftline.server.errors import ApiError
+from draftline.server.schema import Chat, Completion
+from draftline.server.service import Event, LocalService
+
+_REPORT_SECONDS = 0.5
+_SILENT_SECONDS = 5  # after which a replica is taken to be dead
+
+
+class _Board:
+    """An actor to which replicas post their load, or why they cannot start."""
+
+    def __init__(self) -> None:
+        self._posts: dict[str, tuple[float, Load]] = {}
+        self._failure: str | None = None
+
+    def post(self, replica: str, load: Load) -> None:
+        self._posts[replica] = time.monotonic(), load
+
+    def loads(self) -> dict[str, Load]:
+        since = time.monotonic() - _SILENT_SECONDS
+        self._posts = {name: post for name, post in self._posts.items() if post[0] > since}
+        return {name: load for name, (_, load) in self._posts.items()}
+
+    def failure(self, message: str | None = None) -> str | None:
+        self._failure = message or self._failure
+        return self._failure
+
+
+class _Replica:
+    def __init__(self, arguments: dict[str, Any], board: Any) -> None:
+        import ray
+
+        if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+            _keep_on_loopback()
+        try:
+            self._service = LocalService(LLM(**arguments))
+        except DraftlineError as error:
+            ray.get(board.failure.remote(str(error)))
+            raise
+        self._posting = asyncio.get_running_loop().create_task(self._post(board))
+
+    async def answer(self, body: Chat | Completion, model: str) -> AsyncGenerator[Event, None]:
+        async with aclosing(self._service.answer(body, model)) as events:
+            async for event in events:
+                yield event
+
+    async def check_health(self) -> None:
+        if not await self._service.loads():
+            raise RuntimeError("the engine has stopped")
+
+    async def _post(self, board: Any) -> None:
+        name = f"{os.uname().nodename}:{os.getpid()}"
+        while True:
+            for load in (await self._service.loads()).values():
+                board.post.remote(name, load)
+            await asyncio.sleep(_REPORT_SECONDS)
+
+
+class RayService:
+    def __init__(self, handle: Any, board: Any) -> None:
+        self._handle, self._board = handle.options(stream=True), board
+
+    async def loads(self) -> dict[str, Load]:
+        with suppress(Exception):  # then Ray itself is down
+            loads: dict[str, Load] = await asyncio.wait_for(self._board.loads.remote(), 5)
+            return loads
+        return {}
+
+    async def answer(self, body: Chat | Completion, model: str) -> AsyncGenerator[Event, None]:
+        """A request of which nothing has come back is tried again, on another replica."""
+        began = False
+        for _ in range(3):
+            events = self._handle.answer.remote(body, model)
+            try:
+                async for event in events:
+                    began = True
+                    yield event
+                return
+            except Exception as error:
+                log.warning("a replica failed (%s)", type(error).__name__)
+                if began:
+                    break
+            finally:
+                events.cancel()
+        yield ApiError(
+            503, "the replica that was answering has failed; try again", code="replica_failed"
+        )
+
+
+@contextmanager
+def on_ray(
+    arguments: dict[str, Any], replicas: int, gpus: float, address: str | None, most_requests: int
+) -> Iterator[RayService]:
+    """`arguments` are for each replica's `LLM`."""
+    ray = _connect(address)
+    from ray import serve
+
+    name = f"draftline-{secrets.token_hex(4)}"
+    try:
+        threads, cpus = _share_out(ray, arguments["threads"], replicas, gpus, local=not address)
+        board = ray.remote(num_cpus=0, max_restarts=-1)(_Board).remote()
+        deployment = serve.deployment(
+            name="replica",
+            num_replicas=replicas,
+            max_ongoing_requests=most_requests,
+            ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
+            health_check_period_s=1,
+            graceful_shutdown_wait_loop_s=0.2,
+            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        )(_Replica)
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
+        log.info("starting %d replicas", replicas)
+        own = _with_full_paths(arguments) | {"threads": threads}
+        try:
+            handle = serve.run(deployment.bind(own, board), name=name, route_prefix=None)
+        except RuntimeError as error:
+            cause = ray.get(board.failure.remote())
+            raise ModelError(
+                cause or f"the replicas did not start ({one_line(error)}); see Ray's logs"
+            ) from error
+        yield RayService(handle, board)
+    finally:
+        if address:
+            with suppress(Exception):  # it may never have started
+                serve.delete(name)
+        ray.shutdown()
+
+
+def _connect(address: str | None) -> Any:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not address:  # in spite of its name, this keeps Ray on loopback on Linux too
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address:
+            ray.init(address, **quiet)
+        else:
+            # With the dashboard and usage reports off, this process has no work left, and yet it
+            # would ask three clouds' metadata addresses where it is running.
+            with mock.patch("ray._private.node.Node.start_api_server"):
+                ray.init("local", include_dashboard=False, object_store_memory=1 << 27, **quiet)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"cannot reach Ray at {address or 'this machine'} ({one_line(error)}); "
+            "check --ray-address"
+        ) from error
+    return ray
+
+
+def _keep_on_loopback() -> None:
+    """Once a replica has started, Serve opens a port for calls to it on every interface, even if
+    the rest of Ray is on loopback. It has no setting for that."""
+    from ray.serve._private import replica
+
+    if add_port := getattr(replica, "add_port_to_grpc_server", None):
+        vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
+def _share_out(
+    ray: Any, threads: int | None, replicas: int, gpus: float, *, local: bool
+) -> tuple[int, float]:
+    """Each replica's threads, and the CPUs that Ray sets aside for it. Ray would wait for ever
+    for what the cluster does not have."""
+    have = ray.cluster_resources()
+    if replicas * gpus > have.get("GPU", 0):
+        raise UsageError(
+            f"the replicas need {replicas * gpus:g} GPUs and Ray has {have.get('GPU', 0):g}; "
+            "lower --replicas or --gpus-per-replica"
+        )
+    nodes = [it["Resources"].get("CPU", 0) for it in ray.nodes() if it["Alive"]]
+    nodes = [it for it in nodes if it] or [0]
+    share = min(nodes) / -(-replicas // len(nodes))
+    cores = machine.default_threads() // replicas if local else int(share)
+    return threads or max(cores, 1), min(threads or share, int(share) or share)
+
+
+def _with_full_paths(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A replica has another working directory."""
+
+    def full(name: str) -> str:
+        return os.path.abspath(name) if os.path.isdir(name) else name
+
+    draft = arguments["draft"]
+    drafts = list(map(full, draft)) if isinstance(draft, list) else draft
+    return arguments | {"model": full(arguments["model"]), "draft": drafts}

@@ -1,0 +1,58 @@
+"""Two replicas on a real local Ray."""
+
+import ipaddress
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+from support.serving import HELLO, Server, eventually
+
+from draftline import LLM
+
+
+def replicas(server, name="running_requests"):
+    return {int(it.labels["replica"].rpartition(":")[2]): it.value for it in server.samples(name)}
+
+
+def test_two_replicas(endless):
+    expected = LLM(endless).chat(HELLO, max_tokens=20).text
+
+    def answer(_=None):
+        return server.chat(temperature=0, max_tokens=20).choices[0].message.content
+
+    with Server(endless, "--replicas=2") as server:
+        eventually(lambda: len(replicas(server)) == 2)
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(answer, range(12))) == [expected] * 12
+        chunks = server.chat(temperature=0, max_tokens=20, stream=True)
+        assert "".join(it.choices[0].delta.content or "" for it in chunks) == expected
+        with pytest.raises(openai.BadRequestError, match="temperature"):
+            server.chat(temperature=-1)
+        assert server.metric("generated_tokens_total") == 13 * 20
+
+        for process in filter(psutil.Process.is_running, family):
+            assert "dashboard/dashboard.py" not in " ".join(process.cmdline())
+            for socket in process.net_connections():
+                address = ipaddress.ip_address(socket.laddr.ip)
+                assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process
+
+        for prompt in ("a", "b" * 190_000):  # left in mid-stream, and while the prompt is read
+            with server.chat([{"role": "user", "content": prompt}], stream=True):
+                eventually(lambda: sum(replicas(server).values()) == 1)
+            eventually(lambda: sum(replicas(server).values()) == 0)
+
+        stream = server.chat(stream=True)
+        (busy,) = eventually(lambda: [pid for pid, count in replicas(server).items() if count])
+        next(it for it in family if it.pid == busy).kill()
+        with pytest.raises(openai.APIError, match="replica"):
+            list(stream)
+        assert [answer() for _ in range(6)] == [expected] * 6
+        eventually(lambda: len(replicas(server).keys() - {busy}) == 2)
+        family = psutil.Process(server.process.pid).children(recursive=True)
+    assert server.process.returncode == 0
+    assert "Traceback" not in server.log
+    eventually(
+        lambda: not any(it.is_running() and it.status() != psutil.STATUS_ZOMBIE for it in family)
+    )

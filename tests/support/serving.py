@@ -1,0 +1,89 @@
+"""A real server process on loopback."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DRAFTLINE_API_KEY": ""}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.05)
+    return value
+
+
+class Server:
+    def __init__(self, model, *flags, key="none"):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "draftline",
+            "serve",
+            "--port=0",
+            "-m",
+            model,
+            *flags,
+        ]
+        self.process = subprocess.Popen(
+            list(map(str, command)), stdout=self._log, stderr=self._log, env=ENVIRONMENT
+        )
+        try:
+            self.url = eventually(self._url, 180)
+        except BaseException:
+            self.__exit__()
+            raise
+        self.port = int(self.url.rpartition(":")[2])
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120
+        )
+        self.model = "any" if "--served-name=any" in flags else str(model)
+
+    def _url(self):
+        assert self.process.poll() is None, self.log
+        found = re.search(r" at (http://\S+)\n", self.log)
+        return found and found[1]
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+
+    def chat(self, messages=HELLO, **options):
+        return self.client.chat.completions.create(model=self.model, messages=messages, **options)
+
+    def complete(self, prompt, **options):
+        return self.client.completions.create(model=self.model, prompt=prompt, **options)
+
+    def samples(self, name):
+        with urllib.request.urlopen(f"{self.url}/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return [
+            it for family in families for it in family.samples if it.name == f"draftline_{name}"
+        ]
+
+    def metric(self, name, **labels):
+        return sum(it.value for it in self.samples(name) if labels.items() <= it.labels.items())
