@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
+from importlib import import_module
 from typing import Any
 from unittest import mock
 
@@ -47,8 +48,7 @@ class _Board:
 
 class _Replica:
     def __init__(self, arguments: dict[str, Any], board: Any) -> None:
-        import ray
-
+        ray: Any = import_module("ray")
         if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
             _keep_on_loopback()
         try:

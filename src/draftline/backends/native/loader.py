@@ -17,6 +17,9 @@ from draftline.notices import report_loading
 
 WEIGHT_FORMATS = ("stored", *_kernels.Format.__members__)
 
+# Where the planner starts from, if not from 5 rows. It learns the rest.
+_FREE_ROWS = {("avx512", name): 8 for name in ("f32", "f16", "bf16", "int8")}
+
 _CHUNK_WEIGHTS = 1 << 18  # small enough to be packed from the cache that it was read into
 
 
@@ -53,6 +56,7 @@ class NativeBackend:
             pass_bytes=sum(stack.nbytes for stack in (*layout.layer_stacks(), layout.output)),
             parameters=sum(stack.outputs * stack.inputs for stack in layout.layer_stacks()),
             row_bytes=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
+            free_rows=_FREE_ROWS.get((self.instruction_set, layout.layers[0].qkv.format.name), 5),
             page_rows=_kernels.PAGE_SLOTS,
         )
         return NativeModel(info, network)

@@ -11,7 +11,7 @@ MAX_ROWS = 32
 _ROWS = np.arange(1, MAX_ROWS + 1)
 _GAPS = _ROWS[None, :] - _ROWS[:, None]
 # Between large sizes that are close, the noise in their costs is as large as the difference.
-_TELLING = (_GAPS > 0) & (_GAPS >= np.minimum(_ROWS // 4, MAX_ROWS - _ROWS)[:, None])
+_TELLING = (_GAPS > 0) & (np.minimum(_ROWS // 4, MAX_ROWS - _ROWS)[:, None] <= _GAPS)
 _ALIKE = np.exp(-0.5 * (np.log(_ROWS[None, :] / _ROWS[:, None]) / 0.8) ** 2)
 
 
