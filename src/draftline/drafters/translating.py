@@ -5,6 +5,7 @@ Its guesses reach the engine as picks, so a poor translation costs speed and not
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -28,40 +29,35 @@ class TranslatingDrafter(ModelDrafter):
     ) -> None:
         super().__init__(name, revision, model)
         special = own.special_ids().keys() & target.special_ids().keys()
-        self._own, self._target = Spelling(own, special), Spelling(target, special)
+        self.own, self.target = Spelling(own, special), Spelling(target, special)
+        self.may_go_on = lru_cache(1 << 16)(partial(_may_go_on, self.own, self.target))
         self._opening = own.encode("", add_special_tokens=True)[:1]
 
     def start(self, context: DraftContext) -> DraftSession:
-        tokens = self._own.split(self._target.of(context.prompt))
+        tokens = self.own.split(self.target.of(context.prompt))
         if tokens[:1] != self._opening:
             tokens = self._opening + tokens
-        tokens = tokens or self._own.split(b"\n") or [0]
-        settled = tokens[: max(len(tokens) - _OPEN_TOKENS, 1)]
-        return TranslatingSession(
-            ModelSession(self, settled, context.cache_salt),
-            self._own,
-            self._target,
-            self._own.of(settled[-1:]),
-            self._own.of(tokens[len(settled) :]),
-            context.prompt[-1],
-        )
+        return TranslatingSession(self, tokens or self.own.split(b"\n") or [0], context)
+
+
+def _may_go_on(own: Spelling, target: Spelling, text: bytes) -> bool:
+    """Whether the target has a fair chance of a longer token there, which the draft lacks. Tokens
+    are numbered roughly by how common they are, so by Zipf's law a chance is one over a number."""
+    longer = [it for it in target.extending(text) if own.token_for(target.of([it])) is None]
+    token = target.token_for(text)
+    return sum(1 / (1 + it) for it in longer) > (0 if token is None else 0.05 / (1 + token))
 
 
 class TranslatingSession:
     """The draft is committed to all but the end of the text. That end is tokenised again with
     each path, and reaches the draft as a path in its own tokens."""
 
-    def __init__(
-        self,
-        draft: ModelSession,
-        own: Spelling,
-        target: Spelling,
-        settled: bytes,
-        rest: bytes,
-        last_token: int,
-    ) -> None:
-        self._draft, self._own, self._target = draft, own, target
-        self._settled, self._rest, self._last_token = settled, rest, last_token
+    def __init__(self, drafter: TranslatingDrafter, prompt: list[int], context: DraftContext) -> None:
+        self._own, self._target, self._may_go_on = drafter.own, drafter.target, drafter.may_go_on
+        settled = prompt[: max(len(prompt) - _OPEN_TOKENS, 1)]
+        self._draft = ModelSession(drafter, settled, context.cache_salt)
+        self._settled, self._rest = self._own.of(settled[-1:]), self._own.of(prompt[len(settled) :])
+        self._last_token = context.prompt[-1]
 
     @property
     def backlog(self) -> int:
@@ -123,7 +119,7 @@ class TranslatingSession:
         """Drafts on while one of the target's tokens could be longer than `text`. If the guess
         is drafted further, that needs the same rows."""
         for _ in range(_LOOKAHEAD):
-            if not text or not self._target.can_extend(text):
+            if not text or not self._may_go_on(text):
                 break
             (logits,) = self._draft.propose([path])
             if not len(logits):

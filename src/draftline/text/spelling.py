@@ -39,9 +39,8 @@ class Spelling:
         last = bisect_left(self._sorted, data + b"\xff" * self._longest)
         return [self._tokens[it] for it in self._sorted[first:last]]
 
-    def can_extend(self, data: bytes) -> bool:
-        first = bisect_left(self._sorted, data + b"\0")
-        return first < len(self._sorted) and self._sorted[first].startswith(data)
+    def token_for(self, data: bytes) -> int | None:
+        return self._tokens.get(data)
 
     def split(self, data: bytes, after: bytes = b"") -> list[int]:
         """Tokens for `data` where it follows `after`, and a token has ended between the two."""
