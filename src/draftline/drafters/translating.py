@@ -52,7 +52,9 @@ class TranslatingSession:
     """The draft is committed to all but the end of the text. That end is tokenised again with
     each path, and reaches the draft as a path in its own tokens."""
 
-    def __init__(self, drafter: TranslatingDrafter, prompt: list[int], context: DraftContext) -> None:
+    def __init__(
+        self, drafter: TranslatingDrafter, prompt: list[int], context: DraftContext
+    ) -> None:
         self._own, self._target, self._may_go_on = drafter.own, drafter.target, drafter.may_go_on
         settled = prompt[: max(len(prompt) - _OPEN_TOKENS, 1)]
         self._draft = ModelSession(drafter, settled, context.cache_salt)

@@ -24,7 +24,7 @@ class Budget:
             *(it.prefixes for it in drafters),
         ]
         self.limit = limit or self._target.free_memory() // 2
-        self.context_length = self._context_length(max_context, asked=limit is not None)
+        self.context_length = self._context_length(max_context)
 
     @property
     def used(self) -> int:
@@ -57,7 +57,7 @@ class Budget:
         drafts = self._drafts if running.drafters else ()
         return max(target, 0) + sum(_size(it.info, rows) for it in drafts)
 
-    def _context_length(self, wanted: int | None, asked: bool) -> int:
+    def _context_length(self, wanted: int | None) -> int:
         """One request alone must always fit, or pausing the others would not be enough."""
         longest = self._target.info.context_length
         if wanted and wanted > longest:
@@ -77,8 +77,10 @@ class Budget:
                 + ", or lower max_context"
                 * bool(wanted)
             )
-        if asked and not wanted and fitting < longest:
-            log.info("kv_memory limits the context to %d tokens", fitting)
+        if not wanted and fitting < longest:
+            log.info(
+                "kv_memory (%.2g GB) limits the context to %d tokens", self.limit / 1e9, fitting
+            )
         return wanted or fitting
 
 
