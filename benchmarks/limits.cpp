@@ -1,5 +1,5 @@
 // The two limits that kernels are judged against: memory bandwidth and fp32 FMA throughput.
-// kernels.py compiles this for the host. It shares no code with the extension.
+// passes.py compiles this for the host. It shares no code with the extension.
 #include <sys/mman.h>
 
 #include <chrono>

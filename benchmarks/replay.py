@@ -2,7 +2,7 @@
 
 It replays the answers in a saved `draftline bench --json` result. The real drafters, planner and
 engine run, but the target only looks up its recorded token, and time passes on a simulated clock
-at the costs in saved `kernels.py --json` results. Python's own time is left out.
+at the costs in saved `passes.py --json` results. Python's own time is left out.
 """
 
 import argparse

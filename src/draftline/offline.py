@@ -14,7 +14,7 @@ from draftline.decoding.options import Options
 from draftline.engine.request import Request
 from draftline.engine.results import Result
 from draftline.engine.streams import as_completed
-from draftline.errors import UsageError, one_line
+from draftline.errors import UsageError
 from draftline.llm import LLM, GenerateOptions
 from draftline.measure.bench import as_input, result_record
 from draftline.measure.prompts import Prompt
@@ -93,12 +93,12 @@ class ResultsFile:
                         keys.add(row["key"])
                 except UsageError:
                     raise
-                except (ValueError, KeyError, TypeError, RecursionError) as error:
+                except (ValueError, KeyError, TypeError, RecursionError):
                     torn = line.startswith(_OPENING) or _OPENING.startswith(line)
                     if line.endswith(b"\n") or not torn:
                         raise UsageError(
-                            f"{self._path}, line {number}: this is not a result of draftline batch "
-                            f"({one_line(error)}); name another file for the results"
+                            f"{self._path}, line {number}: this is not a result of draftline "
+                            "batch; name another file for the results"
                         ) from None
                     self._file.truncate(whole)
                     return keys

@@ -114,6 +114,7 @@ def on_ray(
     ray = _connect(address)
     from ray import serve
 
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     name = f"draftline-{secrets.token_hex(4)}"
     try:
         threads, cpus = _share_out(ray, arguments["threads"], replicas, gpus, local=not address)
@@ -128,7 +129,7 @@ def on_ray(
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )(_Replica)
         serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
-        log.info("starting %d replicas", replicas)
+        log.info("starting the replicas")
         own = _with_full_paths(arguments) | {"threads": threads}
         try:
             handle = serve.run(deployment.bind(own, board), name=name, route_prefix=None)
