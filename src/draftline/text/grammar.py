@@ -111,4 +111,5 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             lines = [it.strip() for it in self._matcher.get_error().splitlines() if it.strip()]
-            raise UsageError(f"the schema cannot be enforced ({lines[0][:200]}); simplify it")
+            cause = lines[0].rpartition("failed to compile JSON schema: ")[2]
+            raise UsageError(f"the schema cannot be enforced ({cause:.200}); mend or simplify it")
