@@ -60,32 +60,15 @@ Lanes int8_scale(const Block& block) {
     return largest / splat(127);
 }
 
-// Round-to-nearest puts the largest weight of a block on level -8. This also tries it a little to
-// either side, fits each trial's scale by least squares, and keeps the closest. Errors count for
-// more on large weights, which would otherwise be clipped for the sake of the small ones.
+// The largest weight of a block goes on level -8. Searching for the scale with the least error in
+// the weights gave no better perplexity.
 Lanes int4_scale(const Block& block) {
-    Lanes extreme = splat(0), mean_square = splat(0);
+    Lanes extreme = splat(0);
     for (int k = 0; k < kBlock; k++) {
         Lanes weight = load(block[k]);
         extreme = where_greater(abs(weight), abs(extreme), weight, extreme);
-        mean_square = fma(weight, weight * splat(1.f / kBlock), mean_square);
     }
-    Lanes best_scale = extreme / splat(-8), best_fit = splat(0);
-    for (float level = -7; level >= -9; level -= 0.25f) {
-        Lanes inverse = inverse_or_zero(extreme) * splat(level);
-        Lanes cross = splat(0), squares = splat(0);
-        for (int k = 0; k < kBlock; k++) {
-            Lanes weight = load(block[k]);
-            Lanes whole = round(clamp(weight * inverse, -8, 7));
-            Lanes counted = whole * fma(weight, weight, mean_square);
-            cross = fma(counted, weight, cross);
-            squares = fma(counted, whole, squares);
-        }
-        Lanes scale = cross * inverse_or_zero(squares), fit = scale * cross;
-        best_scale = where_greater(fit, best_fit, scale, best_scale);
-        best_fit = max(fit, best_fit);
-    }
-    return best_scale;
+    return extreme / splat(-8);
 }
 
 // `inverse` is that of the block's scales.

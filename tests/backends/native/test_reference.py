@@ -148,10 +148,19 @@ def test_converted_weights_against_round_to_nearest(weights, tmp_path, instructi
         if parameter.ndim == 2:
             parameter.data = round_to_nearest(parameter.data, weights)
     rounded, logits = logits_of(model), ours(tmp_path, weights)
-    if weights == "int4":  # its scales are searched for, so it only has to be as close
+    if weights == "int4":  # its tables stay int8, so it only has to be as close
         assert (logits - exact).std() < (rounded - exact).std()
     else:
         assert abs(logits - rounded).max() < TINY_TOLERANCE
+
+
+def test_int4_keeps_the_first_and_last_layers_of_a_deep_model_at_int8(tmp_path):
+    sizes = {}
+    for layers in (2, 3, 8):
+        reference({"num_hidden_layers": layers}).save_pretrained(tmp_path)
+        sizes[layers] = [load(tmp_path, it).info.pass_bytes for it in ("int8", "int4")]
+    int4_layer = sizes[3][1] - sizes[2][1]
+    assert sizes[8][1] == sizes[2][0] + 6 * int4_layer
 
 
 @torch.no_grad()

@@ -78,13 +78,19 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
     family, hidden, inner = config.family, config.hidden_size, config.mlp_size
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
+    # Rounding errors count for most at the two ends of a model, so int4 keeps those at int8.
+    finer, count = Format.int8 if format is Format.int4 else format, len(config.layers)
+    ends = ("model.layers.0.", f"model.layers.{count - 1}.") if count >= 8 else ()
+
     def stack(prefix: str, inputs: int, bias: bool, **outputs: int) -> Stack:
         if family.fused and len(outputs) > 1:
             outputs = {"qkv" if "q" in outputs else "gate_up": sum(outputs.values())}
         sizes = [(f"{prefix}.{name}_proj", size) for name, size in outputs.items()]
         parts = tuple(tensors.take(f"{name}.weight", size, inputs) for name, size in sizes)
         biases = tuple(tensors.take(f"{name}.bias", size) for name, size in sizes if bias)
-        return Stack(parts, format or _common_format(parts), biases)
+        return Stack(
+            parts, (finer if prefix.startswith(ends) else format) or _common_format(parts), biases
+        )
 
     def head_norm(name: str) -> Tensor | None:
         return tensors.take(name, config.head_dim) if family.head_norms else None
@@ -108,9 +114,8 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
         )
 
     def table(name: str) -> Stack:
-        # Rounding errors here reach the logits undiluted, so int4 models keep these at int8.
         tensor = tensors.take(name, config.vocab_size, hidden)
-        return Stack((tensor,), Format.int8 if format is Format.int4 else format or tensor.format)
+        return Stack((tensor,), finer or tensor.format)
 
     embedding_name, output_name = "model.embed_tokens.weight", "lm_head.weight"
     if config.tied and embedding_name not in tensors and output_name in tensors:

@@ -56,7 +56,9 @@ class NativeBackend:
             pass_bytes=sum(stack.nbytes for stack in (*layout.layer_stacks(), layout.output)),
             parameters=sum(stack.outputs * stack.inputs for stack in layout.layer_stacks()),
             row_bytes=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
-            free_rows=_FREE_ROWS.get((self.instruction_set, layout.layers[0].qkv.format.name), 5),
+            free_rows=_FREE_ROWS.get(
+                (self.instruction_set, layout.layers[len(layout.layers) // 2].qkv.format.name), 5
+            ),
             page_rows=_kernels.PAGE_SLOTS,
         )
         return NativeModel(info, network)
