@@ -6,7 +6,6 @@ cannot rewind reads it from the start.
 
 from collections.abc import Sequence
 from copy import copy
-from itertools import pairwise
 from typing import Any
 from weakref import WeakSet
 
@@ -16,6 +15,7 @@ from transformers.cache_utils import DynamicCache
 from draftline.backends.model import COMMITTED, ModelInfo, Output, Rows
 from draftline.backends.prefix import shared_length
 from draftline.backends.torch.network import Computed, Network
+from draftline.backends.torch.pending import check_length, check_parents, check_path
 
 
 class ChainCache:
@@ -57,15 +57,12 @@ class ChainCache:
         return path[::-1]
 
     def keep(self, path: Sequence[int]) -> None:
-        for parent, row in pairwise([COMMITTED, *path]):
-            if not 0 <= row < self.pending or self.parents[row] != parent:
-                raise ValueError("the rows to keep must be a path from the committed ones")
+        check_path(path, self.parents)
         self.committed += [self.tokens[row] for row in path]
         self.tokens, self.parents = [], []
 
     def truncate(self, length: int) -> None:
-        if not 0 <= length <= self.length:
-            raise ValueError("the length must be at most the cache's")
+        check_length(length, self.length)
         del self.committed[length if self._rewinds else 0 :]
         self.tokens, self.parents = [], []
 
@@ -93,8 +90,7 @@ class ChainModel:
     def _run(self, rows: Rows, hidden_layers: Sequence[int]) -> Output:
         cache, first = rows.cache, rows.cache.pending
         assert isinstance(cache, ChainCache)
-        if any(not COMMITTED <= it < row for row, it in enumerate(rows.parents, first)):
-            raise ValueError("a parent must come before its child")
+        check_parents(rows.parents, first)
         cache.tokens += rows.tokens
         cache.parents += rows.parents
         wanted = {first + row for row in rows.wanted}

@@ -8,22 +8,21 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from transformers.cache_utils import Cache
 
-from draftline.backends.model import COMMITTED
+from draftline.backends.torch.pending import check_length, check_parents, check_path
 
 SPARE = 0
 """The slot that padding is written to."""
 
 
 class SlotPool:
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, slot_bytes: int) -> None:
+        self.capacity, self.slot_bytes = capacity, slot_bytes
         # Keys, then values, each [capacity, heads, dim]. A layer's first pass gives their shapes.
         self.layers: dict[int, list[torch.Tensor]] = {}
         self._free = list(range(capacity - 1, SPARE, -1))
@@ -46,10 +45,6 @@ class SlotPool:
 
     def share(self, slots: Sequence[int]) -> None:
         self._owners[np.array(slots, np.int64)] += 1
-
-    @property
-    def slot_bytes(self) -> int:
-        return sum(it[0].nbytes for tensors in self.layers.values() for it in tensors)
 
     def grow(self, needed: int) -> None:
         """Makes room for `needed` slots, which moves every tensor."""
@@ -79,8 +74,7 @@ class SlotCache:
         return len(self.slots) * self._pool.slot_bytes
 
     def append(self, parents: Sequence[int]) -> None:
-        if any(not COMMITTED <= it < row for row, it in enumerate(parents, self.pending)):
-            raise ValueError("a parent must come before its child")
+        check_parents(parents, self.pending)
         self.slots.extend(self._pool.take(len(parents)))
         self.parents += parents
 
@@ -93,17 +87,14 @@ class SlotCache:
         return other
 
     def keep(self, path: Sequence[int]) -> None:
-        for parent, row in pairwise([COMMITTED, *path]):
-            if not 0 <= row < self.pending or self.parents[row] != parent:
-                raise ValueError("the rows to keep must be a path from the committed ones")
+        check_path(path, self.parents)
         pending = dict(enumerate(self.slots[self.length :]))
         self.slots[self.length :] = array("q", [pending.pop(row) for row in path])
         self._pool.dropped.append([*pending.values()])
         self.length, self.parents = len(self.slots), []
 
     def truncate(self, length: int) -> None:
-        if not 0 <= length <= self.length:
-            raise ValueError("the length must be at most the cache's")
+        check_length(length, self.length)
         self._pool.dropped.append(self.slots[length:])
         del self.slots[length:]
         self.length, self.parents = length, []

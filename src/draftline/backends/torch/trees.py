@@ -17,7 +17,7 @@ class TreeModel:
     def __init__(self, network: Network, info: ModelInfo, reaches: Sequence[Reach]) -> None:
         self.info, self.network, self._reaches = info, network, reaches
         # On a GPU, growing means capturing every graph again.
-        self._pool = SlotPool(4096 if network.device.type == "cuda" else 256)
+        self._pool = SlotPool(4096 if network.device.type == "cuda" else 256, info.row_bytes)
         self.graphs: Graphs | None = None
 
     @property
