@@ -9,8 +9,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
-  csrc/bindings.cpp csrc/cache.cpp csrc/matrix.cpp csrc/memory.cpp csrc/model.cpp csrc/pool.cpp
-  csrc/kernels/portable.cpp)
+  csrc/bindings.cpp csrc/cache.cpp csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/model.cpp
+  csrc/pool.cpp csrc/kernels/portable.cpp)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 # Row invariance needs every operation to round as written, whatever the tile's shape.

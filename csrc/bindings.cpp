@@ -1,6 +1,7 @@
 // The extension module. Its types are described in _kernels.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -19,7 +20,9 @@ namespace {
 
 using Array = nb::ndarray<nb::numpy, float>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using RowsTuple = std::tuple<std::shared_ptr<Cache>, std::vector<int>, std::vector<int>, std::vector<int>>;
+using States = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using RowsTuple =
+    std::tuple<std::shared_ptr<Cache>, std::vector<int>, std::vector<int>, std::vector<int>, std::optional<States>>;
 
 const Kernels& kernels_named(const std::string& name) {
     for (const Kernels* kernels : usable_kernels())
@@ -41,15 +44,31 @@ void fill(Matrix& matrix, int first, const Bytes& rows, Format format) {
     matrix.fill(first, int(rows.shape(0)), rows.data(), format);
 }
 
+Array project(Projection& projection, const States& rows) {
+    require(rows.shape(1) == size_t(projection.matrix().inputs()), "the rows do not fit the matrix");
+    std::unique_ptr<float[]> out;
+    {
+        nb::gil_scoped_release released;
+        out = projection.apply(rows.data(), rows.shape(0));
+    }
+    float* values = out.get();
+    return Array(values, {rows.shape(0), size_t(projection.matrix().outputs())}, owner_of(out),
+                 {int64_t(projection.out_stride()), 1});
+}
+
 std::tuple<Array, Array> forward(Model& model, std::vector<RowsTuple> sequences,
-                                 const std::vector<int>& hidden_layers) {
+                                 const std::vector<int>& hidden_layers, const std::vector<int>& skipped_blocks) {
     std::vector<Rows> batch;
-    for (auto& [cache, tokens, parents, wanted] : sequences)
-        batch.push_back({cache, std::move(tokens), std::move(parents), std::move(wanted)});
+    for (auto& [cache, tokens, parents, wanted, inputs] : sequences) {
+        require(!inputs || (inputs->shape(0) == tokens.size() && inputs->shape(1) == size_t(model.hidden_size())),
+                "each token needs one input of the hidden size");
+        batch.push_back(
+            {cache, std::move(tokens), std::move(parents), std::move(wanted), inputs ? inputs->data() : nullptr});
+    }
     Outputs out;
     {
         nb::gil_scoped_release released;
-        out = model.forward(batch, hidden_layers);
+        out = model.forward(batch, hidden_layers, skipped_blocks);
     }
     float *logits = out.logits.get(), *hidden = out.hidden.get();
     return {Array(logits, {out.wanted, size_t(model.vocab_size())}, owner_of(out.logits),
@@ -97,18 +116,29 @@ NB_MODULE(_kernels, module) {
 
     nb::class_<Linear>(module, "Linear").def(nb::init<std::shared_ptr<Matrix>, Vector>(), "matrix"_a, "bias"_a);
 
+    nb::class_<Projection>(module, "Projection")
+        .def("__init__",
+             [](Projection* self, const Linear& linear, const std::string& kernels, std::shared_ptr<Pool> pool) {
+                 new (self) Projection(linear, kernels_named(kernels), std::move(pool));
+             },
+             "linear"_a, "instruction_set"_a, "pool"_a)
+        .def("__call__", project, "rows"_a);
+
     nb::class_<Rope>(module, "Rope").def(nb::init<Vector, float>(), "frequencies"_a, "scale"_a);
 
     nb::class_<Layer>(module, "Layer")
-        .def(nb::init<Vector, Linear, Vector, Vector, int, int, Linear, Vector, Vector, Linear, Linear, Vector>(),
+        .def(nb::init<Vector, Linear, Vector, Vector, int, int, Linear, Vector, Vector, Linear, Linear, Vector,
+                      Vector, bool>(),
              "attention_norm"_a, "qkv"_a, "query_norm"_a, "key_norm"_a, "rope"_a, "window"_a, "attention_out"_a,
-             "attention_out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a);
+             "attention_out_norm"_a, "mlp_norm"_a, "gate_up"_a, "down"_a, "down_norm"_a,
+             "token_norm"_a = Vector(), "normed_residual"_a = false);
 
     nb::class_<Architecture>(module, "Architecture")
         .def(nb::init<int, int, int, float, float, float, Activation, std::vector<Rope>, std::shared_ptr<Matrix>,
-                      std::vector<Layer>, Vector, std::shared_ptr<Matrix>>(),
+                      std::vector<Layer>, Vector, std::shared_ptr<Matrix>, std::optional<Linear>>(),
              "heads"_a, "kv_heads"_a, "head_dim"_a, "norm_epsilon"_a, "embedding_scale"_a, "query_scale"_a,
-             "activation"_a, "ropes"_a, "embedding"_a, "layers"_a, "final_norm"_a, "output"_a);
+             "activation"_a, "ropes"_a, "embedding"_a, "layers"_a, "final_norm"_a, "output"_a,
+             "entry"_a = nb::none());
 
     nb::class_<Cache>(module, "Cache")
         .def_prop_ro("length", &Cache::length)
@@ -127,5 +157,5 @@ NB_MODULE(_kernels, module) {
              "architecture"_a, "instruction_set"_a, "pool"_a)
         .def("new_cache", &Model::new_cache)
         .def_prop_ro("kv_bytes", &Model::kv_bytes)
-        .def("forward", forward, "batch"_a, "hidden_layers"_a);
+        .def("forward", forward, "batch"_a, "hidden_layers"_a, "skipped_blocks"_a = std::vector<int>());
 }

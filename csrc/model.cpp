@@ -16,15 +16,14 @@ bool has_shape(const Linear& linear, int64_t outputs, int64_t inputs) {
 void check_layer(const Layer& layer, const Architecture& net) {
     size_t hidden = net.embedding->inputs();
     int64_t dim = net.head_dim;
-    require(layer.attention_norm.size() == hidden && layer.mlp_norm.size() == hidden,
-            "a norm must have the hidden size");
     for (const Vector* norm : {&layer.query_norm, &layer.key_norm})
         require(norm->empty() || int64_t(norm->size()) == dim, "a head's norm must have its size");
-    for (const Vector* norm : {&layer.attention_out_norm, &layer.down_norm})
+    for (const Vector* norm :
+         {&layer.attention_norm, &layer.attention_out_norm, &layer.mlp_norm, &layer.down_norm, &layer.token_norm})
         require(norm->empty() || norm->size() == hidden, "a norm must have the hidden size");
     require(layer.rope >= 0 && size_t(layer.rope) < net.ropes.size(), "there is no such RoPE");
     require(layer.window >= 0, "a window cannot be negative");
-    require(has_shape(layer.qkv, (net.heads + 2 * net.kv_heads) * dim, hidden) &&
+    require(has_shape(layer.qkv, (net.heads + 2 * net.kv_heads) * dim, layer.token_norm.empty() ? hidden : 2 * hidden) &&
                 has_shape(layer.attention_out, hidden, net.heads * dim),
             "the attention weights do not fit the heads");
     int64_t inner = layer.down.matrix ? layer.down.matrix->inputs() : 0;
@@ -42,8 +41,11 @@ Model::Model(Architecture architecture, const Kernels& kernels, std::shared_ptr<
     require(net_.head_dim > 0, "a head cannot be empty");
     for (const Rope& rope : net_.ropes)
         require(2 * rope.frequencies.size() <= size_t(net_.head_dim), "RoPE cannot turn more than a head");
-    require(net_.output->inputs() == hidden_size() && int(net_.final_norm.size()) == hidden_size(),
+    require(net_.output->inputs() == hidden_size() &&
+                (net_.final_norm.empty() || int(net_.final_norm.size()) == hidden_size()),
             "the output must have the hidden size");
+    require(!net_.entry || has_shape(*net_.entry, hidden_size(), 2 * int64_t(hidden_size())),
+            "the entry must join two states into one");
     for (const Layer& layer : net_.layers) check_layer(layer, net_);
 }
 
@@ -56,6 +58,7 @@ void Model::check(const Rows& rows) const {
         require(rows.parents[i] >= -1 && rows.parents[i] < rows.cache->pending() + int64_t(i),
                 "a parent must come before its child");
     }
+    require(rows.inputs || !net_.entry, "this model's rows need inputs");
     int previous = -1;
     for (int row : rows.wanted) {
         require(row > previous && size_t(row) < rows.tokens.size(), "wanted rows must exist and rise");
@@ -63,9 +66,16 @@ void Model::check(const Rows& rows) const {
     }
 }
 
-Outputs Model::forward(const std::vector<Rows>& batch, const std::vector<int>& hidden_layers) {
+Outputs Model::forward(const std::vector<Rows>& batch, const std::vector<int>& hidden_layers,
+                       const std::vector<int>& skipped_blocks) {
     for (int layer : hidden_layers)
-        require(layer >= 0 && size_t(layer) <= net_.layers.size(), "there is no such hidden layer");
+        require(layer >= 0 && size_t(layer) <= net_.layers.size() + 1, "there is no such hidden layer");
+    require(hidden_layers.empty() || skipped_blocks.empty(), "a pass that skips blocks has no hidden layers");
+    std::vector<bool> runs(2 * net_.layers.size(), true);
+    for (int block : skipped_blocks) {
+        require(block >= 0 && size_t(block) < runs.size(), "there is no such block");
+        runs[block] = false;
+    }
     std::vector<Cache::Claim> claims;
     size_t total = 0;
     for (const Rows& rows : batch) {
@@ -76,7 +86,7 @@ Outputs Model::forward(const std::vector<Rows>& batch, const std::vector<int>& h
     }
     require(total <= 1 << 14, "a pass takes at most 16384 rows");
     auto lock = pool_->acquire();
-    return Pass(*this, batch, hidden_layers).run();
+    return Pass(*this, batch, hidden_layers).run(runs);
 }
 
 }  // namespace draftline

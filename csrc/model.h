@@ -2,27 +2,21 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "cache.h"
-#include "matrix.h"
+#include "linear.h"
 #include "pool.h"
 
 namespace draftline {
-
-using Vector = std::vector<float>;
-
-struct Linear {
-    std::shared_ptr<Matrix> matrix;
-    Vector bias;   // empty for none
-};
 
 struct Rope {
     Vector frequencies;   // one for each pair that turns, which may be none
     float scale;          // on cos and sin
 };
 
-// A norm that is empty is left out, except for the two in front of the blocks.
+// A norm that is empty is left out.
 struct Layer {
     Vector attention_norm;
     Linear qkv;                      // queries, then keys, then values
@@ -34,6 +28,9 @@ struct Layer {
     Vector mlp_norm;
     Linear gate_up, down;
     Vector down_norm;
+    // For EAGLE-3. Attention reads the token's embedding under this norm, then the usual input.
+    Vector token_norm;
+    bool normed_residual;            // the residual stream goes on from the output of attention_norm
 };
 
 struct Architecture {
@@ -45,6 +42,8 @@ struct Architecture {
     std::vector<Layer> layers;
     Vector final_norm;
     std::shared_ptr<Matrix> output;
+    // For EAGLE-1. It makes a row's first state from its token's embedding, then its input.
+    std::optional<Linear> entry;
 };
 
 // New rows for one sequence. A parent is an index among the cache's pending rows, these included,
@@ -52,6 +51,7 @@ struct Architecture {
 struct Rows {
     std::shared_ptr<Cache> cache;
     std::vector<int> tokens, parents, wanted;
+    const float* inputs;   // [tokens][hidden size] to start from; if null, the tokens' embeddings
 };
 
 struct Outputs {
@@ -72,8 +72,11 @@ public:
     size_t kv_bytes() const { return *meter_; }
 
     // Leaves the rows pending in their caches. Hidden layer i is the input of layer i, and the
-    // number of layers stands for the output of the final norm. Bad rows change nothing.
-    Outputs forward(const std::vector<Rows>& batch, const std::vector<int>& hidden_layers);
+    // number of layers stands for the output of the final norm. One more stands for that norm's
+    // input, in the wanted rows alone. Block 2i is layer i's attention and 2i + 1 its MLP; rows
+    // that skip any must not be kept. Bad rows change nothing.
+    Outputs forward(const std::vector<Rows>& batch, const std::vector<int>& hidden_layers,
+                    const std::vector<int>& skipped_blocks);
 
 private:
     class Pass;

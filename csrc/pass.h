@@ -20,6 +20,7 @@ public:
             size_t first = rows_.size();
             for (size_t i = 0; i < rows.tokens.size(); i++) {
                 Row& row = rows_.emplace_back(Row{rows.cache.get(), rows.tokens[i], int(rows_.size())});
+                if (rows.inputs) row.input = rows.inputs + i * hidden_;
                 row.lineage = rows.cache->append(rows.parents[i], row.branch);
             }
             for (int i : rows.wanted) rows_[first + i].wanted = true;
@@ -27,52 +28,42 @@ public:
         for (Row& row : rows_) live_.push_back(&row);
     }
 
-    Outputs run() {
+    // `runs` says which blocks do.
+    Outputs run(const std::vector<bool>& runs) {
         int layers = int(net_.layers.size());
-        for_rows([&](const Row& row, int, float*) { embed(row); });
-        BlockEnd previous{};
+        for_rows([&](const Row& row, int i, float* space) { begin(row, i, space); });
+        if (net_.entry) end_block(*net_.entry, kNoNorm);
         for (int index = 0; index < layers; index++) {
-            const Layer& layer = net_.layers[index];
-            normalise(previous, layer.attention_norm, *layer.qkv.matrix, index);
-            multiply(*layer.qkv.matrix);
-            store_keys(layer, index);
-            // The last layer's keys and values are all that later rows need from a prompt row.
-            if (index == layers - 1 && !asked_for(layers)) drop_unwanted();
-            attend(layer, index);
-            for_rows([&](const Row& row, int i, float*) { prepare(*layer.attention_out.matrix, attended(row), i); });
-            multiply(*layer.attention_out.matrix);
-
-            normalise({&layer.attention_out, &layer.attention_out_norm}, layer.mlp_norm, *layer.gate_up.matrix, -1);
-            multiply(*layer.gate_up.matrix);
-            activate(layer);
-            multiply(*layer.down.matrix);
-            previous = {&layer.down, &layer.down_norm};
+            if (runs[2 * index]) attention_block(net_.layers[index], index);
+            if (runs[2 * index + 1]) mlp_block(net_.layers[index]);
         }
-        normalise(previous, net_.final_norm, *net_.output, layers);
+        for_rows([&](const Row& row, int i, float* normed) {
+            norm(settle(row, i), net_.final_norm, normed);
+            prepare(*net_.output, normed, i);
+            report(row, layers, normed);
+            if (row.wanted) report(row, layers + 1, residual(row));
+        });
         project_logits();
         return std::move(out_);
     }
 
 private:
-    // Narrow bands are grouped into tasks of about this many inputs: a microsecond or two.
-    static constexpr int kTaskInputs = 2048;
+    static inline const Vector kNoNorm;
 
     struct Row {
         Cache* cache;
         int token, index;
+        const float* input = nullptr;
         bool wanted = false;
         Lineage lineage{};
         std::vector<int> branch{};
     };
 
-    // The product that ends a block, and the norm of its result.
+    // The product that ended the last block, and the norm of its result.
     struct BlockEnd {
         const Linear* linear;
         const Vector* norm;
     };
-
-    // Rows are a cache line longer than they need be, so that a tile's rows fall in different sets.
-    static size_t stride_for(size_t floats) { return round_up(floats, kBlock) + 16; }
 
     void allocate(const std::vector<Rows>& batch) {
         size_t rows = 0, wanted = 0, slots = 0;
@@ -82,13 +73,13 @@ private:
             wanted += each.wanted.size();
             slots = std::max(slots, each.cache->length() + each.cache->pending() + each.tokens.size());
         }
-        size_t widest = hidden_;
+        size_t widest = 2 * hidden_;
         for (const Layer& layer : net_.layers)
             widest = std::max<size_t>({widest, size_t(layer.qkv.matrix->outputs()),
                                        size_t(layer.gate_up.matrix->outputs())});
         projected_stride_ = stride_for(widest);
         thread_stride_ = stride_for(std::max<size_t>(
-            hidden_, kTileRows * (round_up(net_.head_dim, kPanel) + round_up(slots, kPageSlots))));
+            2 * hidden_, kTileRows * (round_up(net_.head_dim, kPanel) + round_up(slots, kPageSlots))));
         space_.residual.reserve(rows * stride_for(hidden_));
         space_.projected.reserve(rows * projected_stride_);
         space_.prepared.reserve(rows * projected_stride_ * sizeof(float));
@@ -97,7 +88,7 @@ private:
         space_.per_thread.reserve(pool_.threads() * thread_stride_);
         out_ = {rows, wanted, size_t(net_.output->bands()) * kBand, nullptr, nullptr};
         out_.logits.reset(new float[wanted * out_.logits_stride]);
-        out_.hidden.reset(new float[hidden_layers_.size() * rows * hidden_]);
+        out_.hidden.reset(new float[hidden_layers_.size() * rows * hidden_]());
     }
 
     float* residual(const Row& row) const { return space_.residual.data() + row.index * stride_for(hidden_); }
@@ -120,7 +111,7 @@ private:
         return std::count(hidden_layers_.begin(), hidden_layers_.end(), hidden_layer) > 0;
     }
 
-    // Calls body(row, its place among the live rows, space for one hidden state).
+    // Calls body(row, its place among the live rows, space for two hidden states).
     template <class Body>
     void for_rows(const Body& body) {
         pool_.run(int(live_.size()), [&](int i, int thread) { body(*live_[i], i, thread_space(thread)); });
@@ -131,9 +122,23 @@ private:
                     live_.end());
     }
 
-    void embed(const Row& row) {
-        kernels_.unpack(net_.embedding->view(), row.token, residual(row), hidden_);
-        kernels_.scale(residual(row), net_.embedding_scale, hidden_);
+    void embed(const Row& row, float* out) {
+        kernels_.unpack(net_.embedding->view(), row.token, out, hidden_);
+        kernels_.scale(out, net_.embedding_scale, hidden_);
+    }
+
+    // Sets the row's first state, or prepares what the entry makes it from, and its rotations.
+    void begin(const Row& row, int i, float* space) {
+        if (net_.entry) {
+            embed(row, space);
+            std::copy_n(row.input, hidden_, space + hidden_);
+            prepare(*net_.entry->matrix, space, i);
+            std::fill_n(residual(row), hidden_, 0.f);
+        } else if (row.input) {
+            std::copy_n(row.input, hidden_, residual(row));
+        } else {
+            embed(row, residual(row));
+        }
         for (size_t index = 0; index < net_.ropes.size(); index++) {
             const Rope& rope = net_.ropes[index];
             for (size_t i = 0, pairs = rope.frequencies.size(); i < pairs; i++) {
@@ -157,34 +162,69 @@ private:
         kernels_.prepare(matrix.view(), values, matrix.inputs(), inputs.data + i * inputs.stride);
     }
 
-    // Adds the result of `previous` to the residual stream, and prepares its norm for `next`.
-    void normalise(BlockEnd previous, const Vector& weight, const Matrix& next, int hidden_layer) {
-        for_rows([&](const Row& row, int i, float* normed) {
-            if (previous.linear) {
-                add_bias(*previous.linear, projected(i), 0, hidden_);
-                norm_in_place(projected(i), *previous.norm);
-                kernels_.add(residual(row), projected(i), hidden_);
+    void norm(const float* state, const Vector& weight, float* out) {
+        if (weight.empty()) std::copy_n(state, hidden_, out);
+        else kernels_.rms_norm(state, weight.data(), net_.norm_epsilon, out, hidden_);
+    }
+
+    void report(const Row& row, int hidden_layer, const float* state) {
+        for (size_t asked = 0; asked < hidden_layers_.size(); asked++)
+            if (hidden_layers_[asked] == hidden_layer)
+                std::copy_n(state, hidden_, &out_.hidden[(asked * out_.rows + row.index) * hidden_]);
+    }
+
+    // The result is added to the residual stream by the next stage, which saves one of its own.
+    void end_block(const Linear& linear, const Vector& norm) {
+        multiply(*linear.matrix);
+        previous_ = {&linear, &norm};
+    }
+
+    // Adds the last block's result to the row's residual stream, and returns that.
+    float* settle(const Row& row, int i) {
+        if (previous_.linear) {
+            add_bias(*previous_.linear, projected(i), 0, hidden_);
+            norm_in_place(projected(i), *previous_.norm);
+            kernels_.add(residual(row), projected(i), hidden_);
+        }
+        return residual(row);
+    }
+
+    void attention_block(const Layer& layer, int index) {
+        for_rows([&](const Row& row, int i, float* joined) {
+            float* normed = joined;
+            if (!layer.token_norm.empty()) {
+                embed(row, joined);
+                norm_in_place(joined, layer.token_norm);
+                normed += hidden_;
             }
-            kernels_.rms_norm(residual(row), weight.data(), net_.norm_epsilon, normed, hidden_);
-            prepare(next, normed, i);
-            const float* state = hidden_layer == int(net_.layers.size()) ? normed : residual(row);
-            for (size_t asked = 0; asked < hidden_layers_.size(); asked++)
-                if (hidden_layers_[asked] == hidden_layer)
-                    std::copy_n(state, hidden_, &out_.hidden[(asked * out_.rows + row.index) * hidden_]);
+            norm(settle(row, i), layer.attention_norm, normed);
+            report(row, index, residual(row));
+            if (layer.normed_residual) std::copy_n(normed, hidden_, residual(row));
+            prepare(*layer.qkv.matrix, joined, i);
         });
+        multiply(*layer.qkv.matrix);
+        store_keys(layer, index);
+        // The last layer's keys and values are all that later rows need from a prompt row.
+        if (size_t(index + 1) == net_.layers.size() && !asked_for(index + 1)) drop_unwanted();
+        attend(layer, index);
+        for_rows([&](const Row& row, int i, float*) { prepare(*layer.attention_out.matrix, attended(row), i); });
+        end_block(layer.attention_out, layer.attention_out_norm);
+    }
+
+    void mlp_block(const Layer& layer) {
+        for_rows([&](const Row& row, int i, float* normed) {
+            norm(settle(row, i), layer.mlp_norm, normed);
+            prepare(*layer.gate_up.matrix, normed, i);
+        });
+        multiply(*layer.gate_up.matrix);
+        activate(layer);
+        end_block(layer.down, layer.down_norm);
     }
 
     void multiply(const Matrix& matrix) { multiply(matrix, space_.projected.data(), projected_stride_); }
 
     void multiply(const Matrix& matrix, float* out, size_t out_stride) {
-        if (live_.empty()) return;
-        Inputs inputs = inputs_for(matrix);
-        int bands = matrix.bands();
-        int each = std::max(1, kTaskInputs / matrix.inputs());
-        pool_.run((bands + each - 1) / each, [&](int task, int) {
-            kernels_.multiply(matrix.view(), task * each, std::min(bands, (task + 1) * each), inputs,
-                              out, out_stride);
-        });
+        draftline::multiply(kernels_, pool_, matrix, inputs_for(matrix), out, out_stride);
     }
 
     // Finishes head number `head` of the row's queries or keys in place, and returns it.
@@ -269,6 +309,7 @@ private:
     const std::vector<int>& hidden_layers_;
     int hidden_;
     size_t projected_stride_ = 0, thread_stride_ = 0;
+    BlockEnd previous_{};
     std::vector<Row> rows_;
     std::vector<Row*> live_;   // the rows that are still being computed
     Outputs out_;

@@ -1,3 +1,4 @@
+import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 from support.tiny import write_model
@@ -14,6 +15,14 @@ settings.load_profile("seeded")
 def no_gpu_unless_asked_for():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "may_have_gpu", lambda: False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -11,6 +12,7 @@ from draftline import checks
 from draftline.backends.selection import Backends
 from draftline.decoding.options import Options
 from draftline.drafters.loading import Draft, DraftLoader
+from draftline.drafters.protocol import Drafter
 from draftline.engine import streams
 from draftline.engine.budget import Budget
 from draftline.engine.engine import Engine
@@ -60,12 +62,13 @@ class LLM:
 
     Args:
         model: A Hugging Face Hub id, a folder, or a transformers model that is already loaded.
-        draft: A smaller model; "lookup"; a `Drafter`, or "module:Class"; a list of these; or None.
-            "auto" is lookup, plus the target's sibling if one is known.
+        draft: A smaller model; an EAGLE or Medusa head; "lookup"; "skip", "exit:N" or "self:int4";
+            a `Drafter`, or "module:Class"; a list of these; or None. "auto" is lookup, plus the
+            target's sibling if one is known.
         draft_tokens: "auto" lets the planner size each draft. A number gives a fixed chain.
         tree_nodes: Gives a tree of this many drafted tokens instead.
         weights: The target's precision: "stored", "f32", "f16", "bf16", "int8" or "int4".
-        draft_weights: The same for a draft model.
+        draft_weights: The same for a draft model or a head.
         verifier: How sampled drafts are checked: "auto", "coupled" or "rejection". The last takes
             no seed.
         backend: "native", "torch", or "auto": a CUDA GPU, else native if it can, else PyTorch.
@@ -116,15 +119,10 @@ class LLM:
         )
         self._files, text_files, load = backends.open_target(model, tokenizer)
         text = Vocabulary(text_files)
-        target, clock = load(), time.perf_counter
-        drafters = DraftLoader(text_files, text.tokenizer, backends, target.info.rewinds).load(
-            draft
-        )
-        self._engine = Engine(
-            target, drafters, fixed or Planner(target.info, drafters, clock), clock
-        )
-        budget = Budget(self._engine, kv_memory, max_context)
-        self._scheduler = Scheduler(self._engine, budget)
+        target = load()
+        self._drafts = DraftLoader(text_files, text.tokenizer, backends, target, self._files)
+        self._kv_memory = kv_memory
+        budget = self._use(self._drafts.load(draft), fixed, max_context)
         self._intake = Intake(text, target.info, budget.context_length, verifier)
 
     @property
@@ -248,6 +246,22 @@ class LLM:
     def clear_cache(self) -> None:
         """Frees the KV caches that are kept so that later requests can reuse their prefixes."""
         self._scheduler.clear_cache()
+
+    def _use(
+        self, drafters: Sequence[Drafter], fixed: Policy | None, context: int | None
+    ) -> Budget:
+        target, clock = self._drafts.model, time.perf_counter
+        policy = fixed or Planner(target.info, drafters, clock)
+        self._engine = Engine(target, drafters, policy, clock)
+        budget = Budget(self._engine, self._kv_memory, context)
+        self._scheduler = Scheduler(self._engine, budget)
+        return budget
+
+    def _redrafted(self, drafters: Sequence[Drafter], fixed: Policy | None = None) -> "LLM":
+        """The same target, with other drafters and an engine of its own."""
+        other = copy(self)
+        other._use(drafters, fixed, None)
+        return other
 
     def _request(
         self,

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,6 +27,12 @@ _ROW_OPTIONS = (*GenerateOptions.__annotations__, "chat_template_kwargs")
 
 def fingerprint(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def settings_of(model: str, weights: str, dtype: str, max_tokens: int, raw: bool) -> dict[str, str]:
+    """Only what can change an answer, so that a later release's options change nothing."""
+    names = {"model": model.rstrip("/"), "weights": weights, "dtype": dtype}
+    return names | {"max_tokens": str(max_tokens), "raw": str(raw)}
 
 
 def keyed(prompts: Sequence[Prompt]) -> dict[str, Prompt]:
@@ -117,22 +123,24 @@ class ResultsFile:
             )
 
 
+def request_for(llm: LLM, prompt: Prompt, options: GenerateOptions, raw: bool) -> Request:
+    """The row's own options take the place of these."""
+    own = {name: it for name, it in prompt.record.items() if name in _ROW_OPTIONS}
+    given: dict[str, Any] = dict(options) | {k: v for k, v in own.items() if v is not None}
+    variables = given.pop("chat_template_kwargs", None)
+    return llm._request(as_input(llm, prompt.content, raw), Options(**given), variables)
+
+
 def answer(
     llm: LLM, rows: Mapping[str, Prompt], options: GenerateOptions, *, raw: bool, at_once: int
-) -> Iterator[tuple[str, Result | Exception]]:
-    """Each row's result or error, as it comes. A row's own options take the place of these."""
+) -> Generator[tuple[str, Result | Exception], None, None]:
+    """Each row's result or error, as it comes."""
     refused: list[tuple[str, Exception]] = []
 
     def requests() -> Iterator[tuple[str, Request]]:
         for key, prompt in rows.items():
-            own = {name: it for name, it in prompt.record.items() if name in _ROW_OPTIONS}
-            given: dict[str, Any] = dict(options) | {k: v for k, v in own.items() if v is not None}
-            variables = given.pop("chat_template_kwargs", None)
             try:
-                yield (
-                    key,
-                    llm._request(as_input(llm, prompt.content, raw), Options(**given), variables),
-                )
+                yield key, request_for(llm, prompt, options, raw)
             except UsageError as error:
                 refused.append((key, error))
 

@@ -12,6 +12,8 @@ from draftline.decoding.arrays import Array
 COMMITTED = -1
 """The parent of a row that directly follows a cache's committed rows."""
 
+States = NDArray[np.float32]
+
 
 class Cache(Protocol):
     """One sequence's keys and values: a committed run of rows, then a tree of pending ones.
@@ -51,6 +53,8 @@ class Rows:
     """For each token an earlier pending row, which may be one of these, or COMMITTED."""
     wanted: Sequence[int]
     """The indices into `tokens` that need logits, in rising order."""
+    inputs: States | None = None
+    """For an EAGLE head: [tokens, hidden size] states to start from."""
 
     @classmethod
     def chain(cls, cache: Cache, tokens: Sequence[int], wanted: Sequence[int] = ()) -> Self:
@@ -61,7 +65,7 @@ class Rows:
 @dataclass(frozen=True, slots=True)
 class Output:
     logits: Array  # [wanted rows, vocabulary] float32; on a GPU, perhaps not yet computed
-    hidden: NDArray[np.float32]  # [hidden layers asked for, rows, hidden size]
+    hidden: States  # [hidden layers asked for, rows, hidden size]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +92,7 @@ class ModelInfo:
     """If not, dropping any row costs reading the whole text again."""
 
 
-class Model(Protocol):
+class Footprint(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
@@ -96,13 +100,34 @@ class Model(Protocol):
     def kv_bytes(self) -> int:
         """What all of its caches hold, with what they share counted once."""
 
+    def new_cache(self) -> Cache: ...
+
+
+class Model(Footprint, Protocol):
     def free_memory(self) -> int:
         """Where its caches live."""
 
-    def new_cache(self) -> Cache: ...
+    def without(self, blocks: Sequence[int]) -> "Model":
+        """The same weights and caches, less some blocks: 2i is layer i's attention and 2i + 1 its
+        MLP. Rows that it leaves pending must not be kept."""
 
     def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
         """Runs one pass, and leaves the rows pending in their caches.
 
         Hidden layer i is the input of layer i; `info.layers` is the output of the final norm.
         """
+
+
+class EagleModel(Footprint, Protocol):
+    def merge(self, features: States) -> States:
+        """Inputs for rows, from the target's states for them joined end to end."""
+
+    def step(self, batch: Sequence[Rows]) -> list[Output]:
+        """One pass. The one hidden layer holds, for each wanted row, its children's input."""
+
+
+class MedusaModel(Protocol):
+    @property
+    def heads(self) -> int: ...
+
+    def logits(self, state: States, head: int) -> Array: ...

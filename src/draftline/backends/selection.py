@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -9,9 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from draftline import checks
 from draftline.backends import machine
-from draftline.backends.model import Model
+from draftline.backends.heads.eagle import Eagle
+from draftline.backends.heads.medusa import Medusa
+from draftline.backends.model import EagleModel, MedusaModel, Model
 from draftline.backends.native.config import read_config
-from draftline.backends.native.loader import WEIGHT_FORMATS, NativeBackend
+from draftline.backends.native.heads import load_eagle, load_medusa
+from draftline.backends.native.loader import WEIGHT_FORMATS, NativeBackend, format_named
+from draftline.backends.native.model import NativeModel
 from draftline.errors import ModelError, UnsupportedError, UsageError, one_line
 from draftline.files import ModelFiles
 from draftline.notices import log
@@ -99,6 +104,32 @@ class Backends:
         if isinstance(backend, NativeBackend) or self.draft_weights not in _INTEGERS:
             return backend.load(files, self.draft_weights)
         return backend.load(files, _DTYPES[self.dtype])
+
+    def load_int4_copy(self, files: ModelFiles, target: Any) -> Model:
+        if isinstance(target, NativeModel):
+            return self._native.load(files, "int4")
+        if target.network.device.type == "cpu":
+            with suppress(ModelError):  # another architecture, or a model with no files
+                return self._native.load(files, "int4")
+        from draftline.backends.torch.adapting import adapt
+        from draftline.backends.torch.int4 import int4_copy
+
+        return adapt(int4_copy(target.network), files.name)
+
+    def load_eagle(self, name: str, head: Eagle, target: Any) -> EagleModel:
+        """A head may share its target's tables, so it runs where the target does."""
+        if isinstance(target, NativeModel):
+            return load_eagle(self._native, name, head, target, format_named(self.draft_weights))
+        from draftline.backends.torch.heads import TorchEagle
+
+        return TorchEagle(head, target.network)
+
+    def load_medusa(self, name: str, head: Medusa, target: Any) -> MedusaModel:
+        if isinstance(target, NativeModel):
+            return load_medusa(self._native, name, head, target, format_named(self.draft_weights))
+        from draftline.backends.torch.heads import TorchMedusa
+
+        return TorchMedusa(head, target.network)
 
     def text_files(self, files: ModelFiles) -> ModelFiles:
         """`files`, or if they hold no tokenizer.json, what transformers converts for them."""

@@ -31,9 +31,8 @@ def batch(
 
     options, read = sampling.options(max_tokens=max_tokens, speculate=speculate), read_rows(prompts)
     rows = offline.keyed([it for it in read if isinstance(it, Prompt)])
-    # Only what can change an answer, and is set, so that a later release's options change nothing.
-    settings = {"model": model.model.rstrip("/"), "weights": model.weights, "dtype": model.dtype}
-    settings |= {"max_tokens": str(max_tokens), "raw": str(raw)} | sampling.changed()
+    settings = offline.settings_of(model.model, model.weights, model.dtype, max_tokens, raw)
+    settings |= sampling.changed()
     with closing(offline.ResultsFile(output, offline.fingerprint(settings))) as results:
         errors = [str(it) for it in read if isinstance(it, UsageError)]
         for error in errors:

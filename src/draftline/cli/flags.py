@@ -8,8 +8,8 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -41,17 +41,9 @@ ShowDrafts = Annotated[
 
 
 @dataclass(frozen=True)
-class ModelFlags:
+class TargetFlags:
     model: Annotated[str, _model("--model", "-m", help="A Hub id or a folder.")] = DEFAULT_MODEL
-    draft: Annotated[
-        list[str] | None,
-        _model(help="auto (the default), none, lookup, a model or module:Class. May be repeated."),
-    ] = None
-    draft_tokens: Annotated[str, _model(help="auto, or the length of a fixed chain.")] = "auto"
-    tree_nodes: Annotated[int | None, _model(help="The size of a fixed tree.")] = None
     weights: Annotated[str, _model(help="stored, f32, f16, bf16, int8 or int4.")] = "stored"
-    draft_weights: Annotated[str, _model(help="The same, for a draft model.")] = "int8"
-    verifier: Annotated[str, _model(help="auto, coupled or rejection.")] = "auto"
     backend: Annotated[str, _model(help="auto, native or torch.")] = "auto"
     threads: Annotated[int | None, _model(help="By default, one for each core.")] = None
     device: Annotated[str, _model(help="For PyTorch: auto, cpu, cuda, cuda:N or mps.")] = "auto"
@@ -69,21 +61,44 @@ class ModelFlags:
 
     def arguments(self) -> dict[str, Any]:
         """For `LLM`."""
-        from draftline.drafters.loading import IMPORT_PATH
+        return asdict(self) | {"draft": None}
 
-        arguments: dict[str, Any] = asdict(self) | {"draft": self.draft or "auto"}
-        if any(map(IMPORT_PATH.fullmatch, self.draft or ())):
-            sys.path.append(os.getcwd())
-        if self.draft_tokens.isdecimal():
-            arguments["draft_tokens"] = int(self.draft_tokens)
-        return arguments
-
-    def load(self) -> "LLM":
+    def load(self, **more: Any) -> "LLM":
         from draftline.cli.display import loading_progress
         from draftline.llm import LLM
 
         with loading_progress():
-            return LLM(**self.arguments())
+            return LLM(**self.arguments() | more)
+
+
+@dataclass(frozen=True)
+class ModelFlags(TargetFlags):
+    draft: Annotated[
+        list[str] | None,
+        _model(
+            help="auto (the default), none, lookup, skip, exit:N, self:int4, a model, a head or "
+            "module:Class. May be repeated."
+        ),
+    ] = None
+    draft_tokens: Annotated[str, _model(help="auto, or the length of a fixed chain.")] = "auto"
+    tree_nodes: Annotated[int | None, _model(help="The size of a fixed tree.")] = None
+    draft_weights: Annotated[str, _model(help="The same, for a draft or a head.")] = "int8"
+    verifier: Annotated[str, _model(help="auto, coupled or rejection.")] = "auto"
+
+    def arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = asdict(self) | {"draft": self.draft or "auto"}
+        allow_imports(self.draft or ())
+        if self.draft_tokens.isdecimal():
+            arguments["draft_tokens"] = int(self.draft_tokens)
+        return arguments
+
+
+def allow_imports(drafts: Iterable[str]) -> None:
+    """A drafter named as module:Class may be in the current folder."""
+    from draftline.drafters.loading import IMPORT_PATH
+
+    if any(map(IMPORT_PATH.fullmatch, drafts)):
+        sys.path.append(os.getcwd())
 
 
 @dataclass(frozen=True)
@@ -163,7 +178,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(**{field: values.pop(field) for field in group.__annotations__})
+            values[name] = group(**{it.name: values.pop(it.name) for it in fields(group)})
         command(**values)
 
     keywords = [it.replace(kind=it.KEYWORD_ONLY) for it in parameters]

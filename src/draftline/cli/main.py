@@ -13,6 +13,7 @@ from draftline.cli.chat import chat
 from draftline.cli.flags import with_flag_groups
 from draftline.cli.generate import generate
 from draftline.cli.serve import serve
+from draftline.cli.train import train
 from draftline.errors import DraftlineError, UsageError
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, batch, serve, bench):
+for command in (generate, chat, batch, serve, bench, train):
     app.command()(with_flag_groups(command))
 
 

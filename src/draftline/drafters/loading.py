@@ -7,12 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from draftline.backends.heads.eagle import Eagle
+from draftline.backends.heads.reading import read_head
 from draftline.backends.model import Model
 from draftline.backends.selection import Backends, is_module
+from draftline.drafters.eagle import EagleDrafter
 from draftline.drafters.lookup import LookupDrafter
+from draftline.drafters.medusa import MedusaDrafter
 from draftline.drafters.model import ModelDrafter
+from draftline.drafters.partial import PartialDrafter
 from draftline.drafters.protocol import Drafter
 from draftline.drafters.siblings import share_vocabulary, sibling_of
+from draftline.drafters.skip_search import blocks_to_skip
 from draftline.drafters.translating import TranslatingDrafter
 from draftline.errors import ModelError, UsageError, one_line
 from draftline.files import ModelFiles
@@ -23,6 +29,7 @@ _One = str | os.PathLike[str] | Drafter
 Draft = _One | Sequence[_One] | None
 
 IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
+_OWN = re.compile(r"exit:[^A-Z]{0,9}|self:[^A-Z]*")  # a class of a module so named has a capital
 
 
 @dataclass(frozen=True)
@@ -30,8 +37,9 @@ class DraftLoader:
     target: ModelFiles
     tokenizer: Tokenizer
     backends: Backends
-    rewinds: bool
-    """Whether the target can take back rows."""
+    model: Model
+    weights: ModelFiles
+    """`target` may hold only its tokenizer."""
 
     def load(self, draft: Draft) -> list[Drafter]:
         entries = list(draft) if isinstance(draft, list | tuple) else [draft]
@@ -39,7 +47,7 @@ class DraftLoader:
             return []
         if "none" in entries:
             raise UsageError("the draft none cannot be combined with others; drop it or them")
-        if not self.rewinds:
+        if not self.model.info.rewinds:
             cause = f"{self.target.name} keeps a state that cannot be rewound after a wrong guess"
             if entries not in (["auto"], []):
                 raise ModelError(f"{cause}, so it cannot take a draft; set the draft to none")
@@ -56,23 +64,51 @@ class DraftLoader:
     def _one(self, entry: object) -> Drafter:
         if entry == "lookup":
             return LookupDrafter()
+        if entry == "skip" and not os.path.isfile("skip/config.json"):
+            blocks = blocks_to_skip(self.target.name, self.model, self.tokenizer)
+            return PartialDrafter("skip", None, self.model.without(blocks))
+        if isinstance(entry, str) and _OWN.fullmatch(entry) and not os.path.isdir(entry):
+            return self._own(entry)
         if isinstance(entry, str) and IMPORT_PATH.fullmatch(entry) and not os.path.isdir(entry):
             entry = _instantiate(entry)
         elif isinstance(entry, str | os.PathLike):
-            return self._model(entry)
+            return self._stored(ModelFiles(entry))
         if is_module(entry) and not hasattr(entry, "start"):
             return self._module(entry)
         if isinstance(entry, type):
             raise UsageError(f"the draft {entry.__name__} is a class; pass an instance of it")
         if not callable(getattr(entry, "start", None)):
             raise UsageError(
-                "a draft must be auto, lookup, a model, or a Drafter with a start() method, "
-                f"not {entry!r:.60}"
+                "a draft must be auto, lookup, skip, exit:N, self:int4, a model, a head, or a "
+                f"Drafter with a start() method, not {entry!r:.60}"
             )
         return entry  # type: ignore[return-value]
 
-    def _model(self, model: str | os.PathLike[str]) -> ModelDrafter:
-        files = ModelFiles(model)
+    def _own(self, entry: str) -> Drafter:
+        if entry == "self:int4":
+            return ModelDrafter(entry, None, self.backends.load_int4_copy(self.weights, self.model))
+        kind, _, count = entry.partition(":")
+        layers = self.model.info.layers
+        if kind == "self":
+            raise UsageError(f"there is no draft {entry}; the quantised copy is self:int4")
+        if not count.isdecimal() or not 0 < int(count) < layers:
+            raise UsageError(
+                f"{self.target.name} has {layers} layers, so the draft {entry} is not possible; "
+                f"give exit:N with N from 1 to {layers - 1}"
+            )
+        return PartialDrafter(entry, None, self.model.without(range(2 * int(count), 2 * layers)))
+
+    def _stored(self, files: ModelFiles) -> Drafter:
+        head, name = read_head(files, self.model.info), files.name
+        if isinstance(head, Eagle):
+            eagle = self.backends.load_eagle(name, head, self.model)
+            return EagleDrafter(name, files.revision, eagle, head)
+        if head:
+            medusa = self.backends.load_medusa(name, head, self.model)
+            return MedusaDrafter(name, files.revision, medusa, head)
+        return self._model(files)
+
+    def _model(self, files: ModelFiles) -> ModelDrafter:
         tokenizer = Tokenizer(self.backends.text_files(files))
         return self._drafter(files.name, files.revision, self.backends.load_draft(files), tokenizer)
 
@@ -106,7 +142,7 @@ class DraftLoader:
             log.info("no draft model is known for %s; drafting by lookup", self.target.name)
             return []
         try:
-            drafter = self._model(sibling)
+            drafter = self._model(ModelFiles(sibling))
         except ModelError as error:
             log.warning("drafting by lookup alone: %s", error)
             return []

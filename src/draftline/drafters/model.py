@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-from draftline.backends.model import COMMITTED, Cache, Model, Rows
+from draftline.backends.model import COMMITTED, Cache, Model, Output, Rows
 from draftline.backends.prefix import Prefix, PrefixCache
-from draftline.decoding.arrays import Array
+from draftline.drafters.network import NetworkDrafter, NetworkSession, Planned
 from draftline.drafters.protocol import DraftContext, DraftSession, Path
 
 # Of a long prompt the draft reads the instruction at its head and the question at its tail.
 # Lookup covers what is copied from the middle.
 _HEAD, _TAIL = 128, 160
-MOST_BACKLOG = _HEAD + _TAIL
 
 
 @dataclass
@@ -36,9 +35,12 @@ class _Reading:
         self.cache.truncate(len(self.indices))
 
 
-class ModelDrafter:
+class ModelDrafter(NetworkDrafter):
+    model: Model
+    most_backlog = _HEAD + _TAIL
+
     def __init__(self, name: str, revision: str | None, model: Model) -> None:
-        self.name, self.revision, self.model = name, revision, model
+        super().__init__(name, revision, model)
         self.prefixes: PrefixCache[_Reading] = PrefixCache()
 
     def start(self, context: DraftContext) -> DraftSession:
@@ -48,61 +50,39 @@ class ModelDrafter:
         self.prefixes.entries.clear()
 
 
-class ModelSession:
-    """Reads committed tokens only when asked to propose, so it costs nothing while unused."""
-
+class ModelSession(NetworkSession):
     def __init__(self, drafter: ModelDrafter, prompt: Sequence[int], salt: str) -> None:
+        super().__init__()
         self._model, self._prefixes = drafter.model, drafter.prefixes
         self._tokens, self._salt = list(prompt), salt
         earlier, shared = self._prefixes.find(salt, prompt)
         self._reading = earlier.fork(shared) if earlier else _Reading(self._model.new_cache())
         # Pending rows: a chain over the last committed tokens, then a tree of paths.
         self._chain: list[int] = []
-        self._rows: dict[Path, int] = {}
-        self._logits: dict[Path, Array] = {}
 
     @property
     def backlog(self) -> int:
         return 0 if self._rows else sum(map(len, self._unread())) - 1
 
-    def propose(self, paths: Sequence[Path]) -> list[Array]:
-        """Logits, or nothing for a path that runs past the end of the context."""
-        self.read_together([(self, paths)])
-        return [self._logits.get(path, ()) for path in paths]
-
-    @staticmethod
-    def read_together(asks: Sequence[tuple["ModelSession", Sequence[Path]]]) -> None:
-        """One pass for several sessions of a drafter, after which `propose` needs none."""
-        planned = [(session, *it) for session, paths in asks if (it := session._plan(paths))]
-        if planned:
-            outputs = planned[0][0]._model.forward([rows for _, rows, _ in planned])
-            for (session, _, paths), output in zip(planned, outputs, strict=True):
-                session._logits.update(zip(paths, output.logits, strict=True))
-
-    def _plan(self, paths: Sequence[Path]) -> tuple[Rows, list[Path]] | None:
-        """The rows that are missing, and the paths that their logits are for."""
-        tokens: list[int] = []
-        parents: list[int] = []
+    def _plan(self, paths: Sequence[Path]) -> Planned | None:
+        root, known = list[Path](), list[int]()
         if not self._rows:
             self._chain = self._catch_up()
-            tokens = [self._tokens[index] for index in self._chain]
-            parents = list(range(COMMITTED, len(tokens) - 1))
-            self._rows[()] = len(tokens) - 1
+            root, known = [()], [self._tokens[index] for index in self._chain]
+            self._rows[()] = len(known) - 1
         cache = self._reading.cache
-        first, room = (
-            cache.pending,
-            self._model.info.context_length - cache.length - len(self._chain),
+        new = self._missing(
+            paths, self._model.info.context_length - cache.length - len(self._chain)
         )
-        for path in paths:
-            for depth in range(1, min(len(path), room) + 1):
-                if path[:depth] not in self._rows:
-                    self._rows[path[:depth]] = first + len(tokens)
-                    tokens.append(path[depth - 1])
-                    parents.append(self._rows[path[: depth - 1]])
-        if not tokens:
+        if not root and not new:
             return None
-        new = {path: row - first for path, row in self._rows.items() if row >= first}
-        return Rows(cache, self._readable(tokens), parents, list(new.values())), list(new)
+        tokens, parents = self._place(new, cache.pending + len(known))
+        parents = [*range(COMMITTED, len(known) - 1), *parents]
+        wanted = range(len(known) - len(root), len(parents))
+        return Rows(cache, self._readable(known + tokens), parents, wanted), root + new
+
+    def _run(self, batch: Sequence[Rows]) -> list[Output]:
+        return self._model.forward(batch)
 
     def commit(self, tokens: Sequence[int]) -> None:
         if self._rows:

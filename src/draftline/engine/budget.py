@@ -1,4 +1,5 @@
-"""The budget for keys and values, in the target and its draft models together."""
+"""The budget for keys and values, in the target and its drafters together, and for the
+hidden states that are kept for drafters."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -6,7 +7,8 @@ from typing import Any
 
 from draftline.backends.model import ModelInfo
 from draftline.backends.prefix import PrefixCache
-from draftline.drafters.model import MOST_BACKLOG, ModelDrafter
+from draftline.drafters.model import ModelDrafter
+from draftline.drafters.network import NetworkDrafter
 from draftline.engine.engine import Engine, Running
 from draftline.errors import UsageError
 from draftline.notices import log
@@ -17,18 +19,21 @@ class Budget:
 
     def __init__(self, engine: Engine, limit: int | None, max_context: int | None) -> None:
         self._target, self._nodes = engine.target, engine.policy.most_nodes
-        drafters = [it for it in engine.drafters if isinstance(it, ModelDrafter)]
-        self._drafts = [it.model for it in drafters]
+        self._features, self._feature_bytes = engine.features, engine.feature_bytes
+        self._drafts = [
+            it for it in engine.drafters if isinstance(it, NetworkDrafter) and it.most_backlog
+        ]
         self._prefixes: list[PrefixCache[Any]] = [
             engine.prefixes,
-            *(it.prefixes for it in drafters),
+            *(it.prefixes for it in self._drafts if isinstance(it, ModelDrafter)),
         ]
         self.limit = limit or self._target.free_memory() // 2
         self.context_length = self._context_length(max_context)
 
     @property
     def used(self) -> int:
-        return sum(model.kv_bytes for model in (self._target, *self._drafts))
+        drafts = sum(it.model.kv_bytes for it in self._drafts)
+        return self._target.kv_bytes + drafts + sum(it.nbytes for it in self._features)
 
     def make_room(self, running: Iterable[Running]) -> bool:
         """Whether these can read all their tokens and check a draft, once enough cached prefixes
@@ -53,9 +58,12 @@ class Budget:
     def _growth(self, running: Running) -> int:
         length = len(running.request.tokens)
         target = _size(self._target.info, length + self._nodes) - running.cache.nbytes
-        rows = min(length, MOST_BACKLOG) + 2 * self._nodes
-        drafts = self._drafts if running.drafters else ()
-        return max(target, 0) + sum(_size(it.info, rows) for it in drafts)
+        features = (length + self._nodes) * self._feature_bytes - running.features.nbytes
+        drafts = (
+            _size(it.model.info, min(length, it.most_backlog) + 2 * self._nodes)
+            for it in (self._drafts if running.drafters else ())
+        )
+        return max(target, 0) + features + sum(drafts)
 
     def _context_length(self, wanted: int | None) -> int:
         """One request alone must always fit, or pausing the others would not be enough."""
@@ -66,8 +74,9 @@ class Budget:
             )
 
         def size(length: int) -> int:
-            drafts = (_size(it.info, length + 2 * self._nodes) for it in self._drafts)
-            return _size(self._target.info, length + self._nodes) + sum(drafts)
+            drafts = (_size(it.model.info, length + 2 * self._nodes) for it in self._drafts)
+            rows = length + self._nodes
+            return _size(self._target.info, rows) + rows * self._feature_bytes + sum(drafts)
 
         fitting = bisect_right(range(1, longest + 1), self.limit, key=size)
         if fitting < (wanted or 2):

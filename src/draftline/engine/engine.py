@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 from draftline.backends.model import COMMITTED, Cache, Model, Output, Rows
 from draftline.backends.prefix import Prefix, PrefixCache
 from draftline.decoding.tree import DraftTree
 from draftline.drafters.forced import ForcedDrafter
+from draftline.drafters.partial import SharingContext
 from draftline.drafters.prediction import PredictionDrafter
-from draftline.drafters.protocol import DraftContext, Drafter
+from draftline.drafters.protocol import Drafter
 from draftline.engine.features import Features, layers_wanted
 from draftline.engine.guard import GuardedSession
 from draftline.engine.planning.candidates import Candidates
@@ -78,6 +80,9 @@ class Engine:
         self.target, self.drafters, self.policy, self._clock = target, drafters, policy, clock
         self._hidden_layers = layers_wanted(drafters, target.info)
         self.prefixes: PrefixCache[_Read] = PrefixCache()
+        self.features: WeakSet[Features] = WeakSet()
+        self.feature_bytes = 4 * len(self._hidden_layers) * target.info.hidden_size
+        """For each row."""
 
     def step(self, batch: Sequence[tuple[Running, int]]) -> list[Chunk | Exception | None]:
         """One pass, in which each request reads as many of its unread tokens as it is given.
@@ -124,6 +129,8 @@ class Engine:
         else:
             cache = self.target.new_cache()
             features = Features(list(self._hidden_layers), self.target.info.hidden_size)
+        if self._hidden_layers:
+            self.features.add(features)
         if not request.stats.first_token_seconds:
             request.stats.cached_tokens = cache.length
         drafters = dict(enumerate(self.drafters))
@@ -163,16 +170,19 @@ class Engine:
             batch = [(it.running.request, self._sessions(it.running)) for it in drafting]
             for each, plan in zip(drafting, self.policy.draft(batch, rows, context), strict=True):
                 each.candidates, each.tree = plan
+                if each.running.cache.pending:  # from drafting with part of the target
+                    each.running.cache.keep([])
 
     def _sessions(self, running: Running) -> dict[int, GuardedSession]:
         if not running.sessions:
             request = running.request
-            context = DraftContext(
+            context = SharingContext(
                 prompt=request.prompt,
                 prediction=request.prediction,
                 vocab_size=self.target.info.vocab_size,
                 hidden_states=running.features.of_layer,
                 cache_salt=request.options.cache_salt,
+                cache=running.cache,
             )
             for index, drafter in running.drafters.items():
                 running.sessions[index] = GuardedSession(drafter, context)

@@ -30,6 +30,11 @@ class Features:
         self._layers, self.length = layers, 0
         self._states = np.empty((len(layers), 0, hidden_size), np.float32)
 
+    @property
+    def nbytes(self) -> int:
+        """The pages beyond these are untouched."""
+        return self._states[:, : self.length].nbytes
+
     def fork(self, length: int) -> "Features":
         other = Features(self._layers, self._states.shape[2])
         if self._layers:
@@ -40,7 +45,9 @@ class Features:
         """`states` is [layers, rows, hidden size]."""
         end = self.length + states.shape[1]
         if end > self._states.shape[1]:
-            self._states = np.pad(self._states[:, : self.length], ((0, 0), (0, end), (0, 0)))
+            old = self._states[:, : self.length]
+            self._states = np.empty((len(old), 2 * end, old.shape[2]), np.float32)
+            self._states[:, : self.length] = old
         self._states[:, self.length : end] = states
         self.length = end
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from draftline.decoding.arrays import Array, is_tensor, library_of
-from draftline.drafters.model import ModelSession
+from draftline.drafters.network import NetworkSession
 from draftline.drafters.protocol import DraftContext, Drafter, DraftSession, Path, Pick
 from draftline.errors import one_line
 from draftline.notices import log
@@ -59,15 +59,15 @@ class GuardedSession:
     @property
     def batches(self) -> bool:
         """Whether `prepare` does the work of `propose` for many requests in one pass."""
-        return isinstance(self._session, ModelSession)
+        return isinstance(self._session, NetworkSession)
 
     @staticmethod
     def prepare(asks: Sequence[tuple["GuardedSession", Sequence[Path]]]) -> None:
         inner = [
-            (it._session, paths) for it, paths in asks if isinstance(it._session, ModelSession)
+            (own, paths) for it, paths in asks if isinstance(own := it._session, NetworkSession)
         ]
         try:
-            ModelSession.read_together(inner)
+            NetworkSession.read_together(inner)
         except Exception as error:
             for session, _ in asks:
                 session.__exit__(None, error, None)

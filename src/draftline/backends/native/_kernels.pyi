@@ -38,6 +38,10 @@ class Matrix:
 class Linear:
     def __init__(self, matrix: Matrix, bias: Sequence[float]) -> None: ...
 
+class Projection:
+    def __init__(self, linear: Linear, instruction_set: str, pool: Pool) -> None: ...
+    def __call__(self, rows: NDArray[np.float32]) -> NDArray[np.float32]: ...
+
 class Rope:
     def __init__(self, frequencies: Sequence[float], scale: float) -> None: ...
 
@@ -56,6 +60,8 @@ class Layer:
         gate_up: Linear,
         down: Linear,
         down_norm: Sequence[float],
+        token_norm: Sequence[float] = (),
+        normed_residual: bool = False,
     ) -> None: ...
 
 class Architecture:
@@ -73,6 +79,7 @@ class Architecture:
         layers: Sequence[Layer],
         final_norm: Sequence[float],
         output: Matrix,
+        entry: Linear | None = None,
     ) -> None: ...
 
 class Cache:
@@ -95,6 +102,9 @@ class Model:
     def new_cache(self) -> Cache: ...
     def forward(
         self,
-        batch: Sequence[tuple[object, Sequence[int], Sequence[int], Sequence[int]]],
+        batch: Sequence[
+            tuple[object, Sequence[int], Sequence[int], Sequence[int], NDArray[np.float32] | None]
+        ],
         hidden_layers: Sequence[int],
+        skipped_blocks: Sequence[int] = (),
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]: ...

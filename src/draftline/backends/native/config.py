@@ -64,7 +64,11 @@ class Config:
 
 
 def read_config(files: ModelFiles) -> Config:
-    family, config = _text_model(Settings(files.name, files.config))
+    return config_from(Settings(files.name, files.config))
+
+
+def config_from(settings: Settings) -> Config:
+    family, config = _text_model(settings)
     for key, neutral in _NEUTRAL.items():
         if config.get(key) is not None and config.get(key) not in neutral:
             raise config.unsupported(key)

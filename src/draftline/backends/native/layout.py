@@ -1,6 +1,6 @@
 """Says which stored tensors make up each part of the layer loop, before any is read."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,13 @@ class Stack:
     parts: tuple[Tensor, ...]
     format: Format
     biases: tuple[Tensor, ...] = ()
+
+    @classmethod
+    def of(
+        cls, parts: Sequence[Tensor], format: Format | None, biases: Sequence[Tensor | None] = ()
+    ) -> "Stack":
+        """With no format, it keeps what is stored."""
+        return cls(tuple(parts), format or _common_format(parts), tuple(filter(None, biases)))
 
     @property
     def outputs(self) -> int:
@@ -45,28 +52,41 @@ class Stack:
 
 @dataclass(frozen=True)
 class LayerLayout:
-    attention_norm: Tensor
+    attention_norm: Tensor | None
     qkv: Stack
     query_norm: Tensor | None
     key_norm: Tensor | None
     attention_out: Stack
     attention_out_norm: Tensor | None
-    mlp_norm: Tensor
+    mlp_norm: Tensor | None
     gate_up: Stack
     down: Stack
     down_norm: Tensor | None
+    token_norm: Tensor | None = None
+    normed_residual: bool = False
+
+    def blocks(self) -> tuple[tuple[Stack, Stack], tuple[Stack, Stack]]:
+        return (self.qkv, self.attention_out), (self.gate_up, self.down)
 
 
 @dataclass(frozen=True)
 class Layout:
     embedding: Stack
     layers: tuple[LayerLayout, ...]
-    final_norm: Tensor
+    final_norm: Tensor | None
     output: Stack
+    entry: Stack | None = None
 
-    def layer_stacks(self) -> Iterator[Stack]:
-        for layer in self.layers:
-            yield from (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
+    def layer_stacks(self, skipped_blocks: Container[int] = ()) -> Iterator[Stack]:
+        yield from filter(None, [self.entry])
+        for index, block in enumerate(it for layer in self.layers for it in layer.blocks()):
+            yield from () if index in skipped_blocks else block
+
+    def sizes(self, skipped_blocks: Container[int] = ()) -> tuple[int, int]:
+        """`pass_bytes` and `parameters`, as in ModelInfo."""
+        stacks = list(self.layer_stacks(skipped_blocks))
+        parameters = sum(it.outputs * it.inputs for it in stacks)
+        return sum(it.nbytes for it in (*stacks, self.output)), parameters
 
     def stacks(self) -> list[Stack]:
         """Each matrix once, in the order that a pass reads them."""
@@ -88,9 +108,7 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
         sizes = [(f"{prefix}.{name}_proj", size) for name, size in outputs.items()]
         parts = tuple(tensors.take(f"{name}.weight", size, inputs) for name, size in sizes)
         biases = tuple(tensors.take(f"{name}.bias", size) for name, size in sizes if bias)
-        return Stack(
-            parts, (finer if prefix.startswith(ends) else format) or _common_format(parts), biases
-        )
+        return Stack.of(parts, finer if prefix.startswith(ends) else format, biases)
 
     def head_norm(name: str) -> Tensor | None:
         return tensors.take(name, config.head_dim) if family.head_norms else None
@@ -114,8 +132,7 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
         )
 
     def table(name: str) -> Stack:
-        tensor = tensors.take(name, config.vocab_size, hidden)
-        return Stack((tensor,), finer or tensor.format)
+        return Stack.of([tensors.take(name, config.vocab_size, hidden)], finer)
 
     embedding_name, output_name = "model.embed_tokens.weight", "lm_head.weight"
     if config.tied and embedding_name not in tensors and output_name in tensors:
@@ -127,11 +144,11 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
             output = embedding
     layers = tuple(layer(f"model.layers.{index}") for index in range(len(config.layers)))
     layout = Layout(embedding, layers, tensors.take("model.norm.weight", hidden), output)
-    tensors.check_all_taken()
+    tensors.check_all_taken(harmless=r"(?!model\.|lm_head\.)|.*rotary_emb")  # such as other heads
     return layout
 
 
-def _common_format(parts: tuple[Tensor, ...]) -> Format:
+def _common_format(parts: Sequence[Tensor]) -> Format:
     return parts[0].format if len({part.format for part in parts}) == 1 else Format.f32
 
 

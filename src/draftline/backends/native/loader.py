@@ -1,7 +1,9 @@
 """Loads checkpoints a few rows at a time, so that memory holds only the packed weights."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from draftline.backends import machine
@@ -16,6 +18,8 @@ from draftline.files import ModelFiles
 from draftline.notices import report_loading
 
 WEIGHT_FORMATS = ("stored", *_kernels.Format.__members__)
+
+Packed = Mapping[Stack, _kernels.Matrix]
 
 # Where the planner starts from, if not from 5 rows. It learns the rest.
 _FREE_ROWS = {("avx512", name): 8 for name in ("f32", "f16", "bf16", "int8")}
@@ -36,35 +40,54 @@ class NativeBackend:
 
     def load(self, files: ModelFiles, weights: str = "stored") -> NativeModel:
         config = read_config(files)
-        format = None if weights == "stored" else _kernels.Format[weights]
-        layout = lay_out(config, Tensors(files), format)
-        needed, free = sum(stack.nbytes for stack in layout.stacks()), machine.free_memory()
-        too_large = f"{files.name} needs {needed / 1e9:.1f} GB for its weights"
-        remedy = "use a smaller model" + ("" if weights == "int4" else ", or int8 or int4 weights")
-        if needed > free:
-            raise ModelError(f"{too_large} and {free / 1e9:.1f} GB of memory is free; {remedy}")
-        try:
-            architecture = _architecture(config, layout, self._pack(files.name, layout.stacks()))
-        except MemoryError as error:
-            raise ModelError(f"{too_large}, more memory than it may take; {remedy}") from error
+        layout = lay_out(config, Tensors(files), format_named(weights))
+        return self.assemble(files.name, config, layout, {})
+
+    def assemble(self, name: str, config: Config, layout: Layout, packed: Packed) -> NativeModel:
+        """Matrices that are among `packed` are shared."""
+        matrices = self._matrices(name, layout.stacks(), packed)
+        architecture = _architecture(config, layout, matrices)
         network = _kernels.Model(architecture, self.instruction_set, self._pool)
+        pass_bytes, parameters = layout.sizes()
         info = ModelInfo(
-            vocab_size=config.vocab_size,
+            vocab_size=layout.output.outputs,
             context_length=config.context_length,
             layers=len(layout.layers),
             hidden_size=config.hidden_size,
-            pass_bytes=sum(stack.nbytes for stack in (*layout.layer_stacks(), layout.output)),
-            parameters=sum(stack.outputs * stack.inputs for stack in layout.layer_stacks()),
+            pass_bytes=pass_bytes,
+            parameters=parameters,
             row_bytes=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
             free_rows=_FREE_ROWS.get(
                 (self.instruction_set, layout.layers[len(layout.layers) // 2].qkv.format.name), 5
             ),
             page_rows=_kernels.PAGE_SLOTS,
         )
-        return NativeModel(info, network)
+        return NativeModel(info, layout, matrices, network)
+
+    def projections(
+        self, name: str, stacks: list[Stack], packed: Packed
+    ) -> dict[Stack, _kernels.Projection]:
+        matrices = self._matrices(name, stacks, packed)
+        return {
+            it: _kernels.Projection(_linear(it, matrices), self.instruction_set, self._pool)
+            for it in stacks
+        }
 
     def describe(self, model: Model) -> dict[str, Any]:
         return {"backend": "native", "kernels": self.instruction_set, "threads": self.threads}
+
+    def _matrices(self, name: str, stacks: list[Stack], packed: Packed) -> Packed:
+        new = [it for it in dict.fromkeys(stacks) if it not in packed]
+        needed, free = sum(stack.nbytes for stack in new), machine.free_memory()
+        too_large = f"{name} needs {needed / 1e9:.1f} GB for its weights"
+        least = any(it.format is _kernels.Format.int4 for it in new)
+        remedy = "use a smaller model" + ("" if least else ", or int8 or int4 weights")
+        if needed > free:
+            raise ModelError(f"{too_large} and {free / 1e9:.1f} GB of memory is free; {remedy}")
+        try:
+            return {**packed, **self._pack(name, new)}
+        except MemoryError as error:
+            raise ModelError(f"{too_large}, more memory than it may take; {remedy}") from error
 
     def _pack(self, name: str, stacks: list[Stack]) -> dict[Stack, _kernels.Matrix]:
         arena = _kernels.Arena()
@@ -91,6 +114,10 @@ class NativeBackend:
         return matrices
 
 
+def format_named(weights: str) -> _kernels.Format | None:
+    return None if weights == "stored" else _kernels.Format[weights]
+
+
 def _instruction_set() -> str:
     """The fastest kernels that the processor runs, unless DRAFTLINE_KERNELS names others."""
     usable = _kernels.instruction_sets()
@@ -100,17 +127,17 @@ def _instruction_set() -> str:
     return name
 
 
-def _architecture(
-    config: Config, layout: Layout, matrices: dict[Stack, _kernels.Matrix]
-) -> _kernels.Architecture:
+def _linear(stack: Stack, matrices: Packed) -> _kernels.Linear:
+    biases = [x for it in stack.biases for x in it.read_f32().tolist()]
+    return _kernels.Linear(matrices[stack], biases)
+
+
+def _architecture(config: Config, layout: Layout, matrices: Packed) -> _kernels.Architecture:
     def norm(tensor: Tensor | None) -> list[float]:
         weights: list[float] = (tensor.read_f32() + config.family.gemma).tolist() if tensor else []
         return weights
 
-    def linear(stack: Stack) -> _kernels.Linear:
-        biases = [x for it in stack.biases for x in it.read_f32().tolist()]
-        return _kernels.Linear(matrices[stack], biases)
-
+    linear = partial(_linear, matrices=matrices)
     ropes = list(dict.fromkeys(layer.rope for layer in config.layers))
     layers = [
         _kernels.Layer(
@@ -126,6 +153,8 @@ def _architecture(
             gate_up=linear(layer.gate_up),
             down=linear(layer.down),
             down_norm=norm(layer.down_norm),
+            token_norm=norm(layer.token_norm),
+            normed_residual=layer.normed_residual,
         )
         for layer, kind in zip(layout.layers, config.layers, strict=True)
     ]
@@ -144,4 +173,5 @@ def _architecture(
         layers=layers,
         final_norm=norm(layout.final_norm),
         output=matrices[layout.output],
+        entry=linear(layout.entry) if layout.entry else None,
     )

@@ -1,18 +1,22 @@
 """The Model protocol on the native kernels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from draftline.backends import machine
 from draftline.backends.model import Cache, ModelInfo, Output, Rows
 from draftline.backends.native import _kernels
+from draftline.backends.native.layout import Layout, Stack
 from draftline.errors import ModelError
 
 
 @dataclass(frozen=True)
 class NativeModel:
     info: ModelInfo
+    layout: Layout
+    matrices: Mapping[Stack, _kernels.Matrix]
     _network: _kernels.Model
+    _skipped: tuple[int, ...] = ()
 
     @property
     def kv_bytes(self) -> int:
@@ -24,11 +28,17 @@ class NativeModel:
     def new_cache(self) -> Cache:
         return self._network.new_cache()
 
+    def without(self, blocks: Sequence[int]) -> "NativeModel":
+        pass_bytes, parameters = self.layout.sizes(blocks)
+        info = replace(self.info, pass_bytes=pass_bytes, parameters=parameters)
+        return replace(self, info=info, _skipped=tuple(blocks))
+
     def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
         try:
             logits, hidden = self._network.forward(
-                [(rows.cache, rows.tokens, rows.parents, rows.wanted) for rows in batch],
+                [(it.cache, it.tokens, it.parents, it.wanted, it.inputs) for it in batch],
                 hidden_layers,
+                self._skipped,
             )
         except MemoryError as error:
             raise ModelError("no memory is left for the KV cache; use a shorter text") from error

@@ -7,6 +7,7 @@ pages would count towards the process's memory beside the packed copy.
 import json
 import os
 import re
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from draftline.errors import ModelError, one_line
 from draftline.files import USE_ORIGINAL, ModelFiles
 
 _FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
-_DTYPES = {Format.f32: np.float32, Format.f16: np.float16, Format.bf16: np.uint16}
+_DTYPES = {"F32": "f4", "F16": "f2", "BF16": "u2", "I64": "i8", "I32": "i4"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Tensor:
     def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
         """Rows [first, last) in the stored type. NumPy has no bf16, so that comes as its bits."""
         count = (self.shape[0] if last is None else last) - first
-        rows = np.empty((count, *self.shape[1:]), _DTYPES[self.format])
+        rows = np.empty((count, *self.shape[1:]), _DTYPES[self.dtype])
         try:
             with open(self.path, "rb") as file:
                 start = self.offset + first * rows.strides[0]
@@ -56,10 +57,10 @@ class Tensor:
 class Tensors:
     """All of a model's tensors. Each is taken once, so that leftovers can be noticed."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, paths: Sequence[Path] = ()) -> None:
         self._model = files.name
         self.left: dict[str, Tensor] = {}
-        for path in files.weights():
+        for path in paths or files.weights():
             try:
                 self.left |= {_text_name(name): it for name, it in _read_header(path).items()}
             except (SafetensorError, OSError) as error:
@@ -69,11 +70,31 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self.left
 
+    def rename(self, pattern: str, replacement: str) -> None:
+        self.left = {re.sub(pattern, replacement, name): it for name, it in self.left.items()}
+
     def take(self, name: str, *shape: int) -> Tensor:
+        return self._take(name, shape, _FORMATS)
+
+    def take_integers(self, name: str, count: int) -> NDArray[np.int64]:
+        return self._take(name, (count,), ("I64", "I32")).read().astype(np.int64)
+
+    def checked_ids(self, name: str, ids: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+        if ids.min() < 0 or ids.max() >= size:
+            raise self._mismatch(f"{name} names tokens outside the vocabulary")
+        return ids
+
+    def check_all_taken(self, harmless: str) -> None:
+        """A leftover would be arithmetic that we skip, unless its name starts as `harmless`."""
+        for name in self.left:
+            if not re.match(harmless, name):
+                raise self._mismatch(f"{name} has no place in the model")
+
+    def _take(self, name: str, shape: tuple[int, ...], dtypes: Container[str]) -> Tensor:
         tensor = self.left.pop(name, None)
         if tensor is None:
             raise self._mismatch(f"{name} is missing")
-        if tensor.dtype not in _FORMATS:
+        if tensor.dtype not in dtypes:
             raise ModelError(
                 f"{name} of {self._model} is stored as {tensor.dtype}, which is not read; "
                 + USE_ORIGINAL
@@ -81,12 +102,6 @@ class Tensors:
         if tensor.shape != shape:
             raise self._mismatch(f"{name} has shape {list(tensor.shape)}, not {list(shape)}")
         return tensor
-
-    def check_all_taken(self) -> None:
-        """A leftover in the decoder would be arithmetic that we skip. Other heads do no harm."""
-        for name in self.left:
-            if name.startswith(("model.", "lm_head.")) and "rotary_emb" not in name:
-                raise self._mismatch(f"{name} has no place in the model")
 
     def _mismatch(self, cause: str) -> ModelError:
         return ModelError(

@@ -6,7 +6,7 @@ cannot rewind reads it from the start.
 
 from collections.abc import Sequence
 from copy import copy
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 import torch
@@ -16,6 +16,7 @@ from draftline.backends.model import COMMITTED, ModelInfo, Output, Rows
 from draftline.backends.prefix import shared_length
 from draftline.backends.torch.network import Computed, Network
 from draftline.backends.torch.pending import check_length, check_parents, check_path
+from draftline.errors import ModelError
 
 
 class ChainCache:
@@ -82,6 +83,12 @@ class ChainModel:
     def new_cache(self) -> ChainCache:
         self._caches.add(cache := ChainCache(self))
         return cache
+
+    def without(self, blocks: Sequence[int]) -> NoReturn:
+        raise ModelError(
+            f"{self.network.name} keeps its cache in its own way, so it cannot draft with part of "
+            "itself; use another draft"
+        )
 
     def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
         with self.network.running():

@@ -48,12 +48,18 @@ class TorchBackend:
 
     def load(self, files: ModelFiles, weights: str = "stored") -> Model:
         self.check(files)
+        files.weights(pickled=True)  # any download comes before the progress bar
+        report_loading(files.name, 0)
+        model = adapt(self.load_module(files, weights), files.name)
+        report_loading(files.name, 1)
+        return model
+
+    def load_module(self, files: ModelFiles, weights: str) -> Any:
         dtype = DTYPES.get(weights)
         place = self._place(files, dtype)
         models: Any = transformers.AutoModelForCausalLM
-        report_loading(files.name, 0)
         try:
-            with _quietly():
+            with quietly():
                 module, report = models.from_pretrained(
                     # Code that a model comes with is fetched by transformers.
                     files.name if self._trust else files.folder,
@@ -74,9 +80,7 @@ class TorchBackend:
             )
         if unused := sorted(report["unexpected_keys"]):
             log.warning("%s holds tensors that are not used, such as %s", files.name, unused[0])
-        model = adapt(module, files.name)
-        report_loading(files.name, 1)
-        return model
+        return module
 
     def describe(self, model: Any) -> dict[str, Any]:
         network, graphs = model.network, getattr(model, "graphs", None)
@@ -135,7 +139,7 @@ def _explain(error: Exception) -> str:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Its report on the weights is replaced by one line, and its progress bar by our own."""
     logging: Any = their_logging
     verbosity, bars = logging.get_verbosity(), logging.set_tqdm_hook(_no_bar)

@@ -51,6 +51,11 @@ class Network:
         devices = {parameter.device for parameter in self.base.parameters()}
         return self.device.type == "cuda" and devices == {self.device}
 
+    def tables(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The embedding and the output matrix."""
+        output = getattr(self.base.get_output_embeddings(), "weight", self._embedding)
+        return self._embedding.detach(), output.detach()
+
     def reaches(self) -> list[Reach] | None:
         """One for each type of layer, or None if some layer keeps more than keys and values."""
         if getattr(self.base, "_is_stateful", False) or not self.cache_name:

@@ -38,6 +38,10 @@ class SlotPool:
             self._free += slots[self._owners[slots] == 0].tolist()
         return len(self._free)
 
+    @property
+    def used_bytes(self) -> int:
+        return (self.capacity - 1 - self.free) * self.slot_bytes
+
     def take(self, count: int) -> list[int]:
         slots = [self._free.pop() for _ in range(count)]
         self._owners[slots] = 1

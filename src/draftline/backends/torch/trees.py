@@ -1,7 +1,10 @@
 """The Model protocol for transformers models that take positions and a mask as they are given."""
 
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -9,6 +12,7 @@ from draftline.backends.model import COMMITTED, ModelInfo, Output, Rows
 from draftline.backends.torch.graphs import MOST_ROWS, Graphs, Inputs
 from draftline.backends.torch.network import Computed, Network, Reach
 from draftline.backends.torch.padding import Padded, Shape, pad
+from draftline.backends.torch.skipping import blocks_of, silenced
 from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
 from draftline.decoding.arrays import to_device
 
@@ -19,16 +23,29 @@ class TreeModel:
         # On a GPU, growing means capturing every graph again.
         self._pool = SlotPool(4096 if network.device.type == "cuda" else 256, info.row_bytes)
         self.graphs: Graphs | None = None
+        self._blocks: list[Any] = []
+        self._skipped: tuple[int, ...] = ()
 
     @property
     def kv_bytes(self) -> int:
-        return (self._pool.capacity - 1 - self._pool.free) * self.info.row_bytes
+        return self._pool.used_bytes
 
     def free_memory(self) -> int:
         return self.network.free_memory()
 
     def new_cache(self) -> SlotCache:
         return SlotCache(self._pool)
+
+    def without(self, blocks: Sequence[int]) -> "TreeModel":
+        part = copy(self)
+        part._blocks, part._skipped = blocks_of(self.network, self.info.layers), tuple(blocks)
+        saved = [it for index in blocks for it in part._blocks[index].parameters()]
+        part.info = replace(
+            self.info,
+            pass_bytes=self.info.pass_bytes - sum(it.nbytes for it in saved),
+            parameters=self.info.parameters - sum(it.numel() for it in saved),
+        )
+        return part
 
     def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
         # A stretch of a prompt runs alone, so that no other sequence is padded to its length.
@@ -79,7 +96,7 @@ class TreeModel:
         inputs = Padded(*(to_device(it, self.network.device) for it in padded))
         if self.graphs and bucket:
             first, work = 0, partial(self._compute, first_column=0, hidden_layers=hidden_layers)
-            computed = self.graphs.run((bucket, hidden_layers), inputs, work)
+            computed = self.graphs.run((bucket, hidden_layers, self._skipped), inputs, work)
         else:
             first = min((rows.wanted[0] for rows in batch if rows.wanted), default=longest - 1)
             computed = self._compute(inputs, first, hidden_layers)
@@ -97,14 +114,15 @@ class TreeModel:
         masks = torch.full_like(inputs.visible, torch.finfo(dtype).min, dtype=dtype)
         masks.masked_fill_(inputs.visible, 0)
         by_type = {it.layer_type: mask for it, mask in zip(self._reaches, masks, strict=True)}
-        return self.network.call(
-            tokens,
-            SlotAccess(self._pool, writes, inputs.reads),
-            first_column,
-            hidden_layers,
-            position_ids=positions,
-            attention_mask=by_type if len(masks) > 1 else masks[0],
-        )
+        with silenced(self._blocks, self._skipped):
+            return self.network.call(
+                tokens,
+                SlotAccess(self._pool, writes, inputs.reads),
+                first_column,
+                hidden_layers,
+                position_ids=positions,
+                attention_mask=by_type if len(masks) > 1 else masks[0],
+            )
 
 
 def _take(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from draftline.backends.model import ModelInfo
 from draftline.decoding.tree import DraftTree
 from draftline.decoding.verifiers import Coupled
-from draftline.drafters.model import ModelDrafter
+from draftline.drafters.network import NetworkDrafter
 from draftline.drafters.protocol import Drafter
 from draftline.engine.guard import GuardedSession
 from draftline.engine.planning.calibration import Calibration
@@ -143,7 +143,7 @@ class Planner:
         """A draft model is priced from its size until it has run, so one that is too large never
         has to."""
         for index, drafter in enumerate(self._drafters):
-            if index not in self._costs and isinstance(drafter, ModelDrafter):
+            if index not in self._costs and isinstance(drafter, NetworkDrafter):
                 info, row = drafter.model.info, self._passes.relative[MAX_ROWS - 1] / MAX_ROWS
                 self._costs[index] = DrafterCost(
                     call=info.pass_bytes / self._target.pass_bytes,

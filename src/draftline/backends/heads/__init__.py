@@ -1,0 +1,1 @@
+"""Published draft heads: what their files hold, apart from any back end."""

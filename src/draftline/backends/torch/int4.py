@@ -1,0 +1,58 @@
+"""A copy of a transformers model whose linear layers are 4-bit, on PyTorch's own kernels."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+
+from draftline.backends.torch.network import Network
+from draftline.errors import ModelError
+
+_GROUP = 32  # inputs that share a scale
+
+
+class Int4Linear(torch.nn.Module):
+    """A weight is (level - 8) * scale + zero, with levels from 0 to 15."""
+
+    def __init__(self, linear: torch.nn.Linear) -> None:
+        super().__init__()
+        groups = linear.weight.detach().float().unflatten(1, (-1, _GROUP))
+        low, high = groups.aminmax(dim=-1, keepdim=True)
+        scales = ((high - low) / 15).clamp(min=1e-8)
+        levels = ((groups - low) / scales).round().int().flatten(1)
+        if levels.is_cuda:
+            pairs = (levels[:, ::2] << 4 | levels[:, 1::2]).to(torch.uint8)
+            packed = torch.ops.aten._convert_weight_to_int4pack(pairs, 2)
+            self._multiply = torch.ops.aten._weight_int4pack_mm
+        else:
+            packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(levels, 2)
+            self._multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
+        both = torch.cat([scales, low + 8 * scales], -1).transpose(0, 1).contiguous().bfloat16()
+        self.packed, self.scales = (torch.nn.Parameter(it, False) for it in (packed, both))
+        self.bias = linear.bias
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        flat = rows.flatten(0, -2).bfloat16().contiguous()
+        product = self._multiply(flat, self.packed, _GROUP, self.scales).to(rows.dtype)
+        result: torch.Tensor = product.unflatten(0, rows.shape[:-1])
+        return result if self.bias is None else result + self.bias
+
+
+def int4_copy(network: Network) -> Any:
+    """All else, the output matrix included, is shared with the original."""
+    base = network.base
+    copies: dict[int, Any] = {
+        id(it): Int4Linear(it)
+        for it in base.modules()
+        if type(it) is torch.nn.Linear
+        and it is not base.get_output_embeddings()
+        and it.weight.device.type in ("cpu", "cuda")
+        and it.in_features % _GROUP == 0
+        and it.out_features % 16 == 0
+    }
+    if not copies:
+        raise ModelError(
+            f"{network.name} has no linear layers that PyTorch can run in int4 on "
+            f"{network.device}; use another draft"
+        )
+    return deepcopy(base, copies | {id(it): it for it in (*base.parameters(), *base.buffers())})

@@ -1,0 +1,59 @@
+"""`draftline train`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from draftline import checks
+from draftline.cli import flags
+from draftline.errors import ModelError, UsageError, one_line
+
+
+def train(
+    kind: Annotated[str, typer.Argument(help="eagle3, medusa or draft.")],
+    *,
+    prompts: Annotated[Path, typer.Option(help="Prompts like those that the model will get.")],
+    out: Annotated[Path, typer.Option(help="A folder for the drafter.")],
+    model: flags.TargetFlags,
+    draft: Annotated[str | None, typer.Option(help="The small model that `draft` distils.")] = None,
+    minutes: Annotated[float, typer.Option(help="For the answers and the training.")] = 60,
+    epochs: Annotated[float, typer.Option(help="It ends after these, if there is time left.")] = 8,
+    data: Annotated[
+        Path | None, typer.Option(help="Keeps the answers and hidden states here, for other runs.")
+    ] = None,
+    disk: Annotated[str, typer.Option(help="The most for the target's hidden states.")] = "20GB",
+    max_tokens: flags.MaxTokens = 256,
+    raw: flags.Raw = False,
+) -> None:
+    """Train a drafter on a model's own answers. Run again, it goes on where it was stopped."""
+    from draftline.measure.prompts import read_prompts
+
+    checks.choice("the kind", kind, ("eagle3", "medusa", "draft"))
+    if kind == "draft" and not draft:
+        raise UsageError("`train draft` starts from a small model; name it with --draft")
+    if draft and kind != "draft":
+        raise UsageError(f"`train {kind}` makes a new head; leave out --draft")
+    checks.number("--minutes", minutes, 0.001, 1e6)
+    checks.number("--epochs", epochs, 0.001, 1e6)
+    disk_bytes, rows = 0 if disk == "0" else checks.size("--disk", disk), read_prompts(prompts)
+    try:
+        from draftline.training.job import Job
+    except (ImportError, OSError) as error:
+        raise ModelError(
+            f"training needs PyTorch ({one_line(error)}); install the torch extra with "
+            "`pip install '.[torch]'` in draftline's folder"
+        ) from error
+    Job(
+        kind=kind,
+        prompts=rows,
+        out=out,
+        data=data,
+        student=draft,
+        minutes=minutes,
+        epochs=epochs,
+        disk_bytes=disk_bytes,
+        max_tokens=max_tokens,
+        raw=raw,
+        target=model.arguments(),
+    ).run(model.load)

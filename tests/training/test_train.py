@@ -1,0 +1,182 @@
+import json
+import logging
+import re
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from safetensors.numpy import load_file, save_file
+from support.tiny import write_model
+
+from draftline import LLM
+from draftline.cli.main import main
+from draftline.training.checkpoint import Checkpoint
+
+SIZE = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4}
+
+
+def prompts(count, seed):
+    random = np.random.default_rng(seed)
+    return ["".join(random.choice(list("abcdefghijklmnop"), 6)) for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def place(tmp_path_factory):
+    """A target that goes through 24 tokens in a random order, with some noise from its layers."""
+    place = tmp_path_factory.mktemp("training")
+    tensors = load_file(write_model(place / "target", **SIZE) / "model.safetensors")
+    for name in tensors:
+        tensors[name] *= 0.03 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+    order = 64 + np.random.default_rng(0).permutation(24)  # the letters from a
+    tensors["lm_head.weight"][:] = 0
+    tensors["lm_head.weight"][np.roll(order, -1)] = tensors["model.embed_tokens.weight"][order]
+    save_file(tensors, place / "target/model.safetensors")
+    write_model(place / "small", seed=5, **SIZE | {"num_hidden_layers": 1})
+    (place / "prompts.txt").write_text("\n".join(prompts(48, 0)))
+    return place
+
+
+def arguments(place, kind, out, *more):
+    given = ["train", kind, "-m", place / "target", "--prompts", place / "prompts.txt"]
+    given += ["--out", out, "--raw", "--max-tokens", 24, "--threads", 1, "--device", "cpu", *more]
+    return [*map(str, given + ["--draft", place / "small"] * (kind == "draft"))]
+
+
+@pytest.fixture
+def train(place, monkeypatch):
+    def run(*given):
+        monkeypatch.setattr(sys, "argv", ["draftline", *arguments(place, *given)])
+        threads = torch.get_num_threads()
+        try:
+            return main()
+        finally:
+            torch.set_num_threads(threads)
+            AcceleratorState._reset_state(reset_partial_state=True)
+
+    return run
+
+
+def accepted(place, draft):
+    """By position, on prompts that it has not seen."""
+    llm = LLM(place / "target", draft=draft, draft_tokens=2)
+    results = llm.generate_batch(prompts(12, 1), max_tokens=24)
+    passes = sum(it.stats.target_passes for it in results)
+    return [
+        sum([*it.stats.accepted_by_position, 0][at] for it in results) / passes for at in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "medusa", "draft"])
+def test_acceptance_rises(kind, place, train, tmp_path, caplog):
+    assert train(kind, tmp_path / "untrained", "--epochs", 0.001) == 0
+    with caplog.at_level(logging.INFO):
+        caplog.clear()
+        assert train(kind, tmp_path / "trained", "--epochs", 16) == 0
+    before, after = (accepted(place, tmp_path / it) for it in ("untrained", "trained"))
+    assert before[0] < 0.15 and after[0] > 0.6 and after[1] > 0.4
+
+    losses = [float(it) for it in re.findall(r"loss ([\d.]+)", caplog.text)]
+    held_out = [float(it) for it in re.findall(r"held-out .*: ([\d.]+)%", caplog.text)]
+    assert losses[-1] < losses[0] and held_out[-1] > held_out[0] + 25
+    left = {it.name for it in (tmp_path / "trained").rglob("*") if "token" not in it.name}
+    assert left - {"generation_config.json"} == {
+        "config.json",
+        "model.safetensors",
+        "data",
+        "answers-0.jsonl",
+    }
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "medusa"])
+def test_on_pytorch_with_mixed_precision_and_no_disk(kind, place, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    flags = ["--backend", "torch", "--disk", 0, "--data", tmp_path / "data", "--epochs", 0.5]
+    assert train(kind, tmp_path / "head", *flags) == 0
+    assert not list((tmp_path / "data").rglob("*.safetensors"))
+    assert LLM(place / "target", draft=tmp_path / "head").generate("ab", max_tokens=4).token_ids
+
+
+def test_answers_are_shared_and_the_disk_is_bounded(place, train, tmp_path, caplog):
+    flags = ["--data", tmp_path / "data", "--epochs", 1, "--disk", "100kB"]
+    assert train("medusa", tmp_path / "first", *flags) == 0
+    answers = (tmp_path / "data/answers-0.jsonl").read_text()
+    assert train("eagle3", tmp_path / "second", *flags) == 0
+    assert (tmp_path / "data/answers-0.jsonl").read_text() == answers
+    assert len(answers.splitlines()) == 48
+    assert 50e3 < sum(it.stat().st_size for it in tmp_path.glob("data/*/*/*")) < 102e3
+
+
+def test_it_goes_on_after_a_kill(place, train, tmp_path, caplog):
+    flags, path = ["--epochs", 16, "--minutes", 0.2], tmp_path / "checkpoint.pt"
+    command = [sys.executable, "-m", "draftline", *arguments(place, "medusa", tmp_path)]
+    with subprocess.Popen([*command, "--epochs", "9999", "--minutes", "0.2"]) as process:
+        while process.poll() is None and not (path.exists() and torch.load(path)["batches"]):
+            time.sleep(0.02)
+        process.kill()
+    stored = torch.load(path)
+    assert stored["format_version"] == 1 and not (tmp_path / "config.json").exists()
+    assert train("eagle3", tmp_path, *flags) == 2
+    with caplog.at_level(logging.INFO):
+        assert train("medusa", tmp_path, *flags) == 0
+    assert f"at step {stored['batches']}:" in caplog.text and "answered" not in caplog.text
+    assert (tmp_path / "config.json").exists() and not path.exists()
+
+
+def test_a_run_that_goes_on_ends_as_one_that_never_stopped(place, train, tmp_path, monkeypatch):
+    assert train("eagle3", tmp_path / "whole", "--epochs", 2) == 0
+    from draftline.training.loop import Loop
+
+    step = Loop._step
+
+    def interrupted(self, shared, optimiser, batch):
+        if self.checkpoint.batches == 5:
+            self._save(optimiser)
+            raise KeyboardInterrupt
+        return step(self, shared, optimiser, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_step", interrupted)
+        assert train("eagle3", tmp_path / "broken", "--epochs", 2) == 130
+    assert train("eagle3", tmp_path / "broken", "--epochs", 2) == 0
+    whole, broken = (
+        (tmp_path / it / "model.safetensors").read_bytes() for it in ("whole", "broken")
+    )
+    assert whole == broken
+
+
+def test_two_processes(place, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port), "-m", "draftline"]
+    command = [*launcher, *arguments(place, "eagle3", tmp_path, "--epochs", 24)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    files = [(tmp_path / f"data/answers-{it}.jsonl").read_text().splitlines() for it in (0, 1)]
+    assert [len(it) for it in files] == [24, 24]
+    assert len({json.loads(row)["key"] for it in files for row in it}) == 48
+    assert accepted(place, tmp_path)[0] > 0.6
+
+
+def test_mistakes(place, train, tmp_path, capsys):
+    def refused(message, *given):
+        assert train(*given) == 2
+        assert message in capsys.readouterr().err
+
+    refused("one of eagle3, medusa, draft", "eagle9", tmp_path)
+    refused("--minutes must be", "medusa", tmp_path, "--minutes", -1)
+    refused("leave out --draft", "medusa", tmp_path, "--draft", "x")
+    refused("holds a model already", "medusa", place / "small")
+    (tmp_path / "few.txt").write_text("one\ntwo")
+    refused("only 2 of the prompts", "medusa", tmp_path / "few", "--prompts", tmp_path / "few.txt")
+    (tmp_path / "checkpoint.pt").write_bytes(b"junk")
+    refused("remove it to start", "medusa", tmp_path)
+    torch.save({"format_version": 2}, tmp_path / "checkpoint.pt")
+    refused("later draftline", "medusa", tmp_path)
+    Checkpoint("another job", [], 0).write(tmp_path / "checkpoint.pt")
+    refused("another kind, model or prompts", "medusa", tmp_path)
