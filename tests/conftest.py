@@ -1,3 +1,5 @@
+import sys
+
 import huggingface_hub.constants
 import pytest
 from hypothesis import settings
@@ -6,6 +8,7 @@ from support.tiny import write_model
 from draftline import LLM
 from draftline.backends import machine
 from draftline.backends.native import _kernels
+from draftline.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,6 +47,18 @@ def draft(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plain(target):
     return LLM(target, draft=None)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process. Gives its status, its output and its errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["draftline", *map(str, arguments)])
+        capsys.readouterr()
+        return main(), *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -2,13 +2,14 @@
 
 import os
 import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from draftline import checks
+from draftline.backends.model import Model
 from draftline.backends.selection import Backends
 from draftline.decoding.options import Options
 from draftline.drafters.loading import Draft, DraftLoader
@@ -122,7 +123,7 @@ class LLM:
         target = load()
         self._drafts = DraftLoader(text_files, text.tokenizer, backends, target, self._files)
         self._kv_memory = kv_memory
-        budget = self._use(self._drafts.load(draft), fixed, max_context)
+        budget = self._use(target, self._drafts.load(draft), fixed, max_context)
         self._intake = Intake(text, target.info, budget.context_length, verifier)
 
     @property
@@ -248,9 +249,13 @@ class LLM:
         self._scheduler.clear_cache()
 
     def _use(
-        self, drafters: Sequence[Drafter], fixed: Policy | None, context: int | None
+        self,
+        target: Model,
+        drafters: Sequence[Drafter],
+        fixed: Policy | None,
+        context: int | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> Budget:
-        target, clock = self._drafts.model, time.perf_counter
         policy = fixed or Planner(target.info, drafters, clock)
         self._engine = Engine(target, drafters, policy, clock)
         budget = Budget(self._engine, self._kv_memory, context)
@@ -260,7 +265,7 @@ class LLM:
     def _redrafted(self, drafters: Sequence[Drafter], fixed: Policy | None = None) -> "LLM":
         """The same target, with other drafters and an engine of its own."""
         other = copy(self)
-        other._use(drafters, fixed, None)
+        other._use(self._engine.target, drafters, fixed)
         return other
 
     def _request(

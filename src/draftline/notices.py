@@ -2,6 +2,10 @@
 
 import logging
 import sys
+from collections.abc import Callable
+
+Progress = Callable[[str, float], None]
+"""Hears what is being done, and the share of that which is."""
 
 
 class _UnlessConfigured(logging.Handler):

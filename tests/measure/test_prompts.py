@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -26,6 +27,40 @@ def test_json(tmp_path, text, encoding):
     assert prompts[0].id == "81"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("name", ["p.csv", "p.txt"])
+def test_tables(tmp_path, encoding, delimiter, name):
+    texts = ['Say "ça", then;\nstop', "12"]
+    with (tmp_path / name).open("w", encoding=encoding, newline="") as file:
+        rows = [["id", "Prompt", "max_tokens"], ["007", texts[0], 5], [], ["", "", ""], ["b", 12]]
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    prompts = read_prompts(tmp_path / name)
+    assert [(it.id, it.content) for it in prompts] == [("007", texts[0]), ("b", texts[1])]
+    assert [it.place for it in prompts] == ["line 2", "line 6"]
+    assert prompts[0].record["max_tokens"] == 5
+
+
+def test_a_table_with_no_prompt_column(tmp_path):
+    (tmp_path / "p.csv").write_text("question,answer\na,b")
+    with pytest.raises(UsageError, match="line 1: the table's columns are question, answer"):
+        read_prompts(tmp_path / "p.csv")
+
+
+def test_text_that_only_looks_like_a_table(tmp_path):
+    (tmp_path / "p.txt").write_text("Be brief, prompt, and kind\nsecond, line")
+    assert len(read_prompts(tmp_path / "p.txt")) == 2
+
+
+def test_sharegpt(tmp_path):
+    turns = [("system", "s"), ("human", "a"), ("gpt", "b"), ("human", "c"), ("gpt", "d")]
+    record = {"id": "x", "conversations": [{"from": who, "value": text} for who, text in turns]}
+    (tmp_path / "p.json").write_text(json.dumps([record], indent=1))
+    (prompt,) = read_prompts(tmp_path / "p.json")
+    assert [it["role"] for it in prompt.content] == ["system", "user", "assistant", "user"]
+    assert prompt.content[-1]["content"] == "c"
+
+
 def test_plain_text(tmp_path):
     (tmp_path / "p.txt").write_bytes(b"[urgent] first\r\n\r\n second \r\n{x} third")
     assert [it.content for it in read_prompts(tmp_path / "p.txt")] == [
@@ -42,6 +77,16 @@ def test_plain_text(tmp_path):
         (b'{"prompt": "a"}\n{"prompt": \n{"prompt": "c"}', "line 2: this is not valid JSON"),
         (b'{"prompt": "a"}\n\n{"text": "b"}', "line 3: there is no prompt"),
         (b'{"prompt": 5}', "no prompt"),
+        (
+            b'[\n {"prompt": "a"},\n {"prompt": "b"}\n {"prompt": "c"}\n]',
+            "line 4: this is not valid",
+        ),
+        (b'[\n {"prompt": "a"},\n\n {"text": "b"}\n]', "line 4, item 2: there is no prompt"),
+        (b'{"conversations": [{"from": "tool", "value": "a"}]}', "line 1: turn 1 is not text"),
+        (b'id,prompt\n1,"a\nb"\n2,one, two', "line 4: there are 3 cells under 2 headings"),
+        (b'id,prompt\n1,a\n2,"open\n3,b', "line 3: the quotes"),
+        (b"id,prompt\n1,", "line 2: there is no prompt"),
+        (b"prompt,Prompt\na,b", "line 1: .* exactly one"),
         (b"one\ncaf\xe9", "line 2: this is not UTF-8"),
         ("text".encode("utf-16-le"), "not UTF-8"),
     ],

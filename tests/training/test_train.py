@@ -14,8 +14,8 @@ from safetensors.numpy import load_file, save_file
 from support.tiny import write_model
 
 from draftline import LLM
-from draftline.cli.main import main
 from draftline.training.checkpoint import Checkpoint
+from draftline.training.loop import Loop
 
 SIZE = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4}
 
@@ -48,12 +48,12 @@ def arguments(place, kind, out, *more):
 
 
 @pytest.fixture
-def train(place, monkeypatch):
+def train(place, command):
     def run(*given):
-        monkeypatch.setattr(sys, "argv", ["draftline", *arguments(place, *given)])
         threads = torch.get_num_threads()
         try:
-            return main()
+            status, _, run.errors = command(*arguments(place, *given))
+            return status
         finally:
             torch.set_num_threads(threads)
             AcceleratorState._reset_state(reset_partial_state=True)
@@ -129,8 +129,6 @@ def test_it_goes_on_after_a_kill(place, train, tmp_path, caplog):
 
 def test_a_run_that_goes_on_ends_as_one_that_never_stopped(place, train, tmp_path, monkeypatch):
     assert train("eagle3", tmp_path / "whole", "--epochs", 2) == 0
-    from draftline.training.loop import Loop
-
     step = Loop._step
 
     def interrupted(self, shared, optimiser, batch):
@@ -163,10 +161,10 @@ def test_two_processes(place, tmp_path):
     assert accepted(place, tmp_path)[0] > 0.6
 
 
-def test_mistakes(place, train, tmp_path, capsys):
+def test_mistakes(place, train, tmp_path):
     def refused(message, *given):
         assert train(*given) == 2
-        assert message in capsys.readouterr().err
+        assert message in train.errors
 
     refused("one of eagle3, medusa, draft", "eagle9", tmp_path)
     refused("--minutes must be", "medusa", tmp_path, "--minutes", -1)

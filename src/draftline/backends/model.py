@@ -78,6 +78,8 @@ class ModelInfo:
     """The weights that one pass reads."""
     parameters: int
     """The weights that each row is multiplied by, the output matrix aside."""
+    own_bytes: int = 0
+    """The weights that it holds and shares with no other model."""
     row_bytes: int = 0
     """Of a cache, for each row."""
     page_rows: int = 1
@@ -129,5 +131,9 @@ class EagleModel(Footprint, Protocol):
 class MedusaModel(Protocol):
     @property
     def heads(self) -> int: ...
+
+    @property
+    def info(self) -> ModelInfo:
+        """A pass is all of the heads."""
 
     def logits(self, state: States, head: int) -> Array: ...

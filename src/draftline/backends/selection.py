@@ -129,7 +129,7 @@ class Backends:
             return load_medusa(self._native, name, head, target, format_named(self.draft_weights))
         from draftline.backends.torch.heads import TorchMedusa
 
-        return TorchMedusa(head, target.network)
+        return TorchMedusa(head, target.network, target.info)
 
     def text_files(self, files: ModelFiles) -> ModelFiles:
         """`files`, or if they hold no tokenizer.json, what transformers converts for them."""

@@ -13,7 +13,7 @@ from draftline.errors import UsageError
 
 def batch(
     prompts: Annotated[
-        Path, typer.Argument(help="JSON Lines, or text with a prompt on each line.")
+        Path, typer.Argument(help="JSON, JSON Lines, CSV, or text with a prompt on each line.")
     ],
     *,
     output: Annotated[Path, typer.Option("--output", "-o", help="JSON Lines of results.")],

@@ -1,5 +1,6 @@
 """`draftline bench`"""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,16 +10,12 @@ import typer
 from draftline.cli import flags
 from draftline.errors import UsageError
 
-FORMAT_VERSION = 1
-
 _load = flags.panel("Under load")
 
 
 def bench(
     *,
-    prompts: Annotated[
-        Path | None, typer.Option(help="JSON Lines, or text with a prompt on each line.")
-    ] = None,
+    prompts: flags.Prompts = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
     model: flags.ModelFlags,
     max_tokens: flags.MaxTokens = 128,
@@ -27,6 +24,8 @@ def bench(
     show_answers: Annotated[
         bool, typer.Option("--show-answers", help="Print both answers to each prompt.")
     ] = False,
+    report: Annotated[Path | None, typer.Option(help="Write the results as an HTML page.")] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Also time fixed draft lengths.")] = False,
     concurrency: Annotated[
         list[str] | None, _load(help="Numbers of clients, such as 1,2,4: measures throughput.")
     ] = None,
@@ -36,51 +35,59 @@ def bench(
 ) -> None:
     """Compare plain and speculative decoding on a set of prompts."""
     from draftline.cli import display
-    from draftline.measure import environment
-    from draftline.measure.bench import Comparison, as_input, compare, report
+    from draftline.measure import bench as measuring
     from draftline.measure.prompts import read_prompts
 
     options = sampling.options(max_tokens=max_tokens)
     chosen = read_prompts(prompts)[:limit]
-    header = {
-        "format_version": FORMAT_VERSION,
-        "settings": asdict(model) | dict(options) | {"raw": raw},
-    }
     if concurrency or url:
         from draftline.cli.bench_load import bench_load
 
-        return bench_load(
-            chosen, model, options, raw, concurrency or ["1"], rounds, url, json and header
-        )
+        if report or sweep:
+            raise UsageError("--report and --sweep are for single requests; run them separately")
+        return bench_load(chosen, model, options, raw, concurrency or ["1"], rounds, url, json)
+    if report:
+        _check_place(report)
     llm = model.load()
-    for prompt in chosen:  # a stream checks its prompt at once, so a bad one fails before any runs
-        try:
-            llm.stream(as_input(llm, prompt.content, raw), **options).close()
-        except UsageError as error:
-            raise UsageError(f"prompt {prompt.id}: {error}") from error
+    inputs, lengths = measuring.checked_inputs(llm, chosen, options, raw), measuring.Sweep(llm)
 
-    comparisons: list[Comparison] = []
+    comparisons: list[measuring.Comparison] = []
     with display.progress_bar() as bar:
         task = bar.add_task("benchmarking", total=len(chosen))
+        runs = 2 + sweep * len(lengths.LENGTHS)
 
         def advance(tokens: int) -> None:
-            done = len(comparisons) + tokens / (2 * max_tokens)
+            done = len(comparisons) + tokens / (runs * max_tokens)
             bar.update(task, completed=done, refresh=True)
 
-        for prompt in chosen:
-            comparisons.append(compare(llm, prompt, options, raw=raw, on_tokens=advance))
+        for prompt, given in zip(chosen, inputs, strict=True):
+            comparisons.append(measuring.compare(llm, prompt, options, raw=raw, on_tokens=advance))
+            if sweep:
+                lengths.add(
+                    given, options, lambda: bar.update(task, advance=1 / runs, refresh=True)
+                )
             if bar.disable:
                 display.note(f"prompt {len(comparisons)} of {len(chosen)} done")
 
-    results = report(comparisons)
+    results = measuring.report(comparisons) | {
+        "sweep": lengths.report(comparisons) if sweep else None,
+        "passes": measuring.pass_times(llm) if report else None,
+    }
+    results = display.saved(asdict(model) | dict(options) | {"raw": raw}, llm.describe(), results)
     if json:
-        display.print_json(header | environment.record() | {"loaded": llm.describe()} | results)
+        display.print_json(results)
     else:
         for it in comparisons if show_answers else ():
             print(f"Prompt: {it.prompt.content}\n")
             for name, result in (("Plain", it.plain), ("Speculative", it.speculative)):
                 print(f"{name} ({display.closing_line(result.stats)}):\n{result.text}\n")
         _print_tables(results)
+    if report:
+        from draftline.measure.page import render
+        from draftline.storage import write_text
+
+        write_text(report, render(results))
+        display.note(f"wrote {report}")
     if any(it.identical is False for it in comparisons):
         if llm.describe()["backend"] == "torch":
             display.note("some outputs differ: PyTorch rounds differently with the size of a pass")
@@ -89,36 +96,43 @@ def bench(
         raise typer.Exit(1)
 
 
+def _check_place(path: Path) -> None:
+    """Before the run, which a mistake here would waste."""
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise UsageError(f"--report takes a file whose name ends in .html, not {path}")
+    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise UsageError(f"cannot write in the folder {path.parent}; make it, or name another")
+
+
 def _print_tables(results: dict[str, Any]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
+    from draftline.cli.display import figure, print_table
 
     overall = results["overall"]
     rows = [*results["categories"].items()] if len(results["categories"]) > 1 else []
-    headers = ["Plain\ntokens/s", "Spec.\ntokens/s", "First token\nplain, spec."]
-    headers += ["Decode\nspeed-up", "End to\nend", "Tokens\na pass", "Same"]
-    style: dict[str, Any] = {"box": box.SIMPLE_HEAD, "pad_edge": False, "padding": 0}
-    speeds = Table("Category", *(Column(it, justify="right") for it in headers), **style)
-    acceptance = Table("Category", "Acceptance by draft position, %", **style)
+    speeds, acceptance = [], []
     for name, row in [*rows, ("overall", overall)]:
         sides = row["plain"], row["speculative"]
-        speeds.add_row(
-            name,
-            *(_figure(side["decode_tokens_per_second"], "{:.1f}") for side in sides),
-            ", ".join(f"{side['mean_first_token_seconds']:.2f}" for side in sides) + " s",
-            _figure(row["decode_speedup"], "{:.2f}x"),
-            _figure(row["end_to_end_speedup"], "{:.2f}x"),
-            _figure(row["tokens_per_pass"], "{:.2f}"),
-            _figure(row["identical"], f"{{}}/{row['prompts']}"),
+        speeds.append(
+            [
+                name,
+                *(figure(side["decode_tokens_per_second"], "{:.1f}") for side in sides),
+                ", ".join(f"{side['mean_first_token_seconds']:.2f}" for side in sides) + " s",
+                figure(row["decode_speedup"], "{:.2f}x"),
+                figure(row["end_to_end_speedup"], "{:.2f}x"),
+                figure(row["tokens_per_pass"], "{:.2f}"),
+                figure(row["identical"], f"{{}}/{row['prompts']}"),
+            ]
         )
         shares = row["acceptance_by_position"][:12]
-        acceptance.add_row(name, " ".join(f"{100 * share:3.0f}" for share in shares) or "-")
-    console = Console(markup=False, highlight=False)
-    console.print(speeds, acceptance)
+        acceptance.append([name, " ".join(f"{100 * share:3.0f}" for share in shares) or "-"])
+    headers = ["Category", "Plain\ntokens/s", "Spec.\ntokens/s", "First token\nplain, spec."]
+    print_table([*headers, "Decode\nspeed-up", "End to\nend", "Tokens\na pass", "Same"], speeds)
+    print_table(["Category", "Acceptance by draft position, %"], acceptance, "left")
+    if results["sweep"]:
+        names = ("draft_tokens", "{}"), ("decode_speedup", "{:.2f}x"), ("tokens_per_pass", "{:.2f}")
+        print_table(
+            ["Chain of", "Decode speed-up", "Tokens a pass"],
+            ([figure(it[name], pattern) for name, pattern in names] for it in results["sweep"]),
+        )
     if interval := overall["decode_speedup_95"]:
-        console.print(" 95% interval of the decode speed-up: {:.2f}x to {:.2f}x".format(*interval))
-
-
-def _figure(value: float | None, pattern: str) -> str:
-    return "-" if value is None else pattern.format(value)
+        print(" 95% interval of the decode speed-up: {:.2f}x to {:.2f}x".format(*interval))

@@ -1,12 +1,13 @@
 """`draftline bench --concurrency`"""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
 from draftline.cli import display, flags
 from draftline.errors import UsageError
 from draftline.llm import GenerateOptions
-from draftline.measure import environment, load
+from draftline.measure import load
 from draftline.measure.prompts import Prompt
 
 _MOST_CLIENTS = 512
@@ -20,7 +21,7 @@ def bench_load(
     concurrency: Sequence[str],
     rounds: int,
     url: str | None,
-    json_header: Mapping[str, Any] | Literal[False],
+    json: bool,
 ) -> None:
     words = ",".join(concurrency).replace(",", " ").split()
     if not words or not all(it.isdecimal() and 1 <= int(it) <= _MOST_CLIENTS for it in words):
@@ -45,9 +46,10 @@ def bench_load(
             rows.append(load.throughput(ask, prompts, options, clients, rounds, advance))
             if bar.disable:
                 display.note(f"level {len(rows)} of {len(levels)} done")
-    if json_header:
-        results = {"loaded": loaded, "rounds": rounds, "concurrency": rows}
-        return display.print_json({**json_header, **environment.record(), **results})
+    if json:
+        settings = asdict(model) | dict(options) | {"raw": raw}
+        results = {"rounds": rounds, "concurrency": rows}
+        return display.print_json(display.saved(settings, loaded, results))
     print("         Total tokens/s             Machine-s a million tokens")
     print("Clients    Plain    Spec.  Speed-up        Plain        Spec.   Same")
     for row in rows:

@@ -3,14 +3,20 @@
 import json
 import logging
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from typing import Any
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
 
 from draftline.engine.results import Chunk, Result, Stats, collect
+from draftline.measure import environment
 from draftline.notices import log
+
+FORMAT_VERSION = 1
 
 _GREEN, _RED, _PLAIN = "\x1b[32m", "\x1b[31m", "\x1b[0m"
 
@@ -21,6 +27,45 @@ def note(text: str) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, ensure_ascii=False), flush=True)
+
+
+def saved(
+    settings: Mapping[str, Any], loaded: Mapping[str, Any], results: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A measurement as `--json` gives it."""
+    header = {"format_version": FORMAT_VERSION, "settings": settings, **environment.record()}
+    return {**header, "loaded": loaded, **results}
+
+
+def figure(value: float | None, pattern: str) -> str:
+    return "-" if value is None else pattern.format(value)
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], align: Any = "right"
+) -> None:
+    columns = [
+        Column(headers[0], overflow="fold"),
+        *(Column(it, justify=align) for it in headers[1:]),
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+@contextmanager
+def stages() -> Iterator[Callable[[str, float], None]]:
+    """A bar for each stage in turn, or a line for each where there is no terminal."""
+    with progress_bar() as bar:
+        task = bar.add_task("", total=1)
+
+        def show(label: str, share: float) -> None:
+            if bar.disable and label != bar.tasks[0].description:
+                note(label)
+            bar.update(task, description=label, completed=share, refresh=True)
+
+        yield show
 
 
 def progress_bar() -> Progress:

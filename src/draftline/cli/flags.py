@@ -31,6 +31,10 @@ def panel(name: str) -> Callable[..., Any]:
 _model, _sampling = panel("Model"), panel("Sampling")
 
 MaxTokens = Annotated[int, _sampling(help="The most tokens to generate.")]
+Prompts = Annotated[
+    Path | None, typer.Option(help="JSON, JSON Lines, CSV, or text with a prompt on each line.")
+]
+DraftWeights = Annotated[str, _model(help="As --weights, for a draft model or a head.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text; skip the chat template.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Speculate = Annotated[bool, typer.Option(help="Use the drafters.")]
@@ -82,7 +86,7 @@ class ModelFlags(TargetFlags):
     ] = None
     draft_tokens: Annotated[str, _model(help="auto, or the length of a fixed chain.")] = "auto"
     tree_nodes: Annotated[int | None, _model(help="The size of a fixed tree.")] = None
-    draft_weights: Annotated[str, _model(help="The same, for a draft or a head.")] = "int8"
+    draft_weights: DraftWeights = "int8"
     verifier: Annotated[str, _model(help="auto, coupled or rejection.")] = "auto"
 
     def arguments(self) -> dict[str, Any]:

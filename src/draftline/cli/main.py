@@ -7,6 +7,8 @@ import sys
 
 import typer
 
+from draftline.cli.advise import advise
+from draftline.cli.audit import audit
 from draftline.cli.batch import batch
 from draftline.cli.bench import bench
 from draftline.cli.chat import chat
@@ -22,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, batch, serve, bench, train):
+for command in (generate, chat, batch, serve, bench, advise, audit, train):
     app.command()(with_flag_groups(command))
 
 

@@ -59,9 +59,9 @@ class DraftLoader:
             named = [drafter.name for drafter in drafters]
             entries = [it for it in (*entries, "lookup") if it not in ("auto", *named)]
         once = [it for index, it in enumerate(entries) if it not in entries[:index]]
-        return [*drafters, *map(self._one, once)]
+        return [*drafters, *map(self.one, once)]
 
-    def _one(self, entry: object) -> Drafter:
+    def one(self, entry: object) -> Drafter:
         if entry == "lookup":
             return LookupDrafter()
         if entry == "skip" and not os.path.isfile("skip/config.json"):
@@ -72,7 +72,7 @@ class DraftLoader:
         if isinstance(entry, str) and IMPORT_PATH.fullmatch(entry) and not os.path.isdir(entry):
             entry = _instantiate(entry)
         elif isinstance(entry, str | os.PathLike):
-            return self._stored(ModelFiles(entry))
+            return self.stored(ModelFiles(entry))
         if is_module(entry) and not hasattr(entry, "start"):
             return self._module(entry)
         if isinstance(entry, type):
@@ -98,7 +98,7 @@ class DraftLoader:
             )
         return PartialDrafter(entry, None, self.model.without(range(2 * int(count), 2 * layers)))
 
-    def _stored(self, files: ModelFiles) -> Drafter:
+    def stored(self, files: ModelFiles) -> Drafter:
         head, name = read_head(files, self.model.info), files.name
         if isinstance(head, Eagle):
             eagle = self.backends.load_eagle(name, head, self.model)

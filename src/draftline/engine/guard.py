@@ -63,11 +63,11 @@ class GuardedSession:
 
     @staticmethod
     def prepare(asks: Sequence[tuple["GuardedSession", Sequence[Path]]]) -> None:
-        inner = [
-            (own, paths) for it, paths in asks if isinstance(own := it._session, NetworkSession)
-        ]
+        inner = [(it._session, paths) for it, paths in asks]
         try:
-            NetworkSession.read_together(inner)
+            NetworkSession.read_together(
+                [(it, paths) for it, paths in inner if isinstance(it, NetworkSession)]
+            )
         except Exception as error:
             for session, _ in asks:
                 session.__exit__(None, error, None)

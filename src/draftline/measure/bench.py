@@ -7,10 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from draftline.engine.planning.fixed import FixedChain
 from draftline.engine.results import Chunk, Result, Stats, collect, total
+from draftline.errors import UsageError
 from draftline.llm import LLM, GenerateOptions
+from draftline.measure.pass_costs import time_passes
 from draftline.measure.prompts import Prompt
 from draftline.text.chat import Message
+
+Input = str | list[Message]
 
 
 @dataclass(frozen=True)
@@ -20,13 +25,28 @@ class Comparison:
     speculative: Result
     identical: bool | None
     """None for unseeded sampling, where two runs are not meant to agree."""
+    chunks: Sequence[Chunk] = ()
+    """Of the speculative run."""
 
 
-def as_input(llm: LLM, content: str | list[Message], raw: bool = False) -> str | list[Message]:
+def as_input(llm: LLM, content: Input, raw: bool = False) -> Input:
     """Text goes through the chat template where the model has one."""
     if isinstance(content, str) and llm.has_chat_template and not raw:
         return [{"role": "user", "content": content}]
     return content
+
+
+def checked_inputs(
+    llm: LLM, prompts: Sequence[Prompt], options: GenerateOptions, raw: bool
+) -> list[Input]:
+    """A stream checks its prompt at once, so a bad one fails before any runs."""
+    inputs = [as_input(llm, it.content, raw) for it in prompts]
+    for prompt, given in zip(prompts, inputs, strict=True):
+        try:
+            llm.stream(given, **options).close()
+        except UsageError as error:
+            raise UsageError(f"prompt {prompt.id}: {error}") from error
+    return inputs
 
 
 def compare(
@@ -61,7 +81,47 @@ def compare(
                 del streams[side]
     plain, speculative = map(collect, chunks)
     repeatable = not options.get("temperature") or options.get("seed") is not None
-    return Comparison(prompt, plain, speculative, plain == speculative if repeatable else None)
+    identical = plain == speculative if repeatable else None
+    return Comparison(prompt, plain, speculative, identical, chunks[1])
+
+
+class Sweep:
+    """Decodes prompts again with chains of fixed lengths."""
+
+    LENGTHS = (1, 2, 3, 4, 6, 8)
+
+    def __init__(self, llm: LLM) -> None:
+        self._llm, self._stats = llm, {length: list[Stats]() for length in self.LENGTHS}
+
+    def add(self, given: Input, options: GenerateOptions, on_run: Callable[[], None]) -> None:
+        """Only decoding is compared, so the target reuses the prompt. Its drafters do not."""
+        prefixes = self._llm._engine.prefixes
+        for length, stats in self._stats.items():
+            fixed = self._llm._redrafted(self._llm._engine.drafters, FixedChain(length))
+            fixed.clear_cache()
+            fixed._engine.prefixes = prefixes
+            stats.append(collect(fixed.stream(given, **options)).stats)
+            on_run()
+
+    def report(self, comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+        plain = total([it.plain.stats for it in comparisons])
+        return [
+            {
+                "draft_tokens": length,
+                "decode_speedup": _decode_speedup(plain, total(stats)),
+                "tokens_per_pass": total(stats).tokens_per_pass,
+            }
+            for length, stats in self._stats.items()
+        ]
+
+
+def pass_times(llm: LLM) -> dict[str, Any] | None:
+    """After the text that the target read last."""
+    target, prefixes = llm._engine.target, llm._engine.prefixes.entries
+    if not target.info.rewinds:
+        return None
+    cache = prefixes[-1].state[0] if prefixes else target.new_cache()
+    return asdict(time_passes(target, cache.fork(max(cache.length - 32, 0))))
 
 
 def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:
@@ -105,7 +165,10 @@ def report(comparisons: Sequence[Comparison]) -> dict[str, Any]:
             {
                 "id": it.prompt.id,
                 "category": it.prompt.category,
+                "prompt": it.prompt.content,
                 "identical": it.identical,
+                "pieces": [piece for chunk in it.chunks for piece in chunk.pieces],
+                "sources": [source for chunk in it.chunks for source in chunk.sources],
                 "plain": result_record(it.plain),
                 "speculative": result_record(it.speculative),
             }

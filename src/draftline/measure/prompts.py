@@ -1,21 +1,19 @@
-"""Reads prompt files: Spec-Bench JSON Lines, JSON Lines of `prompt` or `messages`, or text."""
+"""Reads prompt files for every command: Spec-Bench, `prompt` or `messages`, ShareGPT, or text."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from draftline.errors import UsageError
+from draftline.measure.records import records_in
 from draftline.text.chat import Message
 from draftline.text.encoding import read_text
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*[{"\]]|\{\s*["\'}])')
-_BETWEEN_RECORDS = re.compile(r"[\s,]*")
-_ENDS_A_RECORD = re.compile(r"[ \t]*([\n,{]|$)")
-_NEXT_RECORD = re.compile(r"\n(?=[^\s\]}])")
+_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 
@@ -42,43 +40,22 @@ def read_prompts(path: Path | None = None) -> list[Prompt]:
 def read_rows(path: Path) -> list[Prompt | UsageError]:
     """The same, with an error in the place of each row that is bad."""
     text = read_text(path, "surrogateescape")
-    if path.suffix.lower() in (".csv", ".tsv"):
-        raise UsageError(f"{path} is a table; save its prompts as JSON Lines or one on each line")
-    records: Iterable[tuple[str, object]]
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
-        records = _records(text)
-    else:
-        lines = enumerate(map(str.strip, text.split("\n")), 1)
-        records = ((f"line {number}", line) for number, line in lines if line)
     rows: list[Prompt | UsageError] = []
-    for place, record in records:
+    for value, line, item in records_in(text, path.suffix.lower()):
         try:
-            rows.append(_from_record(place, record))
+            rows.append(_from_record(f"item {item}" if item else f"line {line}", value))
         except UsageError as error:
-            rows.append(UsageError(f"{path}, {place}: {error}"))
+            where = f"line {line}" + (f", item {item}" if item else "")
+            rows.append(UsageError(f"{path}, {where}: {error}"))
     if not rows:
         raise UsageError(f"{path} holds no prompts; put one on each line")
     return rows
 
 
-def _records(text: str) -> Iterator[tuple[str, object]]:
-    """JSON values one after another, however they are laid out, and the items of arrays. After
-    one that is broken, it goes on at the next line that is not indented."""
-    decoder, at, line, counted = json.JSONDecoder(), 0, 1, 0
-    while (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() < len(text):
-        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
-        try:
-            value, at = decoder.raw_decode(text, gap.end())
-            if not _ENDS_A_RECORD.match(text, at):
-                raise json.JSONDecodeError("Extra data", "", 0)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply")
-            value = UsageError(f"this is not valid JSON ({cause}); mend or remove the record")
-            at = found.end() if (found := _NEXT_RECORD.search(text, gap.end())) else len(text)
-        if isinstance(value, list) and value:
-            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
-        elif value != []:
-            yield f"line {line}", value
+def spread(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
+    """At most `count`, evenly spaced, since files are often sorted by kind."""
+    count = min(count, len(prompts))
+    return [prompts[index * len(prompts) // count] for index in range(count)]
 
 
 def _from_record(place: str, record: Any) -> Prompt:
@@ -90,10 +67,31 @@ def _from_record(place: str, record: Any) -> Prompt:
     turns = fields.get("turns")
     first_turn = turns[0] if isinstance(turns, list) and turns else turns
     content = fields.get("messages") or fields.get("prompt") or first_turn
+    content = content or _from_sharegpt(fields.get("conversations") or fields.get("conversation"))
     is_chat = isinstance(content, list) and all(isinstance(it, dict) for it in content)
     if not content or not (is_chat or (isinstance(content, str) and content.strip())):
-        raise UsageError('there is no prompt; give "prompt" (text), "messages" or "turns"')
+        raise UsageError(
+            'there is no prompt; give "prompt" (text), "messages", "turns" or "conversations"'
+        )
     if is_chat and len(content) > 1 and content[-1].get("role") == "assistant":
         content = content[:-1]  # the reference answer of a training set
     name = fields.get("question_id", fields.get("id", place))
     return Prompt(str(name), str(fields.get("category") or "all"), content, place, fields)
+
+
+def _from_sharegpt(turns: object) -> list[Message] | None:
+    """The conversation up to the user's last turn."""
+    if not isinstance(turns, list) or not all(isinstance(it, dict) for it in turns):
+        return None
+    messages: list[Message] = []
+    for number, turn in enumerate(turns, 1):
+        speaker = str(turn.get("from", turn.get("role"))).lower()
+        role, text = _SPEAKERS.get(speaker, speaker), turn.get("value", turn.get("content"))
+        if role not in ("system", "user", "assistant") or not isinstance(text, str):
+            raise UsageError(
+                f'turn {number} is not text from "system", "human" or "gpt"; mend or remove it'
+            )
+        messages.append({"role": role, "content": text})
+    while messages and messages[-1]["role"] != "user":
+        messages.pop()
+    return messages

@@ -45,9 +45,10 @@ class DraftLearner(Learner):
             )
             final.append(it.states[-1, -rows:])
             actual.append(it.tokens[-rows:])
-        tokens, rows = (torch.arange(it).to(tokens) for it in (self._size, sum(map(len, final))))
-        lessons = Lessons(torch.cat(final), self._output, tokens, sampled=False)
-        graded = lessons.grade_logits(torch.cat(logits), rows, torch.cat(actual))
+        everything, states = torch.arange(self._size).to(tokens), torch.cat(final)
+        lessons = Lessons(states, self._output, everything, sampled=False)
+        places = torch.arange(len(states)).to(tokens)
+        graded = lessons.grade_logits(torch.cat(logits), places, torch.cat(actual))
         return learner.by_position([graded])
 
     def optimiser(self) -> torch.optim.Optimizer:

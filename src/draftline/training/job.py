@@ -37,7 +37,7 @@ from draftline.training.examples import Example, Text, common_tokens
 from draftline.training.learner import Learner, Teacher
 from draftline.training.loop import Loop
 from draftline.training.medusa import MedusaLearner
-from draftline.training.states import Recorder, States
+from draftline.training.states import States
 
 _ANSWERING_SHARE = 0.5  # of the time, at most
 _FEWEST_TEXTS, _SHORTEST_ANSWER, _MOST_HELD_OUT = 4, 2, 48
@@ -181,7 +181,7 @@ class Job:
                 log.info("%d of %d prompts answered", total, len(self._rows))
 
         add_answers(
-            llm._redrafted([Recorder(states)], FixedChain(0)),
+            llm._redrafted([states.watcher()], FixedChain(0)),
             own,
             results,
             max_tokens=self.max_tokens,

@@ -15,7 +15,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from draftline.backends.model import Model, Rows
-from draftline.drafters.protocol import DraftContext, Pick
+from draftline.drafters.protocol import DraftContext
+from draftline.drafters.watching import Watcher
 from draftline.errors import DraftlineError
 from draftline.storage import replacing
 
@@ -56,28 +57,10 @@ class States:
         key = hashlib.sha256(np.array([*self.layers, -1, *tokens], np.int32).data).hexdigest()[:24]
         return self.folder / f"{key}.safetensors"
 
+    def watcher(self) -> Watcher:
+        """Saves the states of each answer as it ends."""
 
-class Recorder:
-    """A drafter that guesses nothing, and saves the states of each answer."""
+        def save(tokens: list[int], context: DraftContext) -> None:
+            self.put(tokens, np.stack([context.hidden_states(it) for it in self.layers]))
 
-    def __init__(self, states: States) -> None:
-        self.states, self.hidden_layers = states, states.layers
-
-    def start(self, context: DraftContext) -> "_Recording":
-        return _Recording(self.states, context)
-
-
-class _Recording:
-    def __init__(self, states: States, context: DraftContext) -> None:
-        self._states, self._context, self._tokens = states, context, list(context.prompt)
-
-    def propose(self, paths: Sequence[object]) -> list[list[Pick]]:
-        return [[] for _ in paths]
-
-    def commit(self, tokens: Sequence[int]) -> None:
-        self._tokens += tokens
-
-    def close(self) -> None:
-        rows = np.stack([self._context.hidden_states(layer) for layer in self._states.layers])
-        if rows.shape[1] == len(self._tokens) - 1:
-            self._states.put(self._tokens, rows)
+        return Watcher(self.layers, save)

@@ -1,7 +1,7 @@
 """EAGLE and Medusa heads on the native kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,13 +18,10 @@ from draftline.backends.native.tensors import Tensor
 @dataclass(frozen=True)
 class _Eagle:
     design: EagleDesign
+    info: ModelInfo
     decoder: NativeModel
     fc: Projection | None
     norms: dict[str, States]
-
-    @property
-    def info(self) -> ModelInfo:
-        return self.decoder.info
 
     @property
     def kv_bytes(self) -> int:
@@ -102,9 +99,11 @@ def load_eagle(
         entry=None if design.third else fc,
     )
     norms = ("input_norm.", "fc_norm.", "norm.")
+    decoder = backend.assemble(name, design.decoder, layout, target.matrices)
     return _Eagle(
         design=design,
-        decoder=backend.assemble(name, design.decoder, layout, target.matrices),
+        info=replace(decoder.info, own_bytes=decoder.info.own_bytes + design.third * fc.nbytes),
+        decoder=decoder,
         fc=backend.projections(name, [fc], {})[fc] if design.third else None,
         norms={key: it.read_f32() for key, it in tensors.items() if key.startswith(norms)},
     )
@@ -113,6 +112,7 @@ def load_eagle(
 @dataclass(frozen=True)
 class _Medusa:
     chains: list[list[Projection]]  # for each head its blocks, then its output
+    info: ModelInfo
 
     @property
     def heads(self) -> int:
@@ -139,5 +139,8 @@ def load_medusa(
         ]
         for it in head.heads
     ]
-    packed = backend.projections(name, [it for chain in chains for it in chain], target.matrices)
-    return _Medusa([[packed[it] for it in chain] for chain in chains])
+    stacks = [it for chain in chains for it in chain]
+    packed = backend.projections(name, stacks, target.matrices)
+    own = sum(it.nbytes for it in packed if it not in target.matrices)
+    info = replace(target.info, pass_bytes=sum(it.nbytes for it in stacks), own_bytes=own)
+    return _Medusa([[packed[it] for it in chain] for chain in chains], info)

@@ -56,6 +56,7 @@ class NativeBackend:
             hidden_size=config.hidden_size,
             pass_bytes=pass_bytes,
             parameters=parameters,
+            own_bytes=sum(it.nbytes for it in matrices if it not in packed),
             row_bytes=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
             free_rows=_FREE_ROWS.get(
                 (self.instruction_set, layout.layers[len(layout.layers) // 2].qkv.format.name), 5

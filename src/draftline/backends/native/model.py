@@ -30,7 +30,7 @@ class NativeModel:
 
     def without(self, blocks: Sequence[int]) -> "NativeModel":
         pass_bytes, parameters = self.layout.sizes(blocks)
-        info = replace(self.info, pass_bytes=pass_bytes, parameters=parameters)
+        info = replace(self.info, pass_bytes=pass_bytes, parameters=parameters, own_bytes=0)
         return replace(self, info=info, _skipped=tuple(blocks))
 
     def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:

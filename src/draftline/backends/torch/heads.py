@@ -1,6 +1,8 @@
 """EAGLE and Medusa heads beside a target that runs on PyTorch. They run without CUDA graphs."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -38,6 +40,7 @@ class TorchEagle:
             hidden_size=config.hidden_size,
             pass_bytes=(parameters + self._output.numel()) * size,
             parameters=parameters,
+            own_bytes=sum(math.prod(it.shape) for it in head.tensors.values()) * size,
             row_bytes=2 * len(config.layers) * config.kv_heads * config.head_dim * size,
             prompt_rows=512,
         )
@@ -96,7 +99,7 @@ class TorchEagle:
 
 
 class TorchMedusa:
-    def __init__(self, head: Medusa, target: Network) -> None:
+    def __init__(self, head: Medusa, target: Network, info: ModelInfo) -> None:
         self._target, self.heads = target, len(head.heads)
         load = cache(partial(_beside, target))
         self._blocks = [
@@ -107,6 +110,10 @@ class TorchMedusa:
             load(it.output) if it.output else target.tables()[1].to(target.device)
             for it in head.heads
         ]
+        blocks = sum(weight.nbytes for it in self._blocks for weight, _ in it)
+        outputs = sum(load(it).nbytes for it in {it.output for it in head.heads} if it)
+        read = blocks + sum(it.nbytes for it in self._outputs)
+        self.info = replace(info, pass_bytes=read, own_bytes=blocks + outputs)
 
     def logits(self, state: States, head: int) -> Array:
         with self._target.running():

@@ -146,6 +146,7 @@ class Network:
             hidden_size=trial.hidden_states[0].shape[-1],
             pass_bytes=sum(it.numel() * it.element_size() for it in (*body, head)),
             parameters=sum(it.numel() for it in body),
+            own_bytes=sum(it.nbytes for it in self.base.parameters()),
             row_bytes=sum(it.nbytes for it in cached if isinstance(it, torch.Tensor)),
             free_rows=2 if on_cpu else 100,
             prompt_rows=256 if on_cpu else 2048,

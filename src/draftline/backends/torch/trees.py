@@ -42,6 +42,7 @@ class TreeModel:
         saved = [it for index in blocks for it in part._blocks[index].parameters()]
         part.info = replace(
             self.info,
+            own_bytes=0,
             pass_bytes=self.info.pass_bytes - sum(it.nbytes for it in saved),
             parameters=self.info.parameters - sum(it.numel() for it in saved),
         )

@@ -1,0 +1,170 @@
+"""Runs drafters against answers that the target has already given.
+
+The real engine, planner and drafters run, and take real time. The target only looks up its
+recorded token and states, and the clock moves on by what its pass would have cost.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+
+from draftline.backends.model import COMMITTED, Cache, Model, Output, Rows, States
+from draftline.decoding.options import Options
+from draftline.drafters.partial import PartialDrafter, SharingContext
+from draftline.drafters.protocol import Drafter
+from draftline.drafters.watching import Watcher
+from draftline.engine.features import layers_wanted
+from draftline.engine.planning.fixed import FixedChain
+from draftline.engine.planning.policy import Policy
+from draftline.engine.results import Stats, total
+from draftline.engine.streams import as_completed
+from draftline.errors import UsageError
+from draftline.llm import LLM, GenerateOptions, Prompt
+from draftline.measure.pass_costs import PassTimes
+
+
+@dataclass(frozen=True)
+class Recording:
+    prompt: Prompt
+    tokens: list[int]  # of the prompt and the answer
+    states: dict[int, States]
+    cache: Cache
+
+
+def record(
+    llm: LLM,
+    prompts: Sequence[Prompt],
+    options: GenerateOptions,
+    drafters: Sequence[Drafter],
+    on_answer: Callable[[], None],
+) -> list[Recording]:
+    """One batch. The states that `drafters` need are kept. Sampling must be seeded."""
+    layers = sorted({*layers_wanted(drafters, llm._engine.target.info).values()})
+    found: dict[tuple[int, ...], tuple[list[int], dict[int, States], Cache]] = {}
+
+    def keep(tokens: list[int], context: SharingContext) -> None:
+        states = {it: context.hidden_states(it) for it in layers}
+        found[context.prompt] = tokens, states, context.cache.fork(context.cache.length)
+
+    watched = llm._redrafted([Watcher(layers, keep)], FixedChain(0))
+    requests = [(it, watched._request(it, Options(**options))) for it in prompts]
+    with closing(as_completed(watched._scheduler, requests, 16)) as results:
+        for _, result in results:
+            if isinstance(result, Exception):
+                raise result
+            on_answer()
+    recordings = [Recording(it, *found[r.prompt]) for it, r in requests if r.prompt in found]
+    if not recordings:
+        raise UsageError("every answer ends at its first token, so there is nothing to draft")
+    return recordings
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._offset = 0.0
+
+    def __call__(self) -> float:
+        return time.perf_counter() + self._offset
+
+    @contextmanager
+    def taking(self, seconds: float) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._offset += seconds - (time.perf_counter() - start)
+
+
+class _Positions:
+    """A cache that knows only where each row lies in the text."""
+
+    nbytes = 0
+
+    def __init__(self) -> None:
+        self.length, self.rows = 0, list[int]()
+        self.real: Cache | None = None  # for a drafter that shares the target's
+
+    @property
+    def pending(self) -> int:
+        return self.real.pending if self.real else len(self.rows)
+
+    def keep(self, path: Sequence[int]) -> None:
+        self.truncate(self.length + len(path))
+
+    def truncate(self, length: int) -> None:
+        self.length, self.rows, self.real = length, [], None
+
+
+class _RecordedTarget:
+    kv_bytes = 0
+    recording: Recording
+
+    def __init__(self, real: Model, times: PassTimes) -> None:
+        self.info, self.free_memory = real.info, real.free_memory
+        self.clock, self._times = _Clock(), times
+
+    def new_cache(self) -> _Positions:
+        return _Positions()
+
+    def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
+        (rows,), recording = batch, self.recording
+        cache = cast(_Positions, rows.cache)
+        with self.clock.taking(self._times.of(len(rows.tokens))):
+            for parent in rows.parents:
+                cache.rows.append(cache.length if parent == COMMITTED else cache.rows[parent] + 1)
+            # Rows that leave the text get its values too, but verification never reaches them.
+            at = np.minimum(cache.rows, len(recording.tokens) - 2)
+            logits = np.full((len(rows.wanted), self.info.vocab_size), 0, np.float32)
+            for row, index in zip(logits, rows.wanted, strict=True):
+                row[recording.tokens[at[index] + 1]] = 1e9
+            return [Output(logits, np.array([recording.states[it][at] for it in hidden_layers]))]
+
+
+class _OnRecordedCache:
+    """Part of the real target, reading the keys and values that were recorded."""
+
+    def __init__(self, part: Model, target: _RecordedTarget) -> None:
+        self.info, self._part, self._target = part.info, part, target
+
+    def forward(self, batch: Sequence[Rows]) -> list[Output]:
+        (rows,) = batch
+        cache = cast(_Positions, rows.cache)
+        with self._target.clock.taking(0):
+            cache.real = cache.real or self._target.recording.cache.fork(cache.length)
+        return self._part.forward([replace(rows, cache=cache.real)])
+
+
+@dataclass(frozen=True)
+class Replay:
+    llm: LLM
+    recordings: Sequence[Recording]
+    options: GenerateOptions
+    times: PassTimes
+
+    def run(
+        self,
+        drafters: Sequence[Drafter],
+        fixed: Policy | None = None,
+        on_answer: Callable[[], None] = lambda: None,
+    ) -> Stats:
+        """Each answer starts from cold caches, as in `draftline bench`."""
+        target: Any = _RecordedTarget(self.llm._engine.target, self.times)
+        replayed, stats = copy(self.llm), []
+        drafters = [
+            PartialDrafter(it.name, None, cast(Model, _OnRecordedCache(it.model, target)))
+            if isinstance(it, PartialDrafter)
+            else it
+            for it in drafters
+        ]
+        replayed._use(target, drafters, fixed, clock=target.clock)
+        for target.recording in self.recordings:
+            replayed.clear_cache()
+            request = replayed._request(target.recording.prompt, Options(**self.options))
+            stats.append(replayed._answer(request).stats)
+            assert request.tokens == target.recording.tokens, "the replay left the recording"
+            on_answer()
+        replayed.clear_cache()
+        return total(stats)

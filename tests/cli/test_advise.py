@@ -1,0 +1,104 @@
+import json
+import shlex
+import shutil
+
+import huggingface_hub
+import pytest
+from support import heads
+from support.tiny import EOS, write_model, write_tokenizer
+
+from draftline import LLM
+from draftline.engine.planning.fixed import FixedTree
+from draftline.engine.results import total
+from draftline.measure import advise as advising
+from draftline.measure.pass_costs import PassTimes
+from draftline.measure.replay import Replay, record
+
+QUICK = ["--limit=2", "--max-tokens=40", "--threads=1", f"--logit-bias={EOS}=-100"]
+
+
+@pytest.fixture(autouse=True)
+def hub_cache(tmp_path, monkeypatch):
+    (tmp_path / "hub").mkdir()
+    scan = huggingface_hub.scan_cache_dir
+    monkeypatch.setattr(huggingface_hub, "scan_cache_dir", lambda: scan(tmp_path / "hub"))
+    return tmp_path / "hub"
+
+
+@pytest.fixture
+def costs(monkeypatch):
+    """Passes so slow that real time counts for nothing beside them."""
+
+    def price(of_rows):
+        times = PassTimes({rows: 100 * of_rows(rows) for rows in range(1, 33)}, 0)
+        monkeypatch.setattr(advising, "time_passes", lambda *_: times)
+
+    return price
+
+
+@pytest.mark.parametrize("method", ["model", "lookup", "exit:6", "eagle3", "medusa"])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 2}])
+def test_a_replay_drafts_as_the_real_run_does(method, sampling, tmp_path):
+    named = (
+        write_model(tmp_path / "d", num_hidden_layers=8, blur=0.02) if method == "model" else method
+    )
+    if hasattr(heads, method):
+        getattr(heads, method)(named := tmp_path / "head")
+    llm = LLM(write_model(tmp_path / "t", num_hidden_layers=8), draft=named, tree_nodes=12)
+    prompts, drafters = ["abc abc abc ab", "hello there"], llm._engine.drafters
+    options = {"max_tokens": 40, "logit_bias": {EOS: -100}} | sampling
+    real = total([llm.generate(it, **options).stats for it in prompts])
+    recordings = record(llm, prompts, options, drafters, lambda: None)
+    replay = Replay(llm, recordings, options, PassTimes({1: 100, 32: 100}, 0))
+    replayed = replay.run(drafters, FixedTree(12))
+    assert real.drafted_tokens == replayed.drafted_tokens > 0
+    assert real.accepted_by_position == replayed.accepted_by_position
+    assert replayed.decode_seconds == pytest.approx(100 * real.target_passes, rel=0.01)
+
+
+def test_it_ranks_explains_and_gives_flags_that_work(command, target, tmp_path, costs, hub_cache):
+    costs(lambda rows: 1 + rows / 100)
+    good = write_model(tmp_path / "good draft", blur=0.01)
+    write_tokenizer(foreign := write_model(tmp_path / "foreign", seed=3), reverse=True)
+    heads.medusa(tmp_path / "head")
+    other = write_model(tmp_path / "other", hidden_size=48)
+    heads.eagle1(tmp_path / "unfit")
+    (tmp_path / "unfit/config.json").write_text(
+        json.dumps(heads.LAYER | {"hidden_size": 48, "head_dim": 12})
+    )
+    repo = hub_cache / "models--someone--small"
+    shutil.copytree(other, repo / "snapshots/abc")
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text("abc")
+
+    given = [good, foreign, tmp_path / "head", tmp_path / "unfit", tmp_path / "missing/model/x"]
+    (tmp_path / "prompts").write_text("one\ntwo")
+    flags = ["advise", "-m", target, *QUICK, "--raw", "--prompts", tmp_path / "prompts"]
+    flags += [f"--candidate={it}" for it in given]
+    status, output, errors = command(*flags, "--json")
+    advice = json.loads(output)
+    rows = {it["drafts"][0]: it for it in advice["candidates"] if len(it["drafts"]) == 1}
+    assert status == 0 and "replaying" in errors and advice["format_version"] == 1
+    assert rows.keys() == {*map(str, given), "lookup", "skip", "self:int4", "someone/small"}
+    assert advice["drafts"][0] == str(good) and advice["speedup"] > 2
+    assert rows[str(good)]["acceptance"] > 0.8 and rows[str(good)]["extra_bytes"] > 0
+    assert "hidden size of 48" in rows[str(given[3])]["note"]
+    assert [it for it, row in rows.items() if not row["compatible"]] == [*map(str, given[3:])]
+    assert all(it in " ".join(advice["warnings"]) for it in ("another family", "large for a"))
+
+    status, output, _ = command(*flags, "--search-minutes=0")
+    assert status == 0 and "not compatible" in output and "self:int4" not in output
+    assert (
+        command("generate", "hi", "--max-tokens=3", *shlex.split(output.splitlines()[-1]))[0] == 0
+    )
+
+
+def test_it_says_when_nothing_helps(command, target, costs):
+    costs(lambda rows: rows * 1.5 - 0.5)
+    status, output, _ = command("advise", "-m", target, *QUICK, "--temperature=1")
+    assert status == 0 and "will not help" in output and output.endswith("--draft none\n")
+
+
+def test_it_warns_of_a_cheap_target(command, target, monkeypatch):
+    monkeypatch.setattr(advising, "time_passes", lambda *_: PassTimes({1: 0.002, 32: 0.02}, 0))
+    assert "already cheap, at 2.0 ms" in command("advise", "-m", target, *QUICK)[1]
