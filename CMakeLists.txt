@@ -1,27 +1,57 @@
 cmake_minimum_required(VERSION 3.18...3.31)
 project(draftline LANGUAGES CXX)
 
+option(DRAFTLINE_KERNEL_TESTS "Build tests/kernels, which needs no Python, instead of the extension")
+set(DRAFTLINE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_kernels NOMINSIZE
-  csrc/bindings.cpp csrc/cache.cpp csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/model.cpp
-  csrc/pool.cpp csrc/kernels/portable.cpp)
-target_link_libraries(_kernels PRIVATE Threads::Threads)
+add_library(core STATIC
+  csrc/cache.cpp csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/model.cpp csrc/pool.cpp
+  csrc/trial.cpp csrc/kernels/portable.cpp)
+target_include_directories(core PUBLIC csrc)
+target_link_libraries(core PUBLIC Threads::Threads)
 
 # Row invariance needs every operation to round as written, whatever the tile's shape.
-target_compile_options(_kernels PRIVATE -O3 -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
+target_compile_options(core PUBLIC -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
-  target_sources(_kernels PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
-  target_compile_definitions(_kernels PRIVATE DRAFTLINE_X86)
+if(DRAFTLINE_SANITIZE)
+  target_compile_options(core PUBLIC -O1 -g1 -fsanitize=${DRAFTLINE_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(core PUBLIC -fsanitize=${DRAFTLINE_SANITIZE})
+  target_compile_definitions(core PUBLIC DRAFTLINE_CHECKED_MEMORY)
+else()
+  target_compile_options(core PUBLIC -O3)
+endif()
+
+set(processor "${CMAKE_SYSTEM_PROCESSOR}")
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+if(processor MATCHES "^(x86_64|AMD64)$")
+  target_sources(core PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
+  target_compile_definitions(core PUBLIC DRAFTLINE_X86)
   set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(csrc/kernels/avx512.cpp PROPERTIES
     COMPILE_OPTIONS "-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c")
+elseif(processor MATCHES "^(aarch64|arm64)$")
+  target_sources(core PRIVATE csrc/kernels/neon.cpp)
+  target_compile_definitions(core PUBLIC DRAFTLINE_ARM)
+  set_source_files_properties(csrc/kernels/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
+if(DRAFTLINE_KERNEL_TESTS)
+  add_executable(kernel_tests tests/kernels/kernel_tests.cpp)
+  target_link_libraries(kernel_tests PRIVATE core)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_kernels NOMINSIZE csrc/bindings.cpp)
+target_link_libraries(_kernels PRIVATE core)
 install(TARGETS _kernels LIBRARY DESTINATION draftline/backends/native)

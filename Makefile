@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*.*)
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install test-neon test-clang test-threads test-sanitizers test-wheel
 
 demo: install
 	$(BIN)/draftline bench --limit 1 --show-answers
 
 test: .venv/with-test
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .
@@ -17,6 +17,29 @@ lint: .venv/with-lint
 	$(BIN)/lint-imports
 
 install: .venv/installed
+
+# Builds tests/kernels in build/TARGET, with further options for CMake.
+kernel_tests = $(BIN)/cmake -S . -B build/$@ -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
+  -DDRAFTLINE_KERNEL_TESTS=ON --log-level=WARNING $(1) && $(BIN)/cmake --build build/$@
+
+test-neon: .venv/with-test
+	$(call kernel_tests,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
+	qemu-aarch64 -cpu neoverse-n1 build/$@/kernel_tests neon
+
+test-clang: .venv/with-test
+	$(call kernel_tests,-DCMAKE_CXX_COMPILER=clang++)
+	build/$@/kernel_tests
+
+test-threads: .venv/with-test
+	$(call kernel_tests,-DDRAFTLINE_SANITIZE=thread)
+	setarch --addr-no-randomize build/$@/kernel_tests
+
+test-sanitizers: .venv/with-test
+	.ci/sanitizers
+
+test-wheel: .venv/with-test
+	.ci/wheel
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
@@ -30,4 +53,4 @@ $(BIN)/pip:
 
 .venv/with-%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --editable '.[$*]'
-	touch $@ .venv/installed
+	touch $@ .venv/installed $(if $(filter lint,$*),.venv/with-test)

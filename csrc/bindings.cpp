@@ -11,6 +11,7 @@
 #include "dispatch.h"
 #include "model.h"
 #include "require.h"
+#include "trial.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -90,6 +91,8 @@ NB_MODULE(_kernels, module) {
         for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
         return names;
     });
+
+    module.def("agrees_with_portable", [](const std::string& name) { return agrees_with_portable(kernels_named(name)); });
 
     nb::enum_<Format>(module, "Format")
         .value("f32", Format::f32)

@@ -1,6 +1,10 @@
 // Picks kernels for the processor at run time.
 #pragma once
 
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -17,6 +21,11 @@ inline std::vector<const Kernels*> usable_kernels() {
     // Every processor with both of these has F16C too.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         usable.push_back(&kAvx2Kernels);
+#elif defined(DRAFTLINE_ARM) && defined(__APPLE__)
+    usable.push_back(&kNeonKernels);
+#elif defined(DRAFTLINE_ARM) && defined(__linux__)
+    constexpr unsigned long kDotProduct = 1 << 20;   // HWCAP_ASIMDDP
+    if (getauxval(AT_HWCAP) & kDotProduct) usable.push_back(&kNeonKernels);
 #endif
     usable.push_back(&kPortableKernels);
     return usable;

@@ -8,9 +8,22 @@
 namespace draftline {
 
 namespace {
-constexpr size_t kHugePage = size_t{2} << 20;
-constexpr size_t kArenaRegion = size_t{256} << 20;   // only the part that is used becomes resident
+[[maybe_unused]] constexpr size_t kHugePage = size_t{2} << 20;
+// Only the part that is used becomes resident.
+constexpr size_t kArenaRegion = kCheckedMemory ? 0 : size_t{256} << 20;
 }  // namespace
+
+#if defined(DRAFTLINE_CHECKED_MEMORY)
+
+// AddressSanitizer guards only what comes from the heap.
+Region::Region(size_t bytes) : mapped_(bytes), size_(bytes) {
+    mapping_ = data_ = static_cast<uint8_t*>(::operator new(bytes, std::align_val_t{64}));
+    std::fill_n(data_, bytes, 0);
+}
+
+Region::~Region() { ::operator delete(mapping_, std::align_val_t{64}); }
+
+#else
 
 Region::Region(size_t bytes) : size_(bytes) {
     bool huge = bytes >= kHugePage;
@@ -26,6 +39,8 @@ Region::Region(size_t bytes) : size_(bytes) {
 }
 
 Region::~Region() { munmap(mapping_, mapped_); }
+
+#endif
 
 std::shared_ptr<uint8_t> Arena::allocate(size_t bytes) {
     std::lock_guard lock(mutex_);

@@ -8,6 +8,13 @@
 
 namespace draftline {
 
+// In a build for AddressSanitizer every buffer is an allocation of its own, with no room to spare.
+#if defined(DRAFTLINE_CHECKED_MEMORY)
+constexpr bool kCheckedMemory = true;
+#else
+constexpr bool kCheckedMemory = false;
+#endif
+
 constexpr size_t round_up(size_t value, size_t multiple) {
     return (value + multiple - 1) / multiple * multiple;
 }
@@ -47,7 +54,7 @@ public:
     // What it held is lost if it has to grow.
     void reserve(size_t count) {
         if (!region_ || region_->size() < count * sizeof(T))
-            region_ = std::make_unique<Region>(count * sizeof(T) * 3 / 2 + 1);
+            region_ = std::make_unique<Region>(count * sizeof(T) * (kCheckedMemory ? 2 : 3) / 2 + 1);
     }
     T* data() const { return reinterpret_cast<T*>(region_->data()); }
 

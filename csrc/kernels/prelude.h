@@ -5,7 +5,13 @@
 #include "kernels.h"
 
 #define INLINE inline __attribute__((always_inline))
+#if defined(DRAFTLINE_CHECKED_MEMORY)
+#define UNROLL   // with a check at each access, unrolled tiles take many minutes to compile
+#elif defined(__clang__)
+#define UNROLL _Pragma("unroll")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define FOR_ROWS UNROLL for (int r = 0; r < R; r++)
 #define FOR_PANELS UNROLL for (int p = 0; p < P; p++)
 

@@ -1,5 +1,7 @@
 """Every error that draftline raises on purpose. A message is one line: cause, then remedy."""
 
+INSTALL_TORCH = "install the torch extra with `pip install '.[torch]'` in draftline's folder"
+
 
 class DraftlineError(Exception):
     """The base of all draftline's errors."""

@@ -1,6 +1,7 @@
 """Finds a model's files in a folder or on the Hugging Face Hub."""
 
 import errno
+import hashlib
 import json
 import os
 from collections.abc import Collection
@@ -94,6 +95,16 @@ class ModelFiles:
         if not isinstance(shards, dict) or not all(map(_is_inside, shards.values())):
             raise self.damaged(index, "its weight_map must name files in the model's folder")
         return [self.require(shard) for shard in sorted(set(shards.values()))]
+
+    def weights_digest(self) -> str:
+        """From samples all through them: enough to tell one fine-tune from another."""
+        digest = hashlib.sha256()
+        for path in self.weights(pickled=True):
+            with path.open("rb") as file:
+                for place in range(256):
+                    file.seek(path.stat().st_size * place // 256)
+                    digest.update(file.read(1024))
+        return digest.hexdigest()[:16]
 
     def damaged(self, name: str, cause: str) -> ModelError:
         remedy = "replace it" if self._folder else f"run `hf download --force-download {self.name}`"

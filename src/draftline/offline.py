@@ -72,7 +72,7 @@ class ResultsFile:
 
     def add(self, key: str, prompt: Prompt, result: Result) -> None:
         row = {"format_version": FORMAT_VERSION, "id": prompt.record.get("id", prompt.id)}
-        row |= {"line": int(prompt.place.split()[-1]), **result_record(result)}
+        row |= {"line": prompt.number, **result_record(result)}
         row |= {"key": key, "settings": self._settings}
         data, end = (json.dumps(row, ensure_ascii=False) + "\n").encode(), self._size()
         try:

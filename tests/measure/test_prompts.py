@@ -47,9 +47,20 @@ def test_a_table_with_no_prompt_column(tmp_path):
         read_prompts(tmp_path / "p.csv")
 
 
-def test_text_that_only_looks_like_a_table(tmp_path):
-    (tmp_path / "p.txt").write_text("Be brief, prompt, and kind\nsecond, line")
-    assert len(read_prompts(tmp_path / "p.txt")) == 2
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("p.txt", "Be brief, prompt, and kind\nb, c", ["Be brief, prompt, and kind", "b, c"]),
+        ("p.txt", "Define: token,prompt\nb, c", ["Define: token,prompt", "b, c"]),
+        ("p.tsv", "prompt\nHello, world", ["Hello, world"]),
+        ("p.tsv", 'prompt\tid\n"Hi\t1\n5 inch"\t2\n"a" b\t3', ['"Hi', '5 inch"', '"a" b']),
+        ("p.csv", 'id, prompt\n1, "a, b"', ["a, b"]),
+        ("p.csv", "sep=;\nid;prompt\n1;a, b", ["a, b"]),
+    ],
+)
+def test_files_that_could_be_misread(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    assert [it.content for it in read_prompts(tmp_path / name)] == expected
 
 
 def test_sharegpt(tmp_path):

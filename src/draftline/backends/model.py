@@ -109,9 +109,10 @@ class Model(Footprint, Protocol):
     def free_memory(self) -> int:
         """Where its caches live."""
 
-    def without(self, blocks: Sequence[int]) -> "Model":
+    def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "Model":
         """The same weights and caches, less some blocks: 2i is layer i's attention and 2i + 1 its
-        MLP. Rows that it leaves pending must not be kept."""
+        MLP. Rows that it leaves pending must not be kept. One that is used `briefly` sets
+        nothing up for later passes."""
 
     def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
         """Runs one pass, and leaves the rows pending in their caches.

@@ -17,7 +17,7 @@ from draftline.backends.native.config import read_config
 from draftline.backends.native.heads import load_eagle, load_medusa
 from draftline.backends.native.loader import WEIGHT_FORMATS, NativeBackend, format_named
 from draftline.backends.native.model import NativeModel
-from draftline.errors import ModelError, UnsupportedError, UsageError, one_line
+from draftline.errors import INSTALL_TORCH, ModelError, UnsupportedError, UsageError, one_line
 from draftline.files import ModelFiles
 from draftline.notices import log
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _DTYPES = {"auto": "stored", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _INTEGERS = ("int8", "int4")
-_EXTRA = "install the torch extra with `pip install '.[torch]'` in draftline's folder"
 
 
 def is_module(model: object) -> bool:
@@ -174,13 +173,15 @@ class Backends:
         try:
             from draftline.backends.torch.loader import TorchBackend
         except (ImportError, OSError) as error:
-            raise ModelError(f"cannot import PyTorch ({one_line(error)}); {_EXTRA}") from error
+            raise ModelError(
+                f"cannot import PyTorch ({one_line(error)}); {INSTALL_TORCH}"
+            ) from error
         device = "cpu" if isinstance(self._target, NativeBackend) else self.device
         return TorchBackend(device, self.threads, self.trust_remote_code)
 
     def _torch_for(self, cause: str) -> "TorchBackend":
         if not _has_extra():
-            raise ModelError(f"{cause}; {_EXTRA}")
+            raise ModelError(f"{cause}; {INSTALL_TORCH}")
         return self._torch
 
     def _native_if_it_can(
@@ -202,7 +203,7 @@ class Backends:
         if not machine.may_have_gpu():
             return False
         if not _has_extra():
-            log.info("running on the CPU; to use the GPU, %s", _EXTRA)
+            log.info("running on the CPU; to use the GPU, %s", INSTALL_TORCH)
             return False
         return self._torch.device.type == "cuda"
 

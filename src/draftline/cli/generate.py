@@ -47,5 +47,5 @@ def generate(
     stream = llm.stream(given, **options)
     result = collect(stream) if json else display.show_answer(stream, show_drafts)
     if json:
-        display.print_json({"format_version": 1} | result_record(result))
+        display.print_json({"format_version": display.FORMAT_VERSION} | result_record(result))
     display.note(display.closing_line(result.stats))

@@ -7,7 +7,8 @@ import typer
 
 from draftline import checks
 from draftline.cli import flags
-from draftline.errors import ModelError, UsageError, one_line
+from draftline.errors import INSTALL_TORCH, ModelError, UsageError, one_line
+from draftline.notices import log
 
 
 def train(
@@ -27,7 +28,7 @@ def train(
     raw: flags.Raw = False,
 ) -> None:
     """Train a drafter on a model's own answers. Run again, it goes on where it was stopped."""
-    from draftline.measure.prompts import read_prompts
+    from draftline.measure.prompts import Prompt, read_rows
 
     checks.choice("the kind", kind, ("eagle3", "medusa", "draft"))
     if kind == "draft" and not draft:
@@ -36,14 +37,19 @@ def train(
         raise UsageError(f"`train {kind}` makes a new head; leave out --draft")
     checks.number("--minutes", minutes, 0.001, 1e6)
     checks.number("--epochs", epochs, 0.001, 1e6)
-    disk_bytes, rows = 0 if disk == "0" else checks.size("--disk", disk), read_prompts(prompts)
+    disk_bytes, read = 0 if disk == "0" else checks.size("--disk", disk), read_rows(prompts)
+    rows, bad = (
+        [it for it in read if isinstance(it, Prompt)],
+        [it for it in read if isinstance(it, UsageError)],
+    )
+    if len(bad) > len(rows):
+        raise bad[0]
+    if bad:
+        log.warning("leaving out %d of %d rows; the first is %s", len(bad), len(read), bad[0])
     try:
         from draftline.training.job import Job
     except (ImportError, OSError) as error:
-        raise ModelError(
-            f"training needs PyTorch ({one_line(error)}); install the torch extra with "
-            "`pip install '.[torch]'` in draftline's folder"
-        ) from error
+        raise ModelError(f"training needs PyTorch ({one_line(error)}); {INSTALL_TORCH}") from error
     Job(
         kind=kind,
         prompts=rows,

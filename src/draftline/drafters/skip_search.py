@@ -79,7 +79,7 @@ class _Trial:
 
     def without(self, blocks: Sequence[int]) -> tuple[float, float, float]:
         """The divergence from the target, how often it agrees, and its share of the cost."""
-        part = self.target.without(blocks)
+        part = self.target.without(blocks, briefly=True)
         found = _log_softmax(np.array([to_host(it.logits) for it in part.forward(self._batch)]))
         for rows in self._batch:
             rows.cache.keep([])

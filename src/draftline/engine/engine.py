@@ -119,7 +119,7 @@ class Engine:
             each.running.request.count_step(each.tree, seconds, drafted - start, passed - drafted)
         return [it.result for it in work]
 
-    def admit(self, request: Request, others: Iterable[Running] = ()) -> Running:
+    def admit(self, request: Request, others: Iterable[Running]) -> Running:
         """It starts from the longest prefix that is cached, or that one of `others` has read."""
         salt, prefixes = request.options.cache_salt, (it.prefix() for it in others)
         read, shared = self.prefixes.find(salt, request.tokens, prefixes)

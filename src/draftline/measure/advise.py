@@ -61,7 +61,8 @@ class Adviser:
         if not target.info.rewinds:
             self.warnings.append("The model keeps a state that cannot be rewound after a guess.")
             return self._summary({})
-        entries = {it: Entry(it.rstrip("/") or it, "given") for it in given}
+        named = (it.rstrip("/") or it for it in given if it not in ("auto", "none"))
+        entries = {it: Entry(it, "given") for it in named}
         for entry in shortlist(self.llm._drafts) if search_seconds else ():
             entries.setdefault(entry.draft, entry)
         self._small = {it: self._load_if_small(it) for it in entries.values()}
@@ -120,7 +121,7 @@ class Adviser:
     def _try(self, entry: Entry, late: bool) -> tuple[Verdict, Drafter] | None:
         """Returns it if it could be paired with lookup."""
         self.verdicts.append(verdict := Verdict([entry.draft], entry.origin))
-        if entry.origin != "given" and entry.least_share:
+        if entry.origin == "Hub cache" or entry.least_share:
             times, share = self._replay.times, entry.least_share
             most = max((n + 1) / (times.of(n + 1) / times.of(1) + n * share) for n in range(9))
             if most < self._best():

@@ -16,7 +16,7 @@ from draftline.decoding.verifiers import Coupled
 from draftline.engine.planning.fixed import FixedChain, FixedTree
 from draftline.engine.planning.planner import Planner
 from draftline.engine.results import Result, TokenLogprob, collect, total
-from draftline.errors import ModelError
+from draftline.errors import DraftlineError
 from draftline.llm import LLM, GenerateOptions, Prompt
 from draftline.measure.bias import BiasTest
 from draftline.measure.reference import Position, along
@@ -81,12 +81,9 @@ class Audit:
         return {"name": "unseeded", "passed": passed, **_counts(runs), **found}
 
     @cached_property
-    def _wide(self) -> LLM | ModelError:
+    def _wide(self) -> LLM:
         self.progress("loading the model in float32", 0)
-        try:
-            return self.in_fp32()
-        except ModelError as error:
-            return error
+        return self.in_fp32()
 
     def _explain(
         self, found: dict[str, Any], prompt: Prompt, options: GenerateOptions
@@ -95,9 +92,10 @@ class Audit:
             return {"cause": "fault"}
         if self.llm.describe()["dtype"] == "float32":
             return {"cause": _cause_in_fp32(found)}
-        if isinstance(self._wide, ModelError):
-            return {"cause": "unknown", "fp32_error": str(self._wide)}
-        again, _ = _first_difference(self._wide, prompt, options)
+        try:
+            again, _ = _first_difference(self._wide, prompt, options)
+        except DraftlineError as error:
+            return {"cause": "unknown", "fp32_error": str(error)}
         return {"cause": _cause_in_fp32(again) if again else "rounding", "in_fp32": again}
 
 

@@ -13,7 +13,7 @@ from draftline.text.chat import Message
 from draftline.text.encoding import read_text
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
-_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
+_SPEAKERS = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 
@@ -24,6 +24,8 @@ class Prompt:
     content: str | list[Message]
     place: str = ""
     """Such as "line 3"."""
+    number: int = 0
+    """Of that line, or in that array."""
     record: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
@@ -43,7 +45,7 @@ def read_rows(path: Path) -> list[Prompt | UsageError]:
     rows: list[Prompt | UsageError] = []
     for value, line, item in records_in(text, path.suffix.lower()):
         try:
-            rows.append(_from_record(f"item {item}" if item else f"line {line}", value))
+            rows.append(_from_record("item" if item else "line", item or line, value))
         except UsageError as error:
             where = f"line {line}" + (f", item {item}" if item else "")
             rows.append(UsageError(f"{path}, {where}: {error}"))
@@ -58,7 +60,7 @@ def spread(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     return [prompts[index * len(prompts) // count] for index in range(count)]
 
 
-def _from_record(place: str, record: Any) -> Prompt:
+def _from_record(unit: str, number: int, record: Any) -> Prompt:
     if isinstance(record, UsageError):
         raise record
     if _NOT_UTF8.search(json.dumps(record, ensure_ascii=False)):
@@ -75,8 +77,9 @@ def _from_record(place: str, record: Any) -> Prompt:
         )
     if is_chat and len(content) > 1 and content[-1].get("role") == "assistant":
         content = content[:-1]  # the reference answer of a training set
+    place = f"{unit} {number}"
     name = fields.get("question_id", fields.get("id", place))
-    return Prompt(str(name), str(fields.get("category") or "all"), content, place, fields)
+    return Prompt(str(name), str(fields.get("category") or "all"), content, place, number, fields)
 
 
 def _from_sharegpt(turns: object) -> list[Message] | None:

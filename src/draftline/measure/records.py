@@ -14,6 +14,8 @@ _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _ENDS_A_RECORD = re.compile(r"[ \t]*([\n,{]|$)")
 _NEXT_RECORD = re.compile(r"\n(?=[^\s\]}])")
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,18})(\.\d+)?")
+_STARTS_AS_TABLE = re.compile(r'(?i)\s*(?=.*\bprompt\b)"?\w+"?(?:[,;\t]"?\w+"?)+\n')
+_WHOLE_CELL = re.compile(r'(?!").*|"(?:[^"]|"")*"')
 _DELIMITERS = ",;\t"
 
 
@@ -28,12 +30,8 @@ class Record(NamedTuple):
 def records_in(text: str, suffix: str) -> Iterator[Record]:
     if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
         return _json_values(text)
-    heading = text.lstrip().partition("\n")[0]
-    if suffix in (".csv", ".tsv") or any(
-        it in heading and "prompt" in _columns(heading.split(it)) and f"{it} " not in heading
-        for it in _DELIMITERS
-    ):
-        return _table_rows(text)
+    if suffix in (".csv", ".tsv") or _STARTS_AS_TABLE.match(text):
+        return _table_rows(text, "\t" if suffix == ".tsv" else ",")
     lines = enumerate(map(str.strip, text.split("\n")), 1)
     return (Record(line, number) for number, line in lines if line)
 
@@ -71,14 +69,24 @@ def _json_values(text: str) -> Iterator[Record]:
             yield Record(item, line, number)
 
 
-def _table_rows(text: str) -> Iterator[Record]:
+def _table_rows(text: str, usual: str) -> Iterator[Record]:
     text = re.sub(r"^sep=.\n", "\n", text)  # Excel's hint
     heading = text.lstrip().partition("\n")[0]
     delimiter = max(
-        _DELIMITERS, key=lambda it: ("prompt" in _columns(heading.split(it)), it == ",")
+        _DELIMITERS, key=lambda it: ("prompt" in _columns(heading.split(it)), it == usual)
     )
+    # Programs that write tabs seldom quote. Spreadsheets do, and then quotes close where cells do.
+    cells = re.split("[\t\n]", text)
+    widths = {it.count("\t") for it in text.split("\n") if it}
+    bare = delimiter == "\t" and len(widths) == 1 and not all(map(_WHOLE_CELL.fullmatch, cells))
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if bare and widths != {0} else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
+    )
     columns, line = list[str](), 1
     try:
         for cells in reader:

@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from draftline.backends.model import COMMITTED, Cache, Model, Output, Rows, States
+from draftline.decoding.arrays import beside
 from draftline.decoding.options import Options
 from draftline.drafters.partial import PartialDrafter, SharingContext
 from draftline.drafters.protocol import Drafter
@@ -103,6 +104,8 @@ class _RecordedTarget:
     recording: Recording
 
     def __init__(self, real: Model, times: PassTimes) -> None:
+        (trial,) = real.forward([Rows.chain(real.new_cache(), [0], [0])])
+        self._near = trial.logits  # so that rules and noise run where they really would
         self.info, self.free_memory = real.info, real.free_memory
         self.clock, self._times = _Clock(), times
 
@@ -120,7 +123,8 @@ class _RecordedTarget:
             logits = np.full((len(rows.wanted), self.info.vocab_size), 0, np.float32)
             for row, index in zip(logits, rows.wanted, strict=True):
                 row[recording.tokens[at[index] + 1]] = 1e9
-            return [Output(logits, np.array([recording.states[it][at] for it in hidden_layers]))]
+            states = np.array([recording.states[it][at] for it in hidden_layers])
+            return [Output(beside(self._near, logits), states)]
 
 
 class _OnRecordedCache:

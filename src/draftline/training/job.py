@@ -19,10 +19,10 @@ from draftline import offline
 from draftline.backends import machine
 from draftline.backends.heads.eagle import usual_layers
 from draftline.backends.native.model import NativeModel
-from draftline.backends.torch.loader import TorchBackend
+from draftline.backends.torch.loader import TorchBackend, usable_device
 from draftline.drafters.siblings import share_vocabulary
 from draftline.engine.planning.fixed import FixedChain
-from draftline.errors import UsageError
+from draftline.errors import ModelError, UsageError
 from draftline.files import ModelFiles
 from draftline.llm import LLM
 from draftline.measure.prompts import Prompt
@@ -71,7 +71,7 @@ class Job:
                 folder.mkdir(parents=True, exist_ok=True)
         model, weights, dtype = (self.target[it] for it in ("model", "weights", "dtype"))
         settings = offline.settings_of(model, weights, dtype, self.max_tokens, self.raw)
-        self._settings = offline.fingerprint(settings)
+        self._settings = offline.fingerprint([settings, ModelFiles(model).weights_digest()])
         own = self._data / f"answers-{accelerator.process_index}.jsonl"
         # While it is open, no other run can use the folder.
         with closing(offline.ResultsFile(own, self._settings)) as results:
@@ -86,6 +86,12 @@ class Job:
         found = Checkpoint.read(path, job) if accelerator.is_main_process else None
         (checkpoint,) = broadcast_object_list([found])
         llm = load(**self._placement())
+        if not llm._engine.target.info.rewinds:
+            raise ModelError(
+                f"{llm._files.name} keeps a state that cannot be rewound after a wrong guess, so "
+                "no drafter could help it; decode it plainly"
+            )
+        teacher = _teacher(llm, accelerator.device)
         student = self._student(llm) if self.student else None
         layers = llm._engine.target.info.layers
         lower = usual_layers(layers) if self.kind == "eagle3" or self.data else ()
@@ -109,7 +115,6 @@ class Job:
             return Example.of(text, found, accelerator.device)
 
         torch.manual_seed(0)
-        teacher = _teacher(llm, accelerator.device)
         if student:
             learner: Learner = student(teacher)
         else:
@@ -212,7 +217,7 @@ class Job:
 def _accelerator(device: str) -> Accelerator:
     gpu = torch.cuda.is_available() and device.startswith(("auto", "cuda"))
     if gpu and device.startswith("cuda:"):
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(usable_device(device))
     in_hardware = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)
     bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if gpu else in_hardware()
     # One process may take much longer over its answers than another.

@@ -38,8 +38,8 @@ class Loop:
             self.learner.load_state_dict(state.weights)
             optimiser.load_state_dict(state.optimiser)
         shared = accelerator.prepare(self.learner)
-        start, before = time.monotonic() - state.training_seconds, 0.0
         next_trial = state.training_seconds + self._try(f"at step {state.batches // processes}")
+        start, before = time.monotonic() - state.training_seconds, 0.0
         next_save, losses = 0.0, list[float]()
         own = islice(
             batches(self.texts), state.batches + accelerator.process_index, None, processes
@@ -67,6 +67,10 @@ class Loop:
             losses.append(self._step(shared, optimiser, batch))
             state.batches += processes
         self._try("at the end")
+        if (steps := state.batches // processes) < 5 * _WARM_UP_STEPS:
+            self._note(
+                f"{steps} steps are few to learn from; give more prompts, --minutes or --epochs"
+            )
 
     def _step(
         self, shared: torch.nn.Module, optimiser: torch.optim.Optimizer, batch: list[Text]

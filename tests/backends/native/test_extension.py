@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from support.tiny import VOCAB, load, write_model
 
 from draftline.backends.model import Rows
-from draftline.backends.native import _kernels
+from draftline.backends.native import _kernels, loader
 
 NUMBERS = st.lists(
     st.integers(-2, 5) | st.sampled_from([VOCAB, 2**31 - 1, -(2**31), 2**70]), max_size=5
@@ -129,3 +129,23 @@ def test_a_forked_child_can_go_on(model):
     if child == 0:
         os._exit(0 if np.array_equal(logits(model), expected) else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_kernels_that_disagree_with_the_portable_ones_are_passed_over(monkeypatch, caplog):
+    usable = _kernels.instruction_sets()
+    assert all(map(_kernels.agrees_with_portable, usable))
+    monkeypatch.delenv("DRAFTLINE_KERNELS", raising=False)
+    monkeypatch.setattr(_kernels, "agrees_with_portable", lambda name: False)
+    monkeypatch.setattr(loader, "_works", loader._works.__wrapped__)
+    assert loader.NativeBackend(1).instruction_set == "portable"
+    assert caplog.text.count("wrong results") == len(usable) - 1
+
+
+def test_bad_inputs_and_blocks(model):
+    for inputs in (np.zeros((1, 71), np.float32), np.zeros((2, 72), np.float32)):
+        with pytest.raises(ValueError, match="one input"):
+            model.forward([Rows(model.new_cache(), [1], [-1], [], inputs)])
+    for blocks in ([-1], [4]):
+        with pytest.raises(ValueError, match="no such block"):
+            logits(model.without(blocks))
+    assert np.isfinite(logits(model.without(range(4)))).all()

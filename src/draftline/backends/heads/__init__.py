@@ -1,1 +1,1 @@
-"""Published draft heads: what their files hold, apart from any back end."""
+"""Draft heads, read for both back ends with the native one's config and tensor readers."""

@@ -109,6 +109,8 @@ def third_design(config: Settings, target_layers: int) -> EagleDesign:
     layers = list(usual_layers(target_layers)) if layers is None else layers
     if not isinstance(layers, list) or not layers or any(type(it) is not int for it in layers):
         raise config.invalid(key, "a list of layers")
+    if config.flag("norm_before_fc") and config.flag("fc_norm"):
+        raise config.invalid("fc_norm", "false where norm_before_fc is true")
     return EagleDesign(
         decoder=decoder,
         third=True,

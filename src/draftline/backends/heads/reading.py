@@ -3,7 +3,7 @@ target. A head that is read wrongly still gives the right text, so nothing is gu
 
 from pathlib import Path
 
-from draftline.backends.heads.eagle import FINAL, Eagle, first_design, read_eagle, third_design
+from draftline.backends.heads.eagle import Eagle, first_design, read_eagle, third_design
 from draftline.backends.heads.medusa import Medusa, read_official, read_vllm
 from draftline.backends.heads.unpickling import as_safetensors
 from draftline.backends.model import ModelInfo
@@ -41,7 +41,7 @@ def read_head(files: ModelFiles, target: ModelInfo) -> Eagle | Medusa | None:
         design = first_design(config)
     _check(files, target, design.target_size, design.decoder.vocab_size)
     if design.third and not all(0 <= it <= target.layers for it in design.target_layers):
-        layers = ", ".join(str(it) for it in design.target_layers if it != FINAL)
+        layers = ", ".join(map(str, design.target_layers))
         raise _misfit(files, f"it reads layers {layers} and the target has {target.layers}")
     return read_eagle(design, tensors)
 

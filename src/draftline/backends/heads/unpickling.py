@@ -4,7 +4,7 @@ import hashlib
 from importlib.util import find_spec
 from pathlib import Path
 
-from draftline.errors import ModelError, one_line
+from draftline.errors import INSTALL_TORCH, ModelError, one_line
 from draftline.files import ModelFiles
 from draftline.notices import log
 from draftline.storage import cache_path, replacing
@@ -19,8 +19,8 @@ def as_safetensors(files: ModelFiles, pickled: Path) -> Path:
         return converted
     if not find_spec("torch"):
         raise ModelError(
-            f"{files.name} has only pickled weights, which take PyTorch to convert, once; install "
-            "the torch extra with `pip install '.[torch]'` in draftline's folder"
+            f"{files.name} has only pickled weights, which take PyTorch to convert, once; "
+            + INSTALL_TORCH
         )
     import torch
     from safetensors.torch import save_file

@@ -10,6 +10,7 @@ PANEL: int
 PAGE_SLOTS: int
 
 def instruction_sets() -> list[str]: ...
+def agrees_with_portable(instruction_set: str, /) -> bool: ...
 
 class Format(Enum):
     f32 = 0

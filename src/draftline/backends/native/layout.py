@@ -99,7 +99,7 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
     # Rounding errors count for most at the two ends of a model, so int4 keeps those at int8.
-    finer, count = Format.int8 if format is Format.int4 else format, len(config.layers)
+    finer, count = at_least_int8(format), len(config.layers)
     ends = ("model.layers.0.", f"model.layers.{count - 1}.") if count >= 8 else ()
 
     def stack(prefix: str, inputs: int, bias: bool, **outputs: int) -> Stack:
@@ -146,6 +146,10 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
     layout = Layout(embedding, layers, tensors.take("model.norm.weight", hidden), output)
     tensors.check_all_taken(harmless=r"(?!model\.|lm_head\.)|.*rotary_emb")  # such as other heads
     return layout
+
+
+def at_least_int8(format: Format | None) -> Format | None:
+    return Format.int8 if format is Format.int4 else format
 
 
 def _common_format(parts: Sequence[Tensor]) -> Format:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from draftline.backends import machine
@@ -15,7 +15,7 @@ from draftline.backends.native.model import NativeModel
 from draftline.backends.native.tensors import Tensor, Tensors
 from draftline.errors import ModelError, UsageError
 from draftline.files import ModelFiles
-from draftline.notices import report_loading
+from draftline.notices import log, report_loading
 
 WEIGHT_FORMATS = ("stored", *_kernels.Format.__members__)
 
@@ -120,12 +120,23 @@ def format_named(weights: str) -> _kernels.Format | None:
 
 
 def _instruction_set() -> str:
-    """The fastest kernels that the processor runs, unless DRAFTLINE_KERNELS names others."""
+    """The fastest kernels that work on this processor, unless DRAFTLINE_KERNELS names others."""
     usable = _kernels.instruction_sets()
     name = os.environ.get("DRAFTLINE_KERNELS") or usable[0]
     if name not in usable:
         raise UsageError(f"DRAFTLINE_KERNELS is {name!r}; this processor runs {', '.join(usable)}")
-    return name
+    return next(filter(_works, usable[usable.index(name) :]))
+
+
+@cache
+def _works(name: str) -> bool:
+    """Not every compiler and processor has been tried with every set."""
+    if name == "portable" or _kernels.agrees_with_portable(name):
+        return True
+    log.warning(
+        "the %s kernels give wrong results here, so slower ones run; please report it", name
+    )
+    return False
 
 
 def _linear(stack: Stack, matrices: Packed) -> _kernels.Linear:

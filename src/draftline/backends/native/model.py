@@ -28,7 +28,7 @@ class NativeModel:
     def new_cache(self) -> Cache:
         return self._network.new_cache()
 
-    def without(self, blocks: Sequence[int]) -> "NativeModel":
+    def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "NativeModel":
         pass_bytes, parameters = self.layout.sizes(blocks)
         info = replace(self.info, pass_bytes=pass_bytes, parameters=parameters, own_bytes=0)
         return replace(self, info=info, _skipped=tuple(blocks))

@@ -84,7 +84,7 @@ class ChainModel:
         self._caches.add(cache := ChainCache(self))
         return cache
 
-    def without(self, blocks: Sequence[int]) -> NoReturn:
+    def without(self, blocks: Sequence[int], *, briefly: bool = False) -> NoReturn:
         raise ModelError(
             f"{self.network.name} keeps its cache in its own way, so it cannot draft with part of "
             "itself; use another draft"

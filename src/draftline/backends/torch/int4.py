@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from draftline.backends.torch.network import Network
-from draftline.errors import ModelError
+from draftline.errors import ModelError, one_line
 
 _GROUP = 32  # inputs that share a scale
 
@@ -41,15 +41,21 @@ class Int4Linear(torch.nn.Module):
 def int4_copy(network: Network) -> Any:
     """All else, the output matrix included, is shared with the original."""
     base = network.base
-    copies: dict[int, Any] = {
-        id(it): Int4Linear(it)
+    linears = [
+        it
         for it in base.modules()
         if type(it) is torch.nn.Linear
         and it is not base.get_output_embeddings()
         and it.weight.device.type in ("cpu", "cuda")
         and it.in_features % _GROUP == 0
         and it.out_features % 16 == 0
-    }
+    ]
+    try:
+        copies: dict[int, Any] = {id(it): Int4Linear(it) for it in linears}
+    except RuntimeError as error:  # too little memory, or a GPU from before Ampere
+        raise ModelError(
+            f"cannot make an int4 copy of {network.name} ({one_line(error)}); use another draft"
+        ) from error
     if not copies:
         raise ModelError(
             f"{network.name} has no linear layers that PyTorch can run in int4 on "

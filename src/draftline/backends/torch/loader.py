@@ -24,7 +24,7 @@ _GPU_SHARE = 0.8  # of free memory; the rest is for the KV cache and a draft
 
 class TorchBackend:
     def __init__(self, device: str, threads: int | None, trust_remote_code: bool) -> None:
-        self.device, self._trust = _device(device), trust_remote_code
+        self.device, self._trust = usable_device(device), trust_remote_code
         torch.set_num_threads(threads or min(torch.get_num_threads(), machine.default_threads()))
 
     def check(self, files: ModelFiles) -> None:
@@ -115,7 +115,7 @@ def _free_gpu_memory() -> int:
     return torch.cuda.mem_get_info()[0]
 
 
-def _device(name: str) -> torch.device:
+def usable_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

@@ -54,6 +54,11 @@ class Network:
     def tables(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The embedding and the output matrix."""
         output = getattr(self.base.get_output_embeddings(), "weight", self._embedding)
+        if output.is_meta or self._embedding.is_meta:
+            raise ModelError(
+                f"part of {self.name} is offloaded, so a head cannot share its embedding; "
+                "use more GPU memory, or a narrower dtype"
+            )
         return self._embedding.detach(), output.detach()
 
     def reaches(self) -> list[Reach] | None:

@@ -23,6 +23,7 @@ class TreeModel:
         # On a GPU, growing means capturing every graph again.
         self._pool = SlotPool(4096 if network.device.type == "cuda" else 256, info.row_bytes)
         self.graphs: Graphs | None = None
+        self._eager = False
         self._blocks: list[Any] = []
         self._skipped: tuple[int, ...] = ()
 
@@ -36,8 +37,9 @@ class TreeModel:
     def new_cache(self) -> SlotCache:
         return SlotCache(self._pool)
 
-    def without(self, blocks: Sequence[int]) -> "TreeModel":
+    def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "TreeModel":
         part = copy(self)
+        part._eager = briefly
         part._blocks, part._skipped = blocks_of(self.network, self.info.layers), tuple(blocks)
         saved = [it for index in blocks for it in part._blocks[index].parameters()]
         part.info = replace(
@@ -92,7 +94,7 @@ class TreeModel:
             sequences.append((rows.cache, rows.tokens))
         longest = max(len(rows.tokens) for rows in batch)
         shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
-        bucket = self.graphs and self.graphs.bucket(shape)
+        bucket = self.graphs.bucket(shape) if self.graphs and not self._eager else None
         padded = pad(sequences, bucket or shape, self._reaches)
         inputs = Padded(*(to_device(it, self.network.device) for it in padded))
         if self.graphs and bucket:

@@ -1,0 +1,154 @@
+"""Random models, drafters, options, batches, cancellations and caches, against plain decoding.
+
+DRAFTLINE_CASES sets how many cases run. Each is seeded by its number.
+"""
+
+import logging
+import os
+import random
+
+import pytest
+from support import heads
+from support.drafters import Oracle
+from support.tiny import EOS, VOCAB, write_model, write_tokenizer
+
+from draftline import LLM, Pick
+from draftline.decoding.options import Options
+from draftline.engine.results import collect
+from draftline.engine.scheduler import Job
+
+CASES_FOR_A_MODEL = 20
+MODELS = int(os.environ.get("DRAFTLINE_CASES", 200)) // CASES_FOR_A_MODEL
+
+
+class Noise:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+
+    def start(self, context):
+        return self
+
+    def propose(self, paths):
+        draw = self.random
+        return [[Pick(draw.randrange(-2, 300), draw.random()) for _ in range(3)] for _ in paths]
+
+    def commit(self, tokens):
+        pass
+
+
+def some_models(draw, folder):
+    kv_heads, fits_heads = draw.choice([1, 2, 3]), draw.random() < 0.5
+    shape = {
+        "seed": draw.randrange(1000),
+        "hidden_size": heads.H if fits_heads else draw.randrange(8, 90),
+        "intermediate_size": draw.randrange(1, 80),
+        "num_hidden_layers": 8 if fits_heads else draw.randint(2, 3),
+        "num_key_value_heads": kv_heads,
+        "num_attention_heads": kv_heads * draw.randint(1, 3),
+        "head_dim": 2 * draw.randint(1, 20),
+        "max_position_embeddings": draw.choice([100, 1024]),
+    }
+    if draw.random() < 0.3:
+        shape |= {"model_type": "mistral", "sliding_window": draw.randint(1, 70)}
+    own = {"max_position_embeddings": draw.choice([32, 1024]), "blur": draw.choice([0, 0.05, 0.3])}
+    write_tokenizer(foreign := write_model(folder / "foreign"), reverse=True)
+    drafts = [write_model(folder / "draft", **shape | own)] * 3
+    drafts += [
+        foreign,
+        "lookup",
+        "lookup",
+        "exit:1",
+        "self:int4",
+        "skip",
+        Noise(0),
+        Oracle([1] * 9),
+    ]
+    for name in ("eagle1", "eagle3", "medusa") * fits_heads:
+        getattr(heads, name)(folder / name)
+        drafts.append(folder / name)
+    return write_model(folder / "target", **shape), drafts
+
+
+def some_options(draw):
+    choices = {
+        "temperature": [0.3, 1, 1.7],
+        "top_k": [1, 5, 40],
+        "top_p": [0.5, 0.9],
+        "min_p": [0.05],
+        "logprobs": [0, 3],
+        "repetition_penalty": [0.7, 1.3],
+        "presence_penalty": [-1.5, 1],
+        "frequency_penalty": [-0.5, 0.7],
+        "logit_bias": [{EOS: 4}, dict.fromkeys(range(64, 68), 100)],
+        "stop": ["a", ["ab", "\ufffd\ufffd\ufffd"]],
+        "cache_salt": ["other"],
+    }
+    options = {name: draw.choice(it) for name, it in choices.items() if draw.random() < 0.25}
+    if draw.random() < 0.05:
+        options["response_format"] = {"type": "json_object"}
+    return options | {"max_tokens": draw.randint(1, 24), "seed": draw.randrange(2**32)}
+
+
+def check_case(draw, llm, plain, texts):
+    work = []
+    for _ in range(draw.choice([1, 1, 2, 3, 5])):
+        prompt = draw.choice(texts)[: draw.randint(0, 85)]
+        prompt += [draw.randrange(VOCAB) for _ in range(draw.randint(1, 10))]
+        options = some_options(draw)
+        plain.clear_cache()
+        expected = plain.generate(prompt, **options)
+        texts.append(prompt + expected.token_ids)
+        if draw.random() < 0.2:
+            options["prediction"] = [it for it in expected.token_ids if draw.random() < 0.9]
+        options["speculate"], chunks = draw.random() < 0.9, []
+        job = Job(llm._request(prompt, Options(**options)), chunks.append)
+        work.append((job, chunks, expected))
+
+    scheduler, waiting, cancelled = llm._scheduler, [it[0] for it in work], set()
+    while waiting or not scheduler.idle:
+        if waiting and draw.random() < 0.7:
+            scheduler.submit(waiting.pop())
+        match draw.randrange(30):
+            case 0 if (job := draw.choice(work)[0]) not in waiting and not job.over:
+                cancelled.add(job)
+                scheduler.cancel(job)
+            case 1:
+                llm.clear_cache()
+            case 2:
+                scheduler._pause_one([])
+        with scheduler._turn(unless=lambda: False):
+            scheduler._step()
+
+    for job, chunks, expected in work:
+        if job in cancelled:
+            tokens = [token for chunk in chunks for token in chunk.token_ids]
+            assert tokens == expected.token_ids[: len(tokens)]
+        else:
+            assert collect(chunks) == expected
+
+
+@pytest.mark.parametrize("number", range(MODELS))
+def test_the_output_is_always_plain(number, tmp_path, caplog):
+    draw = random.Random(number)
+    target, drafts = some_models(draw, tmp_path)
+    weights = draw.choice(["f32", "f16", "bf16", "int8", "int4"])
+    plain, texts = LLM(target, draft=None, weights=weights, threads=1), [[5, 6, 7] * 30]
+    row_bytes = plain._engine.target.info.row_bytes
+    for case in range(CASES_FOR_A_MODEL):
+        if case % 4 == 0:
+            policies = [
+                {},
+                {"draft_tokens": draw.randint(1, 8)},
+                {"tree_nodes": draw.randint(1, 20)},
+            ]
+            llm = LLM(
+                target,
+                draft=draw.sample(drafts, draw.randint(1, 3)),
+                weights=weights,
+                draft_weights=draw.choice(["stored", "int8", "int4"]),
+                threads=draw.choice([1, 1, 1, 3]),
+                kv_memory=draw.choice([None, 800 * row_bytes + 400_000]),
+                **draw.choice(policies),
+            )
+        check_case(random.Random(f"{number} {case}"), llm, plain, texts)
+    assert not [it for it in caplog.records if it.levelno >= logging.WARNING]
