@@ -20,7 +20,7 @@ import numpy as np
 
 from draftline import LLM, DraftlineError
 from draftline.measure import environment
-from draftline.measure.prompts import read_prompts
+from draftline.text.prompts import read_prompts
 
 PACKAGES = {"llama": "llama-cpp-python", "transformers": "transformers"}
 ENGINES = [f"{name}{mode}" for name in ("draftline", *PACKAGES) for mode in ("", "+draft")]

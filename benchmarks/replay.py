@@ -8,10 +8,10 @@ from pathlib import Path
 
 from draftline import LLM
 from draftline.engine.planning.fixed import FixedChain
-from draftline.measure.bench import as_input
+from draftline.llm import as_input
 from draftline.measure.pass_costs import time_passes
-from draftline.measure.prompts import read_prompts
 from draftline.measure.replay import Replay, record
+from draftline.text.prompts import read_prompts
 
 
 def main():

@@ -53,7 +53,7 @@ class GenerateOptions(TypedDict, total=False):
     cache_salt: str
 
 
-Prompt = str | Sequence[int] | Sequence[Message]
+Input = str | Sequence[int] | Sequence[Message]
 
 
 class LLM:
@@ -209,7 +209,7 @@ class LLM:
 
     def generate_batch(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Input],
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[GenerateOptions],
@@ -232,7 +232,7 @@ class LLM:
 
     def stream(
         self,
-        prompt_or_messages: Prompt,
+        prompt_or_messages: Input,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[GenerateOptions],
@@ -285,6 +285,13 @@ class LLM:
 
     def _answer(self, request: Request) -> Result:
         return collect(streams.stream(self._scheduler, request))
+
+
+def as_input(llm: LLM, content: Input, raw: bool = False) -> Input:
+    """Text goes through the chat template where the model has one."""
+    if isinstance(content, str) and llm.has_chat_template and not raw:
+        return [{"role": "user", "content": content}]
+    return content
 
 
 def _fixed_policy(draft_tokens: int | str, tree_nodes: int | None) -> Policy | None:

@@ -12,12 +12,11 @@ from typing import Any, BinaryIO
 
 from draftline.decoding.options import Options
 from draftline.engine.request import Request
-from draftline.engine.results import Result
+from draftline.engine.results import Result, result_record
 from draftline.engine.streams import as_completed
 from draftline.errors import UsageError
-from draftline.llm import LLM, GenerateOptions
-from draftline.measure.bench import as_input, result_record
-from draftline.measure.prompts import Prompt
+from draftline.llm import LLM, GenerateOptions, as_input
+from draftline.text.prompts import Prompt
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ import pytest
 from support.serving import ENVIRONMENT, eventually
 
 from draftline import offline
-from draftline.measure.prompts import Prompt
+from draftline.text.prompts import Prompt
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import pytest
 
 from draftline import LLM, Result, Stats
 from draftline.measure.bench import Comparison, compare, summarise
-from draftline.measure.prompts import Prompt
+from draftline.text.prompts import Prompt
 
 PROMPT = Prompt("1", "all", "one prompt, five times")
 

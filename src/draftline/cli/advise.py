@@ -31,7 +31,7 @@ def advise(
     from draftline.cli import display
     from draftline.measure.advise import Adviser
     from draftline.measure.bench import checked_inputs
-    from draftline.measure.prompts import read_prompts, spread
+    from draftline.text.prompts import read_prompts, spread
 
     options, chosen = sampling.options(max_tokens=max_tokens), spread(read_prompts(prompts), limit)
     seconds = 60 * checks.number("--search-minutes", search_minutes, 0, 1e6)

@@ -31,7 +31,7 @@ def audit(
     from draftline.cli import display
     from draftline.measure.audit import Audit
     from draftline.measure.bench import checked_inputs
-    from draftline.measure.prompts import read_prompts, spread
+    from draftline.text.prompts import read_prompts, spread
 
     options, chosen = sampling.options(max_tokens=max_tokens), spread(read_prompts(prompts), limit)
     llm = model.load()

@@ -27,7 +27,7 @@ def batch(
     """Answer a file of prompts. Run again, it goes on where it was stopped."""
     from draftline import offline
     from draftline.cli import display
-    from draftline.measure.prompts import Prompt, read_rows
+    from draftline.text.prompts import Prompt, read_rows
 
     options, read = sampling.options(max_tokens=max_tokens, speculate=speculate), read_rows(prompts)
     rows = offline.keyed([it for it in read if isinstance(it, Prompt)])

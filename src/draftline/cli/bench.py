@@ -36,7 +36,7 @@ def bench(
     """Compare plain and speculative decoding on a set of prompts."""
     from draftline.cli import display
     from draftline.measure import bench as measuring
-    from draftline.measure.prompts import read_prompts
+    from draftline.text.prompts import read_prompts
 
     options = sampling.options(max_tokens=max_tokens)
     chosen = read_prompts(prompts)[:limit]

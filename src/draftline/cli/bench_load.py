@@ -8,7 +8,7 @@ from draftline.cli import display, flags
 from draftline.errors import UsageError
 from draftline.llm import GenerateOptions
 from draftline.measure import load
-from draftline.measure.prompts import Prompt
+from draftline.text.prompts import Prompt
 
 _MOST_CLIENTS = 512
 

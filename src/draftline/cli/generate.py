@@ -27,8 +27,8 @@ def generate(
 ) -> None:
     """Stream the answer to one prompt."""
     from draftline.cli import display
-    from draftline.engine.results import collect
-    from draftline.measure.bench import as_input, result_record
+    from draftline.engine.results import collect, result_record
+    from draftline.llm import as_input
 
     options = sampling.options(max_tokens=max_tokens, logprobs=logprobs, speculate=speculate)
     if logprobs is not None and not json:

@@ -28,7 +28,7 @@ def train(
     raw: flags.Raw = False,
 ) -> None:
     """Train a drafter on a model's own answers. Run again, it goes on where it was stopped."""
-    from draftline.measure.prompts import Prompt, read_rows
+    from draftline.text.prompts import Prompt, read_rows
 
     checks.choice("the kind", kind, ("eagle3", "medusa", "draft"))
     if kind == "draft" and not draft:

@@ -1,13 +1,22 @@
 """What a request gives back."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from itertools import zip_longest
 from typing import Any, Literal
 
 from draftline.decoding.logprobs import TokenLogprob
 
-__all__ = ["Chunk", "FinishReason", "Result", "Stats", "TokenLogprob", "collect", "total"]
+__all__ = [
+    "Chunk",
+    "FinishReason",
+    "Result",
+    "Stats",
+    "TokenLogprob",
+    "collect",
+    "result_record",
+    "total",
+]
 
 FinishReason = Literal["stop", "length"]
 
@@ -111,3 +120,12 @@ def total(all_stats: Sequence[Stats]) -> Stats:
             list(map(sum, zip_longest(*values, fillvalue=0))) if by_position else sum(values)
         )
     return Stats(**sums)
+
+
+def result_record(result: Result) -> dict[str, Any]:
+    """A result as JSON, with the figures that `Stats` derives."""
+    record = asdict(result)
+    record["logprobs"] = result.logprobs and [it._asdict() for it in result.logprobs]
+    for name in ("accepted_tokens", "acceptance", "tokens_per_second", "tokens_per_pass"):
+        record["stats"][name] = getattr(result.stats, name)
+    return record

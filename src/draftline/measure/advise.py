@@ -16,7 +16,7 @@ from draftline.drafters.translating import TranslatingDrafter
 from draftline.engine.results import Stats
 from draftline.errors import DraftlineError
 from draftline.files import ModelFiles
-from draftline.llm import LLM, GenerateOptions, Prompt
+from draftline.llm import LLM, GenerateOptions, Input
 from draftline.measure.pass_costs import time_passes
 from draftline.measure.replay import Replay, record
 from draftline.measure.shortlist import Entry, shortlist
@@ -51,7 +51,7 @@ class Adviser:
 
     def advise(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Input],
         options: GenerateOptions,
         given: Sequence[str],
         search_seconds: float,

@@ -17,7 +17,7 @@ from draftline.engine.planning.fixed import FixedChain, FixedTree
 from draftline.engine.planning.planner import Planner
 from draftline.engine.results import Result, TokenLogprob, collect, total
 from draftline.errors import DraftlineError
-from draftline.llm import LLM, GenerateOptions, Prompt
+from draftline.llm import LLM, GenerateOptions, Input
 from draftline.measure.bias import BiasTest
 from draftline.measure.reference import Position, along
 from draftline.notices import Progress
@@ -29,7 +29,7 @@ _AT_ONCE = 8
 @dataclass
 class Audit:
     llm: LLM
-    prompts: dict[str, Prompt]
+    prompts: dict[str, Input]
     progress: Progress
     in_fp32: Callable[[], LLM]
     """Loads the same again, on PyTorch in float32."""
@@ -86,7 +86,7 @@ class Audit:
         return self.in_fp32()
 
     def _explain(
-        self, found: dict[str, Any], prompt: Prompt, options: GenerateOptions
+        self, found: dict[str, Any], prompt: Input, options: GenerateOptions
     ) -> dict[str, Any]:
         if not _is_torch(self.llm):
             return {"cause": "fault"}
@@ -128,7 +128,7 @@ def _forced(llm: LLM) -> list[LLM]:
 
 
 def _first_difference(
-    llm: LLM, prompt: Prompt, options: GenerateOptions
+    llm: LLM, prompt: Input, options: GenerateOptions
 ) -> tuple[dict[str, Any] | None, list[Result]]:
     llm.clear_cache()
     plain = collect(llm.stream(prompt, **options | {"speculate": False, "cache_salt": "plain"}))
@@ -140,7 +140,7 @@ def _first_difference(
 
 
 def _difference(
-    llm: LLM, prompt: Prompt, options: GenerateOptions, plain: Result, drafted: Result
+    llm: LLM, prompt: Input, options: GenerateOptions, plain: Result, drafted: Result
 ) -> dict[str, Any] | None:
     assert plain.logprobs and drafted.logprobs
     same = shared_length(plain.token_ids, drafted.token_ids)

@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 
 from draftline.engine.planning.fixed import FixedChain
-from draftline.engine.results import Chunk, Result, Stats, collect, total
+from draftline.engine.results import Chunk, Result, Stats, collect, result_record, total
 from draftline.errors import UsageError
-from draftline.llm import LLM, GenerateOptions
+from draftline.llm import LLM, GenerateOptions, Input, as_input
 from draftline.measure.pass_costs import time_passes
-from draftline.measure.prompts import Prompt
-from draftline.text.chat import Message
-
-Input = str | list[Message]
+from draftline.text.prompts import Prompt
 
 
 @dataclass(frozen=True)
@@ -27,13 +24,6 @@ class Comparison:
     """None for unseeded sampling, where two runs are not meant to agree."""
     chunks: Sequence[Chunk] = ()
     """Of the speculative run."""
-
-
-def as_input(llm: LLM, content: Input, raw: bool = False) -> Input:
-    """Text goes through the chat template where the model has one."""
-    if isinstance(content, str) and llm.has_chat_template and not raw:
-        return [{"role": "user", "content": content}]
-    return content
 
 
 def checked_inputs(
@@ -175,15 +165,6 @@ def report(comparisons: Sequence[Comparison]) -> dict[str, Any]:
             for it in comparisons
         ],
     }
-
-
-def result_record(result: Result) -> dict[str, Any]:
-    """A result as JSON, with the figures that `Stats` derives."""
-    record = asdict(result)
-    record["logprobs"] = result.logprobs and [it._asdict() for it in result.logprobs]
-    for name in ("accepted_tokens", "acceptance", "tokens_per_second", "tokens_per_pass"):
-        record["stats"][name] = getattr(result.stats, name)
-    return record
 
 
 def _decode_speedup(plain: Stats, speculative: Stats) -> float | None:

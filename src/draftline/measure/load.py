@@ -12,9 +12,8 @@ from itertools import cycle, islice
 from typing import Any
 
 from draftline.errors import DraftlineError, UsageError, one_line
-from draftline.llm import LLM, GenerateOptions
-from draftline.measure.bench import as_input
-from draftline.measure.prompts import Prompt
+from draftline.llm import LLM, GenerateOptions, as_input
+from draftline.text.prompts import Prompt
 
 Client = Callable[[Prompt, GenerateOptions], tuple[str, int]]
 """Gives an answer's text and its number of tokens."""

@@ -25,13 +25,13 @@ from draftline.engine.planning.policy import Policy
 from draftline.engine.results import Stats, total
 from draftline.engine.streams import as_completed
 from draftline.errors import UsageError
-from draftline.llm import LLM, GenerateOptions, Prompt
+from draftline.llm import LLM, GenerateOptions, Input
 from draftline.measure.pass_costs import PassTimes
 
 
 @dataclass(frozen=True)
 class Recording:
-    prompt: Prompt
+    prompt: Input
     tokens: list[int]  # of the prompt and the answer
     states: dict[int, States]
     cache: Cache
@@ -39,7 +39,7 @@ class Recording:
 
 def record(
     llm: LLM,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[Input],
     options: GenerateOptions,
     drafters: Sequence[Drafter],
     on_answer: Callable[[], None],

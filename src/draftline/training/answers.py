@@ -9,8 +9,8 @@ from pathlib import Path
 from draftline import offline
 from draftline.engine.scheduler import MOST_RUNNING
 from draftline.llm import LLM
-from draftline.measure.prompts import Prompt
 from draftline.notices import log
+from draftline.text.prompts import Prompt
 
 
 def stored_answers(folder: Path, settings: str) -> dict[str, list[int]]:

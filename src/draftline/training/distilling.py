@@ -13,7 +13,8 @@ from draftline.files import ModelFiles
 from draftline.storage import replacing, writing
 from draftline.training import learner
 from draftline.training.examples import Example
-from draftline.training.learner import Graded, Learner, Lessons, Teacher
+from draftline.training.learner import Graded, Learner, Lessons
+from draftline.training.teacher import Teacher
 
 _TEXT_FILES = (
     "tokenizer.json",

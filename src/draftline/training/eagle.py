@@ -17,8 +17,9 @@ from draftline.backends.native.settings import Settings
 from draftline.backends.torch.eagle import EagleNetwork
 from draftline.training import learner
 from draftline.training.examples import Example
-from draftline.training.learner import Graded, Learner, Lessons, Teacher
+from draftline.training.learner import Graded, Learner, Lessons
 from draftline.training.soap import Soap
+from draftline.training.teacher import Teacher
 
 _STEPS = 3
 

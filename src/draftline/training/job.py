@@ -18,26 +18,26 @@ from accelerate.utils import broadcast_object_list, gather_object
 from draftline import offline
 from draftline.backends import machine
 from draftline.backends.heads.eagle import usual_layers
-from draftline.backends.native.model import NativeModel
 from draftline.backends.torch.loader import TorchBackend, usable_device
 from draftline.drafters.siblings import share_vocabulary
 from draftline.engine.planning.fixed import FixedChain
 from draftline.errors import ModelError, UsageError
 from draftline.files import ModelFiles
 from draftline.llm import LLM
-from draftline.measure.prompts import Prompt
 from draftline.notices import log
 from draftline.storage import remove_partial_files, writing
+from draftline.text.prompts import Prompt
 from draftline.text.tokenizer import Tokenizer
 from draftline.training.answers import add_answers, stored_answers
 from draftline.training.checkpoint import Checkpoint
 from draftline.training.distilling import DraftLearner
 from draftline.training.eagle import EagleLearner
 from draftline.training.examples import Example, Text, common_tokens
-from draftline.training.learner import Learner, Teacher
+from draftline.training.learner import Learner
 from draftline.training.loop import Loop
 from draftline.training.medusa import MedusaLearner
 from draftline.training.states import States
+from draftline.training.teacher import Teacher, teacher_of
 
 _ANSWERING_SHARE = 0.5  # of the time, at most
 _FEWEST_TEXTS, _SHORTEST_ANSWER, _MOST_HELD_OUT = 4, 2, 48
@@ -91,7 +91,7 @@ class Job:
                 f"{llm._files.name} keeps a state that cannot be rewound after a wrong guess, so "
                 "no drafter could help it; decode it plainly"
             )
-        teacher = _teacher(llm, accelerator.device)
+        teacher = teacher_of(llm, accelerator.device)
         student = self._student(llm) if self.student else None
         layers = llm._engine.target.info.layers
         lower = usual_layers(layers) if self.kind == "eagle3" or self.data else ()
@@ -225,16 +225,3 @@ def _accelerator(device: str) -> Accelerator:
     return Accelerator(
         cpu=not gpu, mixed_precision="bf16" if bf16 else "no", kwargs_handlers=[patience]
     )
-
-
-def _teacher(llm: LLM, device: torch.device) -> Teacher:
-    target: Any = llm._engine.target
-    if isinstance(target, NativeModel):
-        stacks = target.layout.embedding, target.layout.output
-        read = {it: torch.from_numpy(it.parts[0].read_f32()) for it in stacks}
-        tables = [read[it] for it in stacks]
-    else:
-        tables = target.network.tables()
-    info, files = target.info, llm._files
-    embedding, output = (it[: info.vocab_size].to(device) for it in tables)
-    return Teacher(files.name, files.config, info.layers, info.context_length, embedding, output)

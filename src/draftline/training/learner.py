@@ -4,7 +4,6 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,18 +20,6 @@ _TEMPERATURE = 0.7  # of the lessons. Requests are mostly greedy, or cooler than
 
 DECAY = 0.8
 """Each further draft position counts this much less."""
-
-
-@dataclass(frozen=True)
-class Teacher:
-    """The target, as far as training needs it."""
-
-    name: str
-    config: Mapping[str, Any]
-    layers: int
-    context_length: int
-    embedding: Tensor
-    output: Tensor
 
 
 class Graded(NamedTuple):

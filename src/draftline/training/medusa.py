@@ -14,8 +14,9 @@ from torch.nn import Parameter, ParameterList, functional
 
 from draftline.training import learner
 from draftline.training.examples import Example
-from draftline.training.learner import Graded, Learner, Lessons, Teacher
+from draftline.training.learner import Graded, Learner, Lessons
 from draftline.training.soap import Soap
+from draftline.training.teacher import Teacher
 
 _HEADS, _BLOCKS = 3, 3
 

@@ -9,6 +9,7 @@ MAX_ROWS = 32
 """The largest pass whose cost is learned for itself. Larger ones follow the usual curve."""
 
 _ROWS = np.arange(1, MAX_ROWS + 1)
+_DEPTH = np.log(np.minimum(_ROWS, 6))  # from there on, attention grows no faster than the rest
 _GAPS = _ROWS[None, :] - _ROWS[:, None]
 # Between large sizes that are close, the noise in their costs is as large as the difference.
 _TELLING = (_GAPS > 0) & (np.minimum(_ROWS // 4, MAX_ROWS - _ROWS)[:, None] <= _GAPS)
@@ -30,8 +31,8 @@ def _spread(
 ) -> np.ndarray:
     """A covariance from the deviations of all sizes, of the knee, of neighbouring sizes, and of
     each alone."""
-    spread = np.diag(np.array([apart] * MAX_ROWS + [context], float) ** 2)
-    spread[:-1, :-1] += together**2 + knee**2 * np.outer(_KNEE, _KNEE) + smooth**2 * _ALIKE
+    spread = np.diag(np.array([apart] * MAX_ROWS + [context] * 2, float) ** 2)
+    spread[:-2, :-2] += together**2 + knee**2 * np.outer(_KNEE, _KNEE) + smooth**2 * _ALIKE
     return spread
 
 
@@ -42,7 +43,8 @@ _NOISE = 0.06
 
 
 class PassCosts:
-    """A Kalman filter on the log of a pass's time for each number of rows, plus a term for context.
+    """A Kalman filter on the log of a pass's time for each number of rows, plus two terms for
+    context: what it adds to any pass, and what it adds as rows grow.
 
     One timing says something about every size, and most about its neighbours, so the curve needs
     no calibration run and follows the machine's load. Sizes that have not been tried lately are
@@ -54,9 +56,10 @@ class PassCosts:
         # Beyond these, each row costs what a token of plain decoding does, so no draft can pay.
         further = np.arange(MAX_ROWS + 1, 3 * free_rows)
         self._further = np.exp(_usual(further, free_rows) - _usual(MAX_ROWS, free_rows))
-        self._mean = np.append(_usual(_ROWS, free_rows), 0.1)
+        self._mean = np.append(_usual(_ROWS, free_rows), [0.1, 0.1])
         self._spread = _PRIOR_SPREAD.copy()
         self._timings = 0
+        self._priced_reach = 0.0
         self._last_plain = (0, 0.0)  # when, and the estimate for one row then
         self._reprice()
 
@@ -68,15 +71,22 @@ class PassCosts:
         return self._timings - when > 300 or abs(self._mean[0] - estimate) > 0.5
 
     def one_row_seconds(self, context: int) -> float:
-        return math.exp(self._mean[0] + self._mean[-1] * _reach(context))
+        return math.exp(self._mean[0] + self._mean[-2] * _reach(context))
+
+    def expect(self, context: int) -> None:
+        """`relative` and `next_row` are to hold after about this many cached rows."""
+        if abs(_reach(context) - self._priced_reach) > 0.03:
+            self._priced_reach = _reach(context)
+            self._reprice()
 
     def observe(self, rows: int, context: int, seconds: float, plain: bool) -> None:
         size, reach = min(rows, MAX_ROWS) - 1, _reach(context)
         mean, spread = self._mean, self._spread
         spread += _DRIFT
-        link = spread[size] + reach * spread[-1]
-        variance = link[size] + reach * link[-1] + _NOISE**2
-        surprise = math.log(max(seconds, 1e-9)) - mean[size] - reach * mean[-1]
+        deep = reach * _DEPTH[size]
+        link = spread[size] + reach * spread[-2] + deep * spread[-1]
+        variance = link[size] + reach * link[-2] + deep * link[-1] + _NOISE**2
+        surprise = math.log(max(seconds, 1e-9)) - mean[size] - reach * mean[-2] - deep * mean[-1]
         if rows > MAX_ROWS:
             surprise -= _usual(rows, self._free_rows) - _usual(MAX_ROWS, self._free_rows)
         if abs(surprise) > (limit := 3 * math.sqrt(variance)):
@@ -96,7 +106,8 @@ class PassCosts:
     def _reprice(self) -> None:
         variances = self._spread.diagonal()[:MAX_ROWS]
         doubt = np.sqrt(np.minimum(variances - variances.min(), 0.1))
-        costs = np.exp(self._mean[:MAX_ROWS] - self._mean[0] - doubt / 4)
+        deep = self._priced_reach * self._mean[-1] * _DEPTH
+        costs = np.exp(self._mean[:MAX_ROWS] - self._mean[0] + deep - doubt / 4)
         costs = np.maximum.accumulate(costs) + 0.003 * (_ROWS - 1)
         slopes = np.where(_TELLING, (costs - costs[:, None]) / np.maximum(_GAPS, 1), np.inf)
         costs = np.append(

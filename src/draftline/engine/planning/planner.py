@@ -2,7 +2,8 @@
 
 Time is counted in one-row target passes. At the current pace of `pace` tokens in such a unit, a
 row or a drafter's call is taken if the tokens that it is expected to add are more than its time
-would give anyway. The empty draft is always a choice, and that is why it is never slower.
+would give anyway. The empty draft is always a choice, so a drafter that does not pay costs little
+more than its probes.
 
 The requests of a pass share its rows: their candidates are ranked as one list. Under load the pace
 is high and further rows are dear, so drafts shrink by the same rule.
@@ -32,7 +33,7 @@ _FREE = 0.01  # a call that costs less than this is made without weighing it
 _EXPECTED_TOKENS = 64  # an answer is expected to go on for this many more than it has so far
 
 # These were set by replay. Speed is flat to about 2% around them.
-_LOOKAHEAD = 1.7  # a good token also opens the way to those after it
+_LOOKAHEAD = 0.85  # a good token opens the way to this many more, if they cost nothing to draft
 _OVERLAP = 0.8  # how much of what one drafter is sure of leaves nothing for another to find
 _PACE_MEMORY = 0.97  # for each step
 
@@ -92,6 +93,7 @@ class Planner:
     def draft(
         self, batch: Sequence[tuple[Request, Sessions]], rows: int, context: int
     ) -> list[Plan]:
+        self._passes.expect(context)
         costs, self._step = self._passes.relative[rows - 1 :], None
         if self._rest.continues((rows, *(id(request) for request, _ in batch))):
             return _no_drafts(batch)
@@ -211,9 +213,10 @@ class Planner:
     def _weigh(self, step: Step, drafter: int, ask: _Ask, pace: float, bar: float) -> _Ask:
         cost, request = self._costs[drafter], ask.candidates.request
         chances, gains = self._record(ask.candidates, drafter).chances(), {}
+        worth = 1 + _LOOKAHEAD * max(1 - 1.2 * pace * cost.call, 0)
         for node in ask.nodes:
             if node.value > bar:
-                gain = _gain(node, chances, bar)
+                gain = worth * _gain(node, chances, bar)
                 if gain > pace * cost.call * cost.FURTHER_PATH:
                     gains[node] = gain
         # A drafter that reads the text has to pass through every node above those.
@@ -254,4 +257,4 @@ def _gain(node: Node, chances: Sequence[float], bar: float) -> float:
     known = max((child.chance for child in node.children.values()), default=0)
     after = (known + (1 - known) * chance * (1 - _OVERLAP * known) for chance in chances)
     expected = sum(max(node.value * it - bar, 0) for it in after) / len(chances)
-    return _LOOKAHEAD * (expected - max(node.value * known - bar, 0))
+    return expected - max(node.value * known - bar, 0)

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from draftline import UsageError
-from draftline.measure.prompts import read_prompts
+from draftline.text.prompts import read_prompts
 
 USER = [{"role": "user", "content": "Ça va?"}]
 RECORDS = [

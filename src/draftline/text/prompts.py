@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from draftline.errors import UsageError
-from draftline.measure.records import records_in
 from draftline.text.chat import Message
 from draftline.text.encoding import read_text
+from draftline.text.records import records_in
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _SPEAKERS = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
