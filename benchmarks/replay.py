@@ -9,7 +9,7 @@ from pathlib import Path
 from draftline import LLM
 from draftline.engine.planning.fixed import FixedChain
 from draftline.llm import as_input
-from draftline.measure.pass_costs import time_passes
+from draftline.measure.pass_costs import PassTimer
 from draftline.measure.replay import Replay, record
 from draftline.text.prompts import read_prompts
 
@@ -26,13 +26,14 @@ def main():
     prompts = [as_input(llm, it.content) for it in read_prompts(arguments.prompts)]
     options, drafters = {"max_tokens": 128}, llm._engine.drafters
     recordings = record(llm, prompts, options, drafters, lambda: None)
-    times = time_passes(llm._engine.target, recordings[0].cache)
+    times = PassTimer(llm._engine.target, recordings[0].cache).measure()
     replay = Replay(llm, recordings, options, times)
-    plain = replay.run([]).tokens_per_second
+    plain = replay.run([]).stats.tokens_per_second
     policies = {"planner": None} | {f"chain of {it}": FixedChain(it) for it in arguments.lengths}
     for name, policy in policies.items():
         print(
-            f"{name:12} {replay.run(drafters, policy).tokens_per_second / plain:.2f}x", flush=True
+            f"{name:12} {replay.run(drafters, policy).stats.tokens_per_second / plain:.2f}x",
+            flush=True,
         )
 
 

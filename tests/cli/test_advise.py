@@ -10,8 +10,7 @@ from support.tiny import EOS, write_model, write_tokenizer
 from draftline import LLM
 from draftline.engine.planning.fixed import FixedTree
 from draftline.engine.results import total
-from draftline.measure import advise as advising
-from draftline.measure.pass_costs import PassTimes
+from draftline.measure.pass_costs import PassTimer, PassTimes
 from draftline.measure.replay import Replay, record
 
 QUICK = ["--limit=2", "--max-tokens=40", "--threads=1", f"--logit-bias={EOS}=-100"]
@@ -31,7 +30,7 @@ def costs(monkeypatch):
 
     def price(of_rows):
         times = PassTimes({rows: 100 * of_rows(rows) for rows in range(1, 33)}, 0)
-        monkeypatch.setattr(advising, "time_passes", lambda *_: times)
+        monkeypatch.setattr(PassTimer, "measure", lambda *_, **__: times)
 
     return price
 
@@ -50,7 +49,11 @@ def test_a_replay_drafts_as_the_real_run_does(method, sampling, tmp_path):
     real = total([llm.generate(it, **options).stats for it in prompts])
     recordings = record(llm, prompts, options, drafters, lambda: None)
     replay = Replay(llm, recordings, options, PassTimes({1: 100, 32: 100}, 0))
-    replayed = replay.run(drafters, FixedTree(12))
+    outcome = replay.run(drafters, FixedTree(12))
+    replayed = outcome.stats
+    assert outcome.rate(PassTimes({1: 50, 32: 50}, 0)) == pytest.approx(
+        real.tokens_per_pass / 50, rel=0.01
+    )
     assert real.drafted_tokens == replayed.drafted_tokens > 0
     assert real.accepted_by_position == replayed.accepted_by_position
     assert replayed.decode_seconds == pytest.approx(100 * real.target_passes, rel=0.01)
@@ -100,5 +103,5 @@ def test_it_says_when_nothing_helps(command, target, costs):
 
 
 def test_it_warns_of_a_cheap_target(command, target, monkeypatch):
-    monkeypatch.setattr(advising, "time_passes", lambda *_: PassTimes({1: 0.002, 32: 0.02}, 0))
+    monkeypatch.setattr(PassTimer, "measure", lambda *_, **__: PassTimes({1: 0.002, 32: 0.02}, 0))
     assert "already cheap, at 2.0 ms" in command("advise", "-m", target, *QUICK)[1]

@@ -44,6 +44,9 @@ class NetworkSession(ABC):
         self.read_together([(self, paths)])
         return [self._logits.get(path, ()) for path in paths]
 
+    @abstractmethod
+    def commit(self, tokens: Sequence[int]) -> None: ...
+
     @staticmethod
     def read_together(asks: Sequence[tuple["NetworkSession", Sequence[Path]]]) -> None:
         """Shared passes for several sessions of a drafter, after which `propose` needs none."""

@@ -13,12 +13,11 @@ from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.network import NetworkDrafter
 from draftline.drafters.protocol import Drafter
 from draftline.drafters.translating import TranslatingDrafter
-from draftline.engine.results import Stats
 from draftline.errors import DraftlineError
 from draftline.files import ModelFiles
 from draftline.llm import LLM, GenerateOptions, Input
-from draftline.measure.pass_costs import time_passes
-from draftline.measure.replay import Replay, record
+from draftline.measure.pass_costs import PassTimer
+from draftline.measure.replay import Outcome, Replay, record
 from draftline.measure.shortlist import Entry, shortlist
 from draftline.notices import Progress
 
@@ -75,7 +74,8 @@ class Adviser:
         self.progress("timing the target's passes", 0)
         self._length = median_low(it.cache.length for it in recordings)
         typical = next(it.cache for it in recordings if it.cache.length == self._length)
-        times = time_passes(target, typical.fork(max(self._length - 32, 1)))
+        self._timer, self._outcomes = PassTimer(target, typical), list[tuple[Verdict, Outcome]]()
+        times = self._timer.measure(rounds=2)
         self._replay = Replay(self.llm, recordings, options, times)
         self._plain = self._replay.run([])
         if times.of(1) < _CHEAP_SECONDS:
@@ -95,9 +95,9 @@ class Adviser:
         return self._summary(
             {
                 "prompts": len(recordings),
-                "tokens": self._plain.generated_tokens,
-                "plain_tokens_per_second": self._plain.tokens_per_second,
-                "pass_seconds": times.seconds,
+                "tokens": self._plain.stats.generated_tokens,
+                "plain_tokens_per_second": self._plain.rate(self._replay.times),
+                "pass_seconds": self._replay.times.seconds,
             }
         )
 
@@ -163,9 +163,13 @@ class Adviser:
     def _judge(self, verdict: Verdict, drafters: list[Drafter]) -> Verdict:
         label = f"replaying {' + '.join(verdict.drafts)}"
         advance = self._counter(label, len(self._replay.recordings))
-        stats = self._replay.run(drafters, on_answer=advance)
+        self._outcomes.append((verdict, outcome := self._replay.run(drafters, on_answer=advance)))
+        # The machine's load drifts, so passes are timed all along, and all are priced alike.
+        times, stats = self._timer.measure(rounds=1, seconds=1), outcome.stats
+        self._replay = replace(self._replay, times=times)
+        for each, its in self._outcomes:
+            each.speedup = its.rate(times) / self._plain.rate(times)
         verdict.acceptance, verdict.tokens_per_pass = stats.acceptance, stats.tokens_per_pass
-        verdict.speedup = _rate(stats) / _rate(self._plain)
         if stats.acceptance is None and not verdict.note:
             verdict.note = "the planner never found it worth a draft"
         return verdict
@@ -187,7 +191,3 @@ class Adviser:
             "drafts": ranked[0].drafts if helps else ["none"],
             "speedup": ranked[0].speedup if helps else 1.0,
         }
-
-
-def _rate(stats: Stats) -> float:
-    return stats.tokens_per_second or 1

@@ -11,7 +11,7 @@ from draftline.engine.planning.fixed import FixedChain
 from draftline.engine.results import Chunk, Result, Stats, collect, result_record, total
 from draftline.errors import UsageError
 from draftline.llm import LLM, GenerateOptions, Input, as_input
-from draftline.measure.pass_costs import time_passes
+from draftline.measure.pass_costs import PassTimer
 from draftline.text.prompts import Prompt
 
 
@@ -111,7 +111,7 @@ def pass_times(llm: LLM) -> dict[str, Any] | None:
     if not target.info.rewinds:
         return None
     cache = prefixes[-1].state[0] if prefixes else target.new_cache()
-    return asdict(time_passes(target, cache.fork(max(cache.length - 32, 0))))
+    return asdict(PassTimer(target, cache).measure())
 
 
 def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ recorded token and states, and the clock moves on by what its pass would have co
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from copy import copy
@@ -32,6 +33,7 @@ from draftline.measure.pass_costs import PassTimes
 @dataclass(frozen=True)
 class Recording:
     prompt: Input
+    prompt_length: int
     tokens: list[int]  # of the prompt and the answer
     states: dict[int, States]
     cache: Cache
@@ -59,7 +61,9 @@ def record(
             if isinstance(result, Exception):
                 raise result
             on_answer()
-    recordings = [Recording(it, *found[r.prompt]) for it, r in requests if r.prompt in found]
+    recordings = [
+        Recording(it, len(r.prompt), *found[r.prompt]) for it, r in requests if r.prompt in found
+    ]
     if not recordings:
         raise UsageError("every answer ends at its first token, so there is nothing to draft")
     return recordings
@@ -108,6 +112,7 @@ class _RecordedTarget:
         self._near = trial.logits  # so that rules and noise run where they really would
         self.info, self.free_memory = real.info, real.free_memory
         self.clock, self._times = _Clock(), times
+        self.passes = Counter[int]()  # while decoding, by rows
 
     def new_cache(self) -> _Positions:
         return _Positions()
@@ -115,6 +120,7 @@ class _RecordedTarget:
     def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
         (rows,), recording = batch, self.recording
         cache = cast(_Positions, rows.cache)
+        self.passes[len(rows.tokens)] += cache.length >= recording.prompt_length
         with self.clock.taking(self._times.of(len(rows.tokens))):
             for parent in rows.parents:
                 cache.rows.append(cache.length if parent == COMMITTED else cache.rows[parent] + 1)
@@ -142,6 +148,18 @@ class _OnRecordedCache:
 
 
 @dataclass(frozen=True)
+class Outcome:
+    stats: Stats
+    passes: Counter[int]
+    times: PassTimes
+
+    def rate(self, times: PassTimes) -> float:
+        """Tokens a second while decoding, had the same passes taken these times."""
+        more = sum(n * (times.of(rows) - self.times.of(rows)) for rows, n in self.passes.items())
+        return self.stats.decoded_tokens / (self.stats.decode_seconds + more)
+
+
+@dataclass(frozen=True)
 class Replay:
     llm: LLM
     recordings: Sequence[Recording]
@@ -153,7 +171,7 @@ class Replay:
         drafters: Sequence[Drafter],
         fixed: Policy | None = None,
         on_answer: Callable[[], None] = lambda: None,
-    ) -> Stats:
+    ) -> Outcome:
         """Each answer starts from cold caches, as in `draftline bench`."""
         target: Any = _RecordedTarget(self.llm._engine.target, self.times)
         replayed, stats = copy(self.llm), []
@@ -171,4 +189,4 @@ class Replay:
             assert request.tokens == target.recording.tokens, "the replay left the recording"
             on_answer()
         replayed.clear_cache()
-        return total(stats)
+        return Outcome(total(stats), target.passes, self.times)

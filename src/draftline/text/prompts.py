@@ -24,9 +24,9 @@ class Prompt:
     content: str | list[Message]
     place: str = ""
     """Such as "line 3"."""
-    number: int = 0
-    """Of that line, or in that array."""
     record: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    number: int = 0
+    """The one in `place`."""
 
 
 def read_prompts(path: Path | None = None) -> list[Prompt]:
@@ -79,7 +79,7 @@ def _from_record(unit: str, number: int, record: Any) -> Prompt:
         content = content[:-1]  # the reference answer of a training set
     place = f"{unit} {number}"
     name = fields.get("question_id", fields.get("id", place))
-    return Prompt(str(name), str(fields.get("category") or "all"), content, place, number, fields)
+    return Prompt(str(name), str(fields.get("category") or "all"), content, place, fields, number)
 
 
 def _from_sharegpt(turns: object) -> list[Message] | None:
