@@ -21,7 +21,8 @@ target_link_libraries(core PUBLIC Threads::Threads)
 target_compile_options(core PUBLIC -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
 
 if(DRAFTLINE_SANITIZE)
-  target_compile_options(core PUBLIC -O1 -g1 -fsanitize=${DRAFTLINE_SANITIZE} -fno-sanitize-recover=all)
+  target_compile_options(core PUBLIC -O2 -g1 -fsanitize=${DRAFTLINE_SANITIZE} -fno-sanitize-recover=all
+    -fno-sanitize-address-use-after-scope)  # which would keep every vector of a tile in memory
   target_link_options(core PUBLIC -fsanitize=${DRAFTLINE_SANITIZE})
   target_compile_definitions(core PUBLIC DRAFTLINE_CHECKED_MEMORY)
 else()
