@@ -27,7 +27,7 @@ def advise(
     raw: flags.Raw = False,
     json: flags.Json = False,
 ) -> None:
-    """Find the draft that is fastest for a model, your prompts and this machine."""
+    """Find the fastest draft for a model on this machine."""
     from draftline.cli import display
     from draftline.measure.advise import Adviser
     from draftline.measure.bench import checked_inputs

@@ -33,8 +33,11 @@ def main() -> int:
     for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "replace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
+    arguments = sys.argv[1:] or ["--help"]
+    if arguments in (["--help"], ["-h"]):  # importing rich would more than double its time
+        app.rich_markup_mode = None
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="draftline", standalone_mode=False)
+        status = app(arguments, prog_name="draftline", standalone_mode=False)
         sys.stdout.flush()
         return status or 0
     except DraftlineError as error:
