@@ -5,6 +5,7 @@ import pytest
 from support import heads
 from support.tiny import EOS, write_model, write_tokenizer
 
+from draftline.backends.torch.network import Network
 from draftline.backends.torch.slots import SlotCache
 from draftline.decoding.rules import softmax
 from draftline.decoding.verifiers import Rejection
@@ -89,6 +90,12 @@ def test_a_broken_rollback_fails(audit, command, target, draft, monkeypatch):
 
 
 def test_rounding_on_pytorch_is_told_from_a_fault(audit, draft, monkeypatch):
+    output = Network.output
+
+    def rounds_by_rows(self, logits, hidden):  # as most processors do, but not all
+        return output(self, logits * (1 + (self.dtype.itemsize == 2) * len(logits) / 64), hidden)
+
+    monkeypatch.setattr(Network, "output", rounds_by_rows)
     flags = ["--draft", draft, "--dtype=bfloat16", "--samples=0"]
     passed, checks = audit(*flags)
     found = [it for check in checks.values() for it in check["differences"]]
