@@ -32,8 +32,9 @@ from draftline.engine.request import Request
 _FREE = 0.01  # a call that costs less than this is made without weighing it
 _EXPECTED_TOKENS = 64  # an answer is expected to go on for this many more than it has so far
 
-# These were set by replay. Speed is flat to about 2% around them.
 _LOOKAHEAD = 0.85  # a good token opens the way to this many more, if they cost nothing to draft
+
+# These were set by replay. Speed is flat to about 2% around them.
 _OVERLAP = 0.8  # how much of what one drafter is sure of leaves nothing for another to find
 _PACE_MEMORY = 0.97  # for each step
 
