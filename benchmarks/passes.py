@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
-from draftline.backends.model import Rows
+from draftline.backends.model import Rows, read_into
 from draftline.backends.native.loader import NativeBackend
 from draftline.files import ModelFiles
 from draftline.measure.environment import hardware
@@ -47,11 +47,14 @@ class Limits:
         return self.library.fma_peak(self.threads)
 
 
-def read_prompt(model, cache, length):
-    for first in range(0, length, model.info.prompt_rows):
-        tokens = range(first, min(first + model.info.prompt_rows, length))
-        model.forward([Rows.chain(cache, tokens)])
-        cache.keep(range(len(tokens)))
+def read_prompt(model, length):
+    read_into(cache := model.new_cache(), model, range(length))
+    return cache
+
+
+def one_pass(model, cache, rows):
+    model.forward([Rows.chain(cache, range(rows), range(rows))])
+    cache.keep([])
 
 
 def seconds_for(work, *arguments):
@@ -61,40 +64,43 @@ def seconds_for(work, *arguments):
 
 
 def measure(arguments):
+    """A result for each weight format."""
     backend = NativeBackend(arguments.threads)
-    model = backend.load(ModelFiles(arguments.model), arguments.weights)
-    limits, cache = Limits(backend.threads), model.new_cache()
-    read_prompt(model, cache, arguments.context)
-
-    def one_pass(rows):
-        model.forward([Rows.chain(cache, range(rows), range(rows))])
-        cache.keep([])
-
-    rounds = []
+    models = {it: backend.load(ModelFiles(arguments.model), it) for it in arguments.weights}
+    caches = {name: read_prompt(model, arguments.context) for name, model in models.items()}
+    limits, rounds = Limits(backend.threads), {name: [] for name in models}
     for _ in range(arguments.rounds):
-        this = {"fma": limits.fma_peak()}
-        this["prefill"] = seconds_for(read_prompt, model, model.new_cache(), arguments.prefill)
-        this |= {pattern: limits.bandwidth(pattern) for pattern in PATTERNS}
-        this |= {rows: seconds_for(one_pass, rows) for rows in sorted({1, *arguments.rows})}
-        rounds.append(this)
+        for name, model in models.items():
+            this = {"fma": limits.fma_peak()}
+            this["prefill"] = seconds_for(read_prompt, model, arguments.prefill)
+            this |= {pattern: limits.bandwidth(pattern) for pattern in PATTERNS}
+            for rows in sorted({1, *arguments.rows}):
+                this[rows] = seconds_for(one_pass, model, caches[name], rows)
+            rounds[name].append(this)
+            this["first_prefill"] = rounds[arguments.weights[0]][-1]["prefill"]
+    machine = hardware() | {"kernels": backend.instruction_set, "threads": backend.threads}
+    return [
+        {"format_version": 1, "hardware": machine, "settings": vars(arguments) | {"weights": name}}
+        | summarise(model.info, rounds[name], arguments)
+        for name, model in models.items()
+    ]
 
+
+def summarise(info, rounds, arguments):
     def typical(figure):
         return median(map(figure, rounds))
 
     best = max(PATTERNS, key=lambda pattern: typical(lambda it: it[pattern]))
-    info = model.info
     # A prompt row stops at the last layer's keys and values, so that layer is not counted.
     prefill_flops = 2 * info.parameters * (1 - 1 / info.layers) * arguments.prefill
     return {
-        "format_version": 1,
-        "hardware": hardware() | {"kernels": backend.instruction_set, "threads": backend.threads},
-        "settings": vars(arguments),
         "model": asdict(info),
         "bandwidth_gb_per_second": typical(lambda it: it[best]) / 1e9,
         "fma_peak_gflops": typical(lambda it: it["fma"]) / 1e9,
         "share_of_bandwidth": typical(lambda it: info.pass_bytes / it[1] / it[best]),
         "prefill_tokens_per_second": typical(lambda it: arguments.prefill / it["prefill"]),
         "prefill_share_of_fma": typical(lambda it: prefill_flops / it["prefill"] / it["fma"]),
+        "prefill_against_first": typical(lambda it: it["first_prefill"] / it["prefill"]),
         "passes": [
             {
                 "rows": rows,
@@ -106,28 +112,35 @@ def measure(arguments):
     }
 
 
+def show(result):
+    print(
+        "{settings[weights]}: limits of {bandwidth_gb_per_second:.1f} GB/s and "
+        "{fma_peak_gflops:.0f} GFLOP/s\n"
+        "one row streams weights at {share_of_bandwidth:.0%} of that bandwidth\n"
+        "prefill: {prefill_tokens_per_second:.1f} tokens/s, {prefill_share_of_fma:.0%} of that "
+        "peak, {prefill_against_first:.2f} times the first format's\n"
+        "rows       ms  against one row".format(**result)
+    )
+    for row in result["passes"]:
+        print("{rows:4} {ms:8.1f}  {against_one_row:.2f}".format(**row))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--weights", default="stored")
+    parser.add_argument("--weights", nargs="+", default=["stored"], help="these take turns")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rows", type=int, nargs="+", default=[*range(1, 9), 12, 16])
     parser.add_argument("--context", type=int, default=64, help="tokens before each pass")
     parser.add_argument("--prefill", type=int, default=192, help="tokens in the timed prompt")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="a line for each format")
     arguments = parser.parse_args()
-    result = measure(arguments)
-    if arguments.json:
-        return print(json.dumps(result))
-    print(
-        "limits: {bandwidth_gb_per_second:.1f} GB/s, {fma_peak_gflops:.0f} GFLOP/s\n"
-        "one row streams weights at {share_of_bandwidth:.0%} of that bandwidth\n"
-        "prefill: {prefill_tokens_per_second:.1f} tokens/s, {prefill_share_of_fma:.0%} of that peak"
-        "\nrows       ms  against one row".format(**result)
-    )
-    for row in result["passes"]:
-        print("{rows:4} {ms:8.1f}  {against_one_row:.2f}".format(**row))
+    for result in measure(arguments):
+        if arguments.json:
+            print(json.dumps(result))
+        else:
+            show(result)
 
 
 if __name__ == "__main__":

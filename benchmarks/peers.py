@@ -1,7 +1,8 @@
 """draftline, llama-cpp-python, transformers and any OpenAI-compatible server, on the same prompts.
 
 Decoding is greedy. The engines take turns on each prompt, in an order that rotates, from cold
-caches. Decode speed is all tokens after each first one, over the time that they took.
+caches. Decode speed is all tokens after each first one, over the time that they took. The
+whole-request speed is all tokens over all the time, the reading of prompts included.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from draftline.text.prompts import read_prompts
 
 PACKAGES = {"llama": "llama-cpp-python", "transformers": "transformers"}
 ENGINES = [f"{name}{mode}" for name in ("draftline", *PACKAGES) for mode in ("", "+draft")]
+ENGINES.append("llama+lookup")
 
 
 @dataclass
@@ -46,7 +48,7 @@ def timed(tokens, limit, eos_ids):
 
 
 class Engines:
-    """Each method takes whether to speculate, and returns a function from messages to a Run."""
+    """Each method takes "draft", "lookup" or "", and returns a function from messages to a Run."""
 
     def __init__(self, arguments):
         self.arguments, self.limit = arguments, arguments.max_tokens
@@ -59,18 +61,18 @@ class Engines:
     def encode(self, messages):
         return self.llm._intake.encode_chat(messages, None)
 
-    def draftline(self, speculate):
+    def draftline(self, drafter):
         def run(messages):
             self.llm.clear_cache()
-            chunks = self.llm.stream(messages, max_tokens=self.limit, speculate=speculate)
+            chunks = self.llm.stream(messages, max_tokens=self.limit, speculate=bool(drafter))
             return timed((token for it in chunks for token in it.token_ids), self.limit, ())
 
         return run
 
-    def llama(self, speculate):
+    def llama(self, drafter):
         from gguf_export import export
         from llama_cpp import Llama
-        from llama_cpp.llama_speculative import LlamaDraftModel
+        from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
 
         arguments = self.arguments
 
@@ -86,8 +88,9 @@ class Engines:
                 guesses = small.generate(tokens.tolist(), temp=0)
                 return np.fromiter(itertools.islice(guesses, arguments.llama_draft_tokens), np.intc)
 
-        small = load(arguments.draft, "int8") if speculate else None
-        drafting = {"draft_model": Draft(), "logits_all": True} if speculate else {}
+        small = load(arguments.draft, "int8") if drafter == "draft" else None
+        guesser = Draft() if small else LlamaPromptLookupDecoding(3, arguments.llama_lookup_tokens)
+        drafting = {"draft_model": guesser, "logits_all": True} if drafter else {}
         target = load(arguments.model, arguments.weights, **drafting)
 
         def run(messages):
@@ -107,7 +110,7 @@ class Engines:
         names = self.arguments.model, self.arguments.draft
         return [AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in names]
 
-    def transformers(self, speculate):
+    def transformers(self, drafter):
         import torch
 
         target, small = self.transformers_models
@@ -126,7 +129,7 @@ class Engines:
                 attention_mask=torch.ones_like(prompt),
                 do_sample=False,
                 max_new_tokens=self.limit,
-                assistant_model=small if speculate else None,
+                assistant_model=small if drafter else None,
                 streamer=times,  # hears the prompt, then the tokens of each step
             )[0, prompt.shape[1] :].tolist()
             return Run(output, len(output), times[1] - times[0], times[-1] - times[1])
@@ -163,13 +166,15 @@ class Engines:
 
 
 def summarise(name, runs):
-    own, plain = runs[name], runs.get(name.removesuffix("+draft"))
-    seconds = sum(it.decode_seconds for it in own)
+    own, plain = runs[name], runs.get(name.partition("+")[0])
+    decoding = sum(it.decode_seconds for it in own)
+    reading, tokens = sum(it.first_token_seconds for it in own), sum(it.tokens for it in own)
     same = sum(a.output == b.output for a, b in zip(own, plain, strict=True)) if plain else None
     return {
-        "decode_tokens_per_second": sum(it.tokens - 1 for it in own) / seconds if seconds else 0,
-        "mean_first_token_seconds": sum(it.first_token_seconds for it in own) / len(own),
-        "tokens": sum(it.tokens for it in own),
+        "decode_tokens_per_second": (tokens - len(own)) / decoding if decoding else 0,
+        "whole_request_tokens_per_second": tokens / (reading + decoding),
+        "mean_first_token_seconds": reading / len(own),
+        "tokens": tokens,
         "same_as_its_plain": None if plain is own else same,
     }
 
@@ -186,6 +191,7 @@ def parse_arguments():
     add("--url", action="append", default=[], help="such as http://127.0.0.1:8000/v1")
     add("--served-name", help="the model's name on the servers; PEER_API_KEY holds any key")
     add("--llama-draft-tokens", type=int, default=3)
+    add("--llama-lookup-tokens", type=int, default=3)
     add("--context", type=int, default=2048, help="llama.cpp's")
     add("--gguf-folder", type=Path, default=Path("build/gguf"))
     add("--torch-dtype", default="float32", help="assisted generation is a loss in bfloat16")
@@ -198,7 +204,8 @@ def main():
     prompts, engines = read_prompts(arguments.prompts), Engines(arguments)
     runners = {url: engines.server(url) for url in arguments.url}
     for name in arguments.engines:
-        runners[name] = getattr(engines, name.removesuffix("+draft"))(name.endswith("+draft"))
+        engine, _, drafter = name.partition("+")
+        runners[name] = getattr(engines, engine)(drafter)
     runs, order = {name: [] for name in runners}, list(runners)
     for index, prompt in enumerate(prompts, 1):
         content = prompt.content
@@ -215,9 +222,12 @@ def main():
         record["versions"] = environment.versions() | {it: version(it) for it in used}
         record["runs"] = {name: list(map(vars, it)) for name, it in runs.items()}
         return print(json.dumps(record | {"hardware": environment.hardware()}, default=str))
-    print(f"{'engine':20} tokens/s  first token  same as its plain")
-    for name, (rate, first, _, same) in ((name, it.values()) for name, it in results.items()):
-        print(f"{name:20} {rate:8.2f} {first:10.2f} s  {'' if same is None else same}")
+    print(f"{'engine':20} tokens/s  whole requests  first token  same as its plain")
+    for name, result in results.items():
+        rate, whole, first, _, same = result.values()
+        print(
+            f"{name:20} {rate:8.2f} {whole:15.2f} {first:10.2f} s  {'' if same is None else same}"
+        )
 
 
 if __name__ == "__main__":

@@ -121,6 +121,20 @@ class Model(Footprint, Protocol):
         """
 
 
+def read_into(
+    cache: Cache, model: Model, tokens: Sequence[int], hidden_layers: Sequence[int] = ()
+) -> States:
+    """Commits `tokens` to a cache with nothing pending. Returns their hidden states."""
+    states = np.empty((len(hidden_layers), len(tokens), model.info.hidden_size), np.float32)
+    for first in range(0, len(tokens), model.info.prompt_rows):
+        chunk = tokens[first : first + model.info.prompt_rows]
+        (output,) = model.forward([Rows.chain(cache, chunk)], hidden_layers)
+        cache.keep(range(len(chunk)))
+        if hidden_layers:
+            states[:, first : first + len(chunk)] = output.hidden
+    return states
+
+
 class EagleModel(Footprint, Protocol):
     def merge(self, features: States) -> States:
         """Inputs for rows, from the target's states for them joined end to end."""

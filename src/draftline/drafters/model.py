@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-from draftline.backends.model import COMMITTED, Cache, Model, Output, Rows
+from draftline.backends.model import COMMITTED, Cache, Model, Output, Rows, read_into
 from draftline.backends.prefix import Prefix, PrefixCache
 from draftline.drafters.network import NetworkDrafter, NetworkSession, Planned
 from draftline.drafters.protocol import DraftContext, DraftSession, Path
@@ -111,14 +111,12 @@ class ModelSession(NetworkSession):
 
     def _catch_up(self) -> list[int]:
         """Reads and commits all but the last few unread tokens, and returns their indices."""
-        unread, cache = list(chain(*self._unread())), self._reading.cache
-        while len(unread) > (most := self._model.info.prompt_rows):
-            chunk, unread = unread[:most], unread[most:]
-            tokens = self._readable([self._tokens[index] for index in chunk])
-            self._model.forward([Rows.chain(cache, tokens)])
-            cache.keep(range(len(chunk)))
-            self._reading.indices += chunk
-        return unread
+        unread, most = list(chain(*self._unread())), self._model.info.prompt_rows
+        if count := max(len(unread) - 1, 0) // most * most:
+            tokens = self._readable([self._tokens[index] for index in unread[:count]])
+            read_into(self._reading.cache, self._model, tokens)
+            self._reading.indices += unread[:count]
+        return unread[count:]
 
     def _readable(self, tokens: list[int]) -> list[int]:
         """The target may have a few added tokens that the draft lacks."""

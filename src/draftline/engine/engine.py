@@ -149,6 +149,9 @@ class Engine:
 
     def clear_cache(self) -> None:
         self.prefixes.entries.clear()
+        self.clear_drafters()
+
+    def clear_drafters(self) -> None:
         for drafter in self.drafters:
             if clear := getattr(drafter, "clear_cache", None):
                 clear()

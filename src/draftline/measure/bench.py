@@ -1,6 +1,6 @@
 """Decodes prompts plainly and speculatively, and sums up the difference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -47,32 +47,39 @@ def compare(
     raw: bool = False,
     on_tokens: Callable[[int], None] = lambda count: None,
 ) -> Comparison:
-    """Runs both from cold caches. They take turns a pass at a time, and each is timed only in its
-    own turns, so that a change in the machine's load falls on both alike."""
+    """Runs both from cold caches."""
     given = as_input(llm, prompt.content, raw)
-    chunks: tuple[list[Chunk], list[Chunk]] = ([], [])
-    counts = [0, 0]
+    plain_options = options | {"speculate": False, "cache_salt": "plain"}
     with (
-        closing(
-            llm.stream(given, **options | {"speculate": False, "cache_salt": "plain"})
-        ) as plain_stream,
+        closing(llm.stream(given, **plain_options)) as plain_stream,
         closing(llm.stream(given, **options | {"speculate": True})) as speculative_stream,
     ):
-        streams = {0: plain_stream, 1: speculative_stream}
-        while streams:
-            side = min(streams, key=counts.__getitem__)
-            if not chunks[side]:
-                llm.clear_cache()
-            chunk = next(streams[side])
-            chunks[side].append(chunk)
-            counts[side] += len(chunk.token_ids)
-            on_tokens(sum(counts))
-            if chunk.finish_reason:
-                del streams[side]
+        chunks = in_turns([plain_stream, speculative_stream], llm.clear_cache, on_tokens)
     plain, speculative = map(collect, chunks)
     repeatable = not options.get("temperature") or options.get("seed") is not None
     identical = plain == speculative if repeatable else None
     return Comparison(prompt, plain, speculative, identical, chunks[1])
+
+
+def in_turns(
+    streams: Sequence[Iterator[Chunk]],
+    before_start: Callable[[], None],
+    on_tokens: Callable[[int], None] = lambda count: None,
+) -> list[list[Chunk]]:
+    """Drains the streams a pass at a time, always the one with the fewest tokens. Each is timed
+    only in its own turns, so that a change in the machine's load falls on all alike."""
+    chunks, counts = [list[Chunk]() for _ in streams], [0] * len(streams)
+    running = dict(enumerate(streams))
+    while running:
+        side = min(running, key=counts.__getitem__)
+        if not chunks[side]:
+            before_start()
+        chunks[side].append(chunk := next(running[side]))
+        counts[side] += len(chunk.token_ids)
+        on_tokens(sum(counts))
+        if chunk.finish_reason:
+            del running[side]
+    return chunks
 
 
 class Sweep:
@@ -88,7 +95,7 @@ class Sweep:
         prefixes = self._llm._engine.prefixes
         for length, stats in self._stats.items():
             fixed = self._llm._redrafted(self._llm._engine.drafters, FixedChain(length))
-            fixed.clear_cache()
+            fixed._engine.clear_drafters()
             fixed._engine.prefixes = prefixes
             stats.append(collect(fixed.stream(given, **options)).stats)
             on_run()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from draftline.backends.model import Model, Rows
+from draftline.backends.model import Model, Rows, read_into
 from draftline.decoding.arrays import to_host
 from draftline.decoding.rules import Scores
 from draftline.drafters.partial import SharingContext
@@ -29,9 +29,10 @@ def along(
     layers, cache = layers_wanted(drafters, target.info), target.new_cache()
     features, prompt = Features(list(layers), target.info.hidden_size), request.prompt
 
-    def read(tokens: Sequence[int], wanted: Sequence[int]) -> Scores:
+    def read(tokens: Sequence[int]) -> Scores:
         cache.keep([])
-        (output,) = target.forward([Rows.chain(cache, tokens, wanted)], [*layers.values()])
+        rows = Rows.chain(cache, tokens, range(len(tokens)))
+        (output,) = target.forward([rows], [*layers.values()])
         cache.keep(range(len(tokens)))
         if layers:
             features.extend(output.hidden)
@@ -40,8 +41,9 @@ def along(
     def ruled(logits: Scores) -> Scores:
         return request.rules.apply(to_host(logits)[None], [()])
 
-    while chunk := prompt[:-1][cache.length : cache.length + target.info.prompt_rows]:
-        read(chunk, [])
+    states = read_into(cache, target, prompt[:-1], [*layers.values()])
+    if layers:
+        features.extend(states)
     context = SharingContext(
         prompt=prompt,
         prediction=request.prediction,
@@ -58,7 +60,7 @@ def along(
     ):
         paths = [tuple(block[:depth]) for depth in range(len(block))]
         proposals = [it.propose(paths) for it in sessions]
-        rows = read([last, *block[:-1]], range(len(block)))
+        rows = read([last, *block[:-1]])
         for token, logits, *guesses in zip(block, rows, *proposals, strict=True):
             yield Position(
                 token, ruled(logits), [it if isinstance(it, list) else ruled(it) for it in guesses]

@@ -81,72 +81,66 @@ class Job:
     def _train(self, load: Callable[..., LLM], results: offline.ResultsFile) -> None:
         accelerator, path = self._accelerator, self.out / "checkpoint.pt"
         job = offline.fingerprint([self.kind, self.student, self._settings, sorted(self._rows)])
-        if accelerator.is_local_main_process:
-            remove_partial_files(self.out)
-        found = Checkpoint.read(path, job) if accelerator.is_main_process else None
-        (checkpoint,) = broadcast_object_list([found])
-        llm = load(**self._placement())
-        if not llm._engine.target.info.rewinds:
-            raise ModelError(
-                f"{llm._files.name} keeps a state that cannot be rewound after a wrong guess, so "
-                "no drafter could help it; decode it plainly"
-            )
+        checkpoint, llm = self._checkpoint(path, job), self._target(load)
         teacher = teacher_of(llm, accelerator.device)
         student = self._student(llm) if self.student else None
-        layers = llm._engine.target.info.layers
-        lower = usual_layers(layers) if self.kind == "eagle3" or self.data else ()
-        folder, room = self._data / f"states-{self._settings}", self.disk_bytes
-        states = States(folder, (*lower, layers), room, accelerator.num_processes)
+        states = self._states(llm._engine.target.info.layers)
         if checkpoint:
             log.info("going on from %s", path)
         else:
             self._answer(llm, states, results)
-        answers = self._answers()
-        spent = time.monotonic() - self._start
+        answers, spent = self._answers(), time.monotonic() - self._start
         checkpoint = checkpoint or Checkpoint(
             job, [it for it in self._rows if it in answers], spent
         )
-        texts = self._texts(llm, checkpoint.keys, answers)
-        held_out = texts[:: max(len(texts) // _MOST_HELD_OUT, 10)][:_MOST_HELD_OUT]
-        texts = [it for it in texts if not any(it is other for other in held_out)]
+        texts, held_out = _split(self._texts(llm, checkpoint.keys, answers))
 
         def example_of(text: Text) -> Example:
             found = states.of(text.tokens.tolist(), llm._engine.target)
             return Example.of(text, found, accelerator.device)
 
         torch.manual_seed(0)
-        if student:
-            learner: Learner = student(teacher)
-        else:
-            vocabulary = torch.from_numpy(common_tokens(texts)).to(accelerator.device)
-            kind = EagleLearner if self.kind == "eagle3" else MedusaLearner
-            learner = kind(teacher, vocabulary, [example_of(it) for it in texts[:8]])
-        tokens = sum(len(it.tokens) - it.answer for it in texts)
-        log.info(
-            "training on %d answers of %d tokens; %d are held out",
-            len(texts),
-            tokens,
-            len(held_out),
-        )
-        loop = Loop(
-            accelerator,
-            learner.to(accelerator.device),
-            example_of,
-            texts,
-            held_out,
-            checkpoint,
-            path,
-        )
-        loop.run(
-            max(60 * self.minutes - checkpoint.answering_seconds, 15 * self.minutes), self.epochs
-        )
+        learner = student(teacher) if student else self._head(teacher, texts, example_of)
+        learner = learner.to(accelerator.device)
+        seconds = max(60 * self.minutes - checkpoint.answering_seconds, 15 * self.minutes)
+        loop = Loop(accelerator, learner, example_of, texts, held_out, checkpoint, path)
+        loop.run(seconds, self.epochs)
         if accelerator.is_main_process:
             learner.save(self.out)
             path.unlink(missing_ok=True)
             log.info("saved; use it with --draft %s", self.out)
         accelerator.wait_for_everyone()
         if not self.data:
-            shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(states.folder.parent, ignore_errors=True)
+
+    def _checkpoint(self, path: Path, job: str) -> Checkpoint | None:
+        if self._accelerator.is_local_main_process:
+            remove_partial_files(self.out)
+        found = Checkpoint.read(path, job) if self._accelerator.is_main_process else None
+        (found,) = broadcast_object_list([found])
+        return found
+
+    def _target(self, load: Callable[..., LLM]) -> LLM:
+        llm = load(**self._placement())
+        if not llm._engine.target.info.rewinds:
+            raise ModelError(
+                f"{llm._files.name} keeps a state that cannot be rewound after a wrong guess, so "
+                "no drafter could help it; decode it plainly"
+            )
+        return llm
+
+    def _states(self, layers: int) -> States:
+        """A folder that outlives the run holds what every kind of drafter needs."""
+        lower = usual_layers(layers) if self.kind == "eagle3" or self.data else ()
+        folder = self._data / f"states-{self._settings}"
+        return States(folder, (*lower, layers), self.disk_bytes, self._accelerator.num_processes)
+
+    def _head(
+        self, teacher: Teacher, texts: list[Text], example_of: Callable[[Text], Example]
+    ) -> Learner:
+        vocabulary = torch.from_numpy(common_tokens(texts)).to(self._accelerator.device)
+        kind = EagleLearner if self.kind == "eagle3" else MedusaLearner
+        return kind(teacher, vocabulary, [example_of(it) for it in texts[:8]])
 
     def _placement(self) -> dict[str, Any]:
         """Each of several processes has its own target, on its own GPU or share of the cores."""
@@ -212,6 +206,17 @@ class Job:
                 f"{_FEWEST_TEXTS}, and thousands for a good drafter"
             )
         return texts
+
+
+def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:
+    """Into those to train on and those to hold out."""
+    held_out = texts[:: max(len(texts) // _MOST_HELD_OUT, 10)][:_MOST_HELD_OUT]
+    texts = [it for it in texts if not any(it is other for other in held_out)]
+    tokens = sum(len(it.tokens) - it.answer for it in texts)
+    log.info(
+        "training on %d answers of %d tokens; %d are held out", len(texts), tokens, len(held_out)
+    )
+    return texts, held_out
 
 
 def _accelerator(device: str) -> Accelerator:

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from draftline.backends.model import Model, Rows
+from draftline.backends.model import Model, read_into
 from draftline.drafters.protocol import DraftContext
 from draftline.drafters.watching import Watcher
 from draftline.errors import DraftlineError
@@ -35,12 +35,7 @@ class States:
     def of(self, tokens: Sequence[int], target: Model) -> torch.Tensor:
         with suppress(OSError, SafetensorError):
             return load_file(self._path(tokens))["states"]
-        cache, step, parts = target.new_cache(), target.info.prompt_rows, []
-        for first in range(0, len(tokens) - 1, step):
-            chunk = tokens[first : min(first + step, len(tokens) - 1)]
-            parts.append(target.forward([Rows.chain(cache, chunk)], self.layers)[0].hidden)
-            cache.keep(range(len(chunk)))
-        return self.put(tokens, np.concatenate(parts, axis=1))
+        return self.put(tokens, read_into(target.new_cache(), target, tokens[:-1], self.layers))
 
     def put(self, tokens: Sequence[int], given: np.ndarray) -> torch.Tensor:
         states = torch.from_numpy(given).bfloat16()
