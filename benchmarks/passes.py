@@ -44,7 +44,8 @@ class Limits:
         return self.library.bandwidth(self.memory, self.size, self.threads, *pattern)
 
     def fma_peak(self):
-        return self.library.fma_peak(self.threads)
+        """The first run after other work reads about a tenth low, which would flatter us."""
+        return max(self.library.fma_peak(self.threads) for _ in range(3))
 
 
 def read_prompt(model, length):
