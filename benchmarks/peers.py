@@ -69,7 +69,7 @@ class Engines:
 
         return run
 
-    def llama(self, drafter):
+    def llama(self, drafter, length=0):
         from gguf_export import export
         from llama_cpp import Llama
         from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
@@ -86,10 +86,10 @@ class Engines:
         class Draft(LlamaDraftModel):
             def __call__(self, tokens, /, **_):
                 guesses = small.generate(tokens.tolist(), temp=0)
-                return np.fromiter(itertools.islice(guesses, arguments.llama_draft_tokens), np.intc)
+                return np.fromiter(itertools.islice(guesses, length), np.intc)
 
         small = load(arguments.draft, "int8") if drafter == "draft" else None
-        guesser = Draft() if small else LlamaPromptLookupDecoding(3, arguments.llama_lookup_tokens)
+        guesser = Draft() if small else LlamaPromptLookupDecoding(3, length)
         drafting = {"draft_model": guesser, "logits_all": True} if drafter else {}
         target = load(arguments.model, arguments.weights, **drafting)
 
@@ -190,8 +190,8 @@ def parse_arguments():
     add("--engines", nargs="*", choices=ENGINES, default=ENGINES)
     add("--url", action="append", default=[], help="such as http://127.0.0.1:8000/v1")
     add("--served-name", help="the model's name on the servers; PEER_API_KEY holds any key")
-    add("--llama-draft-tokens", type=int, default=3)
-    add("--llama-lookup-tokens", type=int, default=3)
+    add("--llama-draft-tokens", type=int, nargs="+", default=[3], help="each is an engine")
+    add("--llama-lookup-tokens", type=int, nargs="+", default=[3])
     add("--context", type=int, default=2048, help="llama.cpp's")
     add("--gguf-folder", type=Path, default=Path("build/gguf"))
     add("--torch-dtype", default="float32", help="assisted generation is a loss in bfloat16")
@@ -205,7 +205,12 @@ def main():
     runners = {url: engines.server(url) for url in arguments.url}
     for name in arguments.engines:
         engine, _, drafter = name.partition("+")
-        runners[name] = getattr(engines, engine)(drafter)
+        lengths = getattr(arguments, f"{engine}_{drafter}_tokens", ())
+        for length in lengths:
+            label = f"{name} {length}" if len(lengths) > 1 else name
+            runners[label] = engines.llama(drafter, length)
+        if not lengths:
+            runners[name] = getattr(engines, engine)(drafter)
     runs, order = {name: [] for name in runners}, list(runners)
     for index, prompt in enumerate(prompts, 1):
         content = prompt.content
