@@ -9,7 +9,7 @@ from support.recording import as_on_a_gpu
 from support.reference import save
 from support.tiny import VOCAB, load
 
-from draftline.backends.model import COMMITTED, Rows
+from draftline.backends.model import COMMITTED, Rows, read_into
 from draftline.backends.torch.chains import ChainModel
 from draftline.backends.torch.loader import TorchBackend
 from draftline.decoding.arrays import to_host
@@ -93,6 +93,15 @@ def test_a_text_in_chunks(case, chunk, length):
         cache.keep(range(chunk))
     case.check(np.concatenate([to_host(it) for it in logits]), TOKENS[:length])
     assert cache.nbytes >= length * 2 * 2 * 24 * 2
+
+
+@pytest.mark.parametrize("length", [0, 96, 200])
+def test_a_prompt_is_read_whole_with_its_hidden_states(case, length):
+    model, text = case.model, TOKENS[:length]
+    states = read_into(cache := model.new_cache(), model, text, [1])
+    case.check_next(cache, text)
+    (whole,) = model.forward([Rows.chain(model.new_cache(), TOKENS[:200])], [1])
+    np.testing.assert_allclose(states, whole.hidden[:, :length], atol=2e-4)
 
 
 def test_only_the_wanted_rows_get_logits(case):

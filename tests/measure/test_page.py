@@ -60,6 +60,11 @@ def test_with_no_draft_and_one_token(bench, tmp_path):
     assert "Nothing was drafted" in (tmp_path / "r.html").read_text()
 
 
+def test_rounds_without_load_draws_a_note(bench):
+    status, _, errors = bench("--draft=none", "--max-tokens=1", "--rounds=2")
+    assert status == 0 and "--rounds has no effect" in errors
+
+
 @pytest.mark.parametrize("name", ["missing/r.html", "p.jsonl"])
 def test_a_bad_place_is_refused_before_the_run(name, bench, tmp_path):
     status, _, errors = bench("--report", tmp_path / name)

@@ -13,7 +13,7 @@ from draftline.cli import flags
 def advise(
     *,
     prompts: flags.Prompts = None,
-    limit: Annotated[int, typer.Option(min=1, help="Use this many, from all over the file.")] = 16,
+    limit: flags.Sample = 16,
     candidate: Annotated[
         list[str] | None, typer.Option(help="A draft to try, as --draft takes it. May be repeated.")
     ] = None,

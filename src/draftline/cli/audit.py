@@ -17,7 +17,7 @@ _CAUSES = {
 def audit(
     *,
     prompts: flags.Prompts = None,
-    limit: Annotated[int, typer.Option(min=1, help="Use this many, from all over the file.")] = 4,
+    limit: flags.Sample = 4,
     samples: Annotated[
         int, typer.Option(min=0, help="Unseeded tokens to test. More show a smaller bias.")
     ] = 1500,

@@ -46,6 +46,8 @@ def bench(
         if report or sweep:
             raise UsageError("--report and --sweep are for single requests; run them separately")
         return bench_load(chosen, model, options, raw, concurrency or ["1"], rounds, url, json)
+    if rounds != 1:
+        display.note("--rounds has no effect without --concurrency")
     if report:
         _check_place(report)
     llm = model.load()

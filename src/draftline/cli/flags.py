@@ -34,6 +34,7 @@ MaxTokens = Annotated[int, _sampling(help="The most tokens to generate.")]
 Prompts = Annotated[
     Path | None, typer.Option(help="JSON, JSON Lines, CSV, or text with a prompt on each line.")
 ]
+Sample = Annotated[int, typer.Option(min=1, help="Use this many, from all over the file.")]
 DraftWeights = Annotated[str, _model(help="As --weights, for a draft model or a head.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text; skip the chat template.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
