@@ -117,8 +117,8 @@ class Job:
         if self._accelerator.is_local_main_process:
             remove_partial_files(self.out)
         found = Checkpoint.read(path, job) if self._accelerator.is_main_process else None
-        (found,) = broadcast_object_list([found])
-        return found
+        shared: list[Checkpoint | None] = broadcast_object_list([found])
+        return shared[0]
 
     def _target(self, load: Callable[..., LLM]) -> LLM:
         llm = load(**self._placement())
