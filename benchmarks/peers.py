@@ -203,13 +203,14 @@ def main():
     arguments = parse_arguments()
     prompts, engines = read_prompts(arguments.prompts), Engines(arguments)
     runners = {url: engines.server(url) for url in arguments.url}
+    lengths = {"draft": arguments.llama_draft_tokens, "lookup": arguments.llama_lookup_tokens}
     for name in arguments.engines:
         engine, _, drafter = name.partition("+")
-        lengths = getattr(arguments, f"{engine}_{drafter}_tokens", ())
-        for length in lengths:
-            label = f"{name} {length}" if len(lengths) > 1 else name
-            runners[label] = engines.llama(drafter, length)
-        if not lengths:
+        if engine == "llama" and drafter:
+            for length in lengths[drafter]:
+                label = f"{name} {length}" if len(lengths[drafter]) > 1 else name
+                runners[label] = engines.llama(drafter, length)
+        else:
             runners[name] = getattr(engines, engine)(drafter)
     runs, order = {name: [] for name in runners}, list(runners)
     for index, prompt in enumerate(prompts, 1):
