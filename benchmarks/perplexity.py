@@ -19,6 +19,8 @@ from draftline.files import ModelFiles
 from draftline.text.encoding import read_text
 from draftline.text.tokenizer import Tokenizer
 
+FORMATS = ["stored", "int8", "w8a8", "int4", "nearest4"]
+
 
 def round_to_nearest(matrix):
     blocks = matrix.reshape(-1, 32)
@@ -54,7 +56,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--weights", nargs="+", default=["stored", "int8", "int4", "nearest4"])
+    parser.add_argument("--weights", nargs="+", default=FORMATS)
     parser.add_argument("--tokens", type=int, default=3072)
     parser.add_argument("--window", type=int, default=512)
     arguments = parser.parse_args()

@@ -99,7 +99,8 @@ NB_MODULE(_kernels, module) {
         .value("f16", Format::f16)
         .value("bf16", Format::bf16)
         .value("int8", Format::int8)
-        .value("int4", Format::int4);
+        .value("int4", Format::int4)
+        .value("w8a8", Format::w8a8);
 
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::silu)

@@ -22,7 +22,7 @@ size_t plane_bytes(Format format, size_t blocks) { return blocks * kSliceBytes[i
 
 size_t Matrix::bytes_for(Format format, int outputs, int inputs) {
     size_t blocks = block_count(outputs, inputs);
-    bool scaled = format == Format::int8 || format == Format::int4;
+    bool scaled = format >= Format::int8;
     return kPlanes * plane_bytes(format, blocks) + (scaled ? blocks * kPanel * sizeof(uint16_t) : 0);
 }
 

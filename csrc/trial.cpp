@@ -68,8 +68,8 @@ bool agrees_with_portable(const Kernels& kernels) {
             error += double(found[i] - expected[i]) * (found[i] - expected[i]);
             size += double(expected[i]) * expected[i];
         }
-        // int4 rounds its inputs to 8 bits, which magnifies a difference in the last place.
-        double tolerance = format == Format::int4 ? 5e-3 : 3e-4;
+        // int4 and w8a8 round their inputs to 8 bits, which magnifies a difference in the last place.
+        double tolerance = format == Format::int4 || format == Format::w8a8 ? 5e-3 : 3e-4;
         if (!(error <= size * tolerance * tolerance) || found != trial_logits(ours, kTokens, kTokens, 0)) return false;
     }
     return true;

@@ -7,7 +7,7 @@
 
 namespace draftline {
 
-constexpr Format kFormats[] = {Format::f32, Format::f16, Format::bf16, Format::int8, Format::int4};
+constexpr Format kFormats[] = {Format::f32, Format::f16, Format::bf16, Format::int8, Format::int4, Format::w8a8};
 
 // No size is a multiple of a panel or a block, so every padded edge is used.
 Model trial_model(const Kernels& kernels, Format format, int threads);

@@ -131,7 +131,7 @@ def check_case(draw, llm, plain, texts):
 def test_the_output_is_always_plain(number, tmp_path, caplog):
     draw = random.Random(number)
     target, drafts = some_models(draw, tmp_path)
-    weights = draw.choice(["f32", "f16", "bf16", "int8", "int4"])
+    weights = draw.choice(["f32", "f16", "bf16", "int8", "w8a8", "int4"])
     plain, texts = LLM(target, draft=None, weights=weights, threads=1), [[5, 6, 7] * 30]
     row_bytes = plain._engine.target.info.row_bytes
     for case in range(CASES_FOR_A_MODEL):
@@ -145,7 +145,7 @@ def test_the_output_is_always_plain(number, tmp_path, caplog):
                 target,
                 draft=draw.sample(drafts, draw.randint(1, 3)),
                 weights=weights,
-                draft_weights=draw.choice(["stored", "int8", "int4"]),
+                draft_weights=draw.choice(["stored", "int8", "w8a8", "int4"]),
                 threads=draw.choice([1, 1, 1, 3]),
                 kv_memory=draw.choice([None, 800 * row_bytes + 400_000]),
                 **draw.choice(policies),

@@ -69,17 +69,20 @@ struct Int8Dot {
     INLINE Lanes total() const { return {{_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)}}; }
 };
 
-// int4 weights times int8 inputs, summed in 16 bits. Each half of a lane takes 16 products of at
-// most 8 * 127 once its offset is counted, so it ends in range however it wraps on the way.
-struct Int4Dot {
+// A block's products, summed in 16 bits for each half: two instructions for 32 of them. A half ends
+// in range once its offset is counted, however it wraps on the way. For int4 it is at most
+// 16 * 8 * 127, and for w8a8 kLongestHalf bounds it.
+template <Format F>
+struct ByteDot {
     struct Weights { __m256i low, high; };
     __m256i low, high;
 
-    static INLINE Weights load(const uint8_t (*quads)[4]) {
-        __m256i both = read<__m256i>(quads), nibble = _mm256_set1_epi8(15);
-        return {both & nibble, _mm256_srli_epi16(both, 4) & nibble};
+    static INLINE Weights load(const uint8_t* quads) {
+        __m256i first = read<__m256i>(quads), nibble = _mm256_set1_epi8(15);
+        if constexpr (F == Format::w8a8) return {first, read<__m256i>(quads + 32)};
+        return {first & nibble, _mm256_srli_epi16(first, 4) & nibble};
     }
-    INLINE void start(const int16_t* offsets) { low = high = splat_word(offsets); }
+    INLINE void start(const InputBlock& block) { low = high = splat_word(block.half_offsets); }
     INLINE void add(const Weights& weights, const int8_t* quad) {
         __m256i input = splat_word(quad);
         low = _mm256_add_epi16(low, _mm256_maddubs_epi16(weights.low, input));
@@ -87,10 +90,11 @@ struct Int4Dot {
         high = _mm256_add_epi16(high, _mm256_maddubs_epi16(weights.high, input));
         pin(high);
     }
-    INLINE Lanes total() const {
-        __m256i ones = _mm256_set1_epi16(1);
-        return {{_mm256_cvtepi32_ps(_mm256_madd_epi16(low, ones)),
-                 _mm256_cvtepi32_ps(_mm256_madd_epi16(high, ones))}};
+    // The instruction that adds the halves multiplies by the step for nothing.
+    INLINE Lanes total(const InputBlock& block) const {
+        __m256i steps = splat_word(block.half_steps);
+        return {{_mm256_cvtepi32_ps(_mm256_madd_epi16(low, steps)),
+                 _mm256_cvtepi32_ps(_mm256_madd_epi16(high, steps))}};
     }
 };
 

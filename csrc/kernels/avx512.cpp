@@ -65,21 +65,21 @@ struct Int8Dot {
     INLINE Lanes total() const { return {{_mm512_cvtepi32_ps(sum)}}; }
 };
 
-struct Int4Dot {
+template <Format F>
+struct ByteDot {
     using Weights = __m512i;
     __m512i sum;
 
-    static INLINE Weights load(const uint8_t (*quads)[4]) {
+    static INLINE Weights load(const uint8_t* quads) {
+        if constexpr (F == Format::w8a8) return read<__m512i>(quads);
         Ints shifts{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4};
         return _mm512_srlv_epi32(load_twice(quads), __m512i(shifts)) & _mm512_set1_epi8(15);
     }
-    INLINE void start(const int16_t* offsets) {
-        sum = _mm512_madd_epi16(splat_word(offsets), _mm512_set1_epi16(1));
-    }
+    INLINE void start(const InputBlock& block) { sum = _mm512_set1_epi32(block.offset); }
     INLINE void add(const Weights& weights, const int8_t* quad) {
         sum = _mm512_dpbusd_epi32(sum, weights, splat_word(quad));
     }
-    INLINE Lanes total() const { return {{_mm512_cvtepi32_ps(sum)}}; }
+    INLINE Lanes total(const InputBlock& block) const { return Lanes{{_mm512_cvtepi32_ps(sum)}} * splat(block.step); }
 };
 
 #include "body.h"

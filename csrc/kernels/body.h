@@ -1,9 +1,10 @@
 // The one kernel body, compiled once for each instruction set.
-// The including file defines Lanes, Int8Dot, Int4Dot and the shapes of its tiles.
+// The including file defines Lanes, Int8Dot, ByteDot and the shapes of its tiles.
 
 #include "attention.h"
 #include "multiply.h"
 #include "pack.h"
+#include "prepare.h"
 #include "rowwise.h"
 
 constexpr Kernels kernel_table(const char* name) {

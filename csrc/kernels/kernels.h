@@ -9,7 +9,7 @@
 
 namespace draftline {
 
-enum class Format { f32, f16, bf16, int8, int4 };
+enum class Format { f32, f16, bf16, int8, int4, w8a8 };   // the integer formats come last
 enum class Activation { silu, gelu_tanh };
 
 // Weights lie in panels of kPanel outputs, interleaved along the input. Each vector lane owns one
@@ -32,17 +32,28 @@ constexpr int kPlanes = 4;
 constexpr int kSlice = kBlock / kPlanes;
 
 // Bytes in a slice, by Format. The float formats are [kSlice][kPanel].
-constexpr size_t kSliceBytes[] = {512, 256, 256, 128, 64};
+constexpr size_t kSliceBytes[] = {512, 256, 256, 128, 64, 128};
 // Two neighbouring inputs for each output.
 using Int8Slice = int8_t[kSlice / 2][kPanel][2];
-// Four for each output, as weight + 8. Outputs 0-7 are the low nibbles and 8-15 the high.
+// Four for each output, as weight + 128.
+using W8a8Slice = uint8_t[kSlice / 4][kPanel][4];
+// The same as weight + 8. Outputs 0-7 are the low nibbles and 8-15 the high.
 using Int4Slice = uint8_t[kSlice / 4][kPanel / 2][4];
 
-// One block of an input row, as int4 weights read it.
-struct Int4Input {
+// AVX2 sums each half of a block in 16 bits: one half has the first two of every four inputs, and
+// the other the last two. For w8a8, weights and inputs are both scaled so that a half's Euclidean
+// length is at most this. Rounding 16 values adds at most 2, and by Cauchy-Schwarz the sum is then
+// within 181^2 = 32761.
+constexpr float kLongestHalf = 179;
+
+// One block of an input row, as int4 and w8a8 read it. A float follows a row's last block,
+// and an input is value * step * that float. Each instruction set reads one form of step and offset.
+struct InputBlock {
     int8_t values[kBlock];
-    float scale;
-    int16_t offsets[2];   // together -8 * sum(values), which cancels the weights' + 8
+    float step;                // a whole number
+    int32_t offset;            // cancels what was added to the weights
+    int16_t half_steps[2];     // the step, twice
+    int16_t half_offsets[2];   // each half's share of the offset, modulo 2^16
 };
 
 // The order of the blocks is up to the kernels that packed them.

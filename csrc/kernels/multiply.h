@@ -80,27 +80,27 @@ INLINE void add_int8_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
     }
 }
 
-template <int R, int P>
-INLINE void add_int4_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
-    const Int4Input* inputs[R];
-    FOR_ROWS inputs[r] = reinterpret_cast<const Int4Input*>(tile.rows + r * tile.row_stride) + b;
-    Int4Dot dots[R][P];
-    FOR_ROWS FOR_PANELS dots[r][p].start(inputs[r]->offsets);
+template <Format F, int R, int P>
+INLINE void add_byte_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
+    constexpr int kQuadBytes = kSliceBytes[int(F)] / 2, kLines = kSliceBytes[int(F)] / 64;
+    const InputBlock* inputs[R];
+    FOR_ROWS inputs[r] = reinterpret_cast<const InputBlock*>(tile.rows + r * tile.row_stride) + b;
+    ByteDot<F> dots[R][P];
+    FOR_ROWS FOR_PANELS dots[r][p].start(*inputs[r]);
     UNROLL for (int plane = 0; plane < kPlanes; plane++) {
-        FOR_PANELS fetch_line(tile, plane * P + p);
         UNROLL for (int i = 0; i < kSlice / 4; i++) {
-            Int4Dot::Weights weights[P];
+            typename ByteDot<F>::Weights weights[P];
             FOR_PANELS {
-                auto* slice = reinterpret_cast<const Int4Slice*>(slice_at<Format::int4, P>(tile, plane, b, p));
-                weights[p] = Int4Dot::load((*slice)[i]);
+                if (i < kLines) fetch_line(tile, (plane * kLines + i) * P + p);
+                weights[p] = ByteDot<F>::load(slice_at<F, P>(tile, plane, b, p) + i * kQuadBytes);
             }
             FOR_ROWS FOR_PANELS dots[r][p].add(weights[p], inputs[r]->values + plane * kSlice + 4 * i);
         }
     }
-    fetch(tile.scales, tile.ahead / 2);
+    fetch(tile.scales, tile.ahead / (2 * kLines));
     FOR_PANELS {
         Lanes scales = load_f16(tile.scales + (b * P + p) * kPanel);
-        FOR_ROWS sums[r][p] = fma(dots[r][p].total(), scales * splat(inputs[r]->scale), sums[r][p]);
+        FOR_ROWS sums[r][p] = fma(dots[r][p].total(*inputs[r]), scales, sums[r][p]);
     }
 }
 
@@ -110,13 +110,14 @@ __attribute__((noinline)) void run_tile(Tile tile) {
     FOR_ROWS FOR_PANELS sums[r][p] = splat(0);
     for (int b = 0; b < tile.blocks; b++, tile.ahead += tile.ahead_step) {
         if constexpr (F == Format::int8) add_int8_block(tile, b, sums);
-        else if constexpr (F == Format::int4) add_int4_block(tile, b, sums);
+        else if constexpr (F > Format::int8) add_byte_block<F>(tile, b, sums);
         else add_float_block<F>(tile, b, sums);
     }
     FOR_ROWS FOR_PANELS {
-        if constexpr (F == Format::int8) {
+        if constexpr (F >= Format::int8) {
+            constexpr size_t kBlockBytes = F == Format::int8 ? kBlock * sizeof(int16_t) : sizeof(InputBlock);
             const uint8_t* row = tile.rows + r * tile.row_stride;
-            sums[r][p] = sums[r][p] * splat(read<float>(row + tile.blocks * kBlock * sizeof(int16_t)));
+            sums[r][p] = sums[r][p] * splat(read<float>(row + tile.blocks * kBlockBytes));
         }
         store(tile.out + r * tile.out_stride + p * kPanel, sums[r][p]);
     }
@@ -150,6 +151,6 @@ void multiply(const MatrixView& matrix, int first, int last, const Inputs& input
               size_t out_stride) {
     constexpr decltype(Kernels::multiply) kByFormat[] = {
         multiply_as<Format::f32>, multiply_as<Format::f16>, multiply_as<Format::bf16>,
-        multiply_as<Format::int8>, multiply_as<Format::int4>};
+        multiply_as<Format::int8>, multiply_as<Format::int4>, multiply_as<Format::w8a8>};
     kByFormat[int(matrix.format)](matrix, first, last, inputs, out, out_stride);
 }

@@ -40,24 +40,30 @@ struct Int8Dot {
     INLINE Lanes total() const { LANEWISE(vcvtq_f32_s32(sums[part])); }
 };
 
-struct Int4Dot {
+// sdot takes signed bytes, so w8a8 weights lose their + 128 as they are loaded, and need no offset.
+template <Format F>
+struct ByteDot {
     struct Weights { int8x16_t parts[kParts]; };
     int32x4_t sums[kParts];
 
-    static INLINE Weights load(const uint8_t (*quads)[4]) {
+    static INLINE uint8x16_t load_part(const uint8_t* quads, int part) {
+        if constexpr (F == Format::w8a8) return veorq_u8(read<uint8x16_t>(quads + 16 * part), vdupq_n_u8(128));
+        uint8x16_t both = read<uint8x16_t>(quads + 16 * (part % 2));
+        return part < 2 ? vandq_u8(both, vdupq_n_u8(15)) : vshrq_n_u8(both, 4);
+    }
+    static INLINE Weights load(const uint8_t* quads) {
         Weights weights;
-        FOR_PARTS {
-            uint8x16_t both = read<uint8x16_t>(quads + 4 * (part % 2));
-            weights.parts[part] = vreinterpretq_s8_u8(part < 2 ? vandq_u8(both, vdupq_n_u8(15)) : vshrq_n_u8(both, 4));
-        }
+        FOR_PARTS weights.parts[part] = vreinterpretq_s8_u8(load_part(quads, part));
         return weights;
     }
-    INLINE void start(const int16_t* offsets) { FOR_PARTS sums[part] = vdupq_n_s32(offsets[0] + offsets[1]); }
+    INLINE void start(const InputBlock& block) {
+        FOR_PARTS sums[part] = vdupq_n_s32(F == Format::w8a8 ? 0 : block.offset);
+    }
     INLINE void add(const Weights& weights, const int8_t* quad) {
         int8x16_t input = vreinterpretq_s8_s32(vdupq_n_s32(read<int32_t>(quad)));
         FOR_PARTS sums[part] = vdotq_s32(sums[part], weights.parts[part], input);
     }
-    INLINE Lanes total() const { LANEWISE(vcvtq_f32_s32(sums[part])); }
+    INLINE Lanes total(const InputBlock& block) const { LANEWISE(vmulq_n_f32(vcvtq_f32_s32(sums[part]), block.step)); }
 };
 
 #include "body.h"

@@ -60,6 +60,21 @@ Lanes int8_scale(const Block& block) {
     return largest / splat(127);
 }
 
+Lanes w8a8_scale(const Block& block) {
+    Lanes largest = splat(0), squares[2] = {splat(0), splat(0)};
+    UNROLL for (int k = 0; k < kBlock; k++) {
+        Lanes weight = load(block[k]);
+        largest = max(largest, abs(weight));
+        squares[k / 2 % 2] = fma(weight, weight, squares[k / 2 % 2]);
+    }
+    float lengths[kPanel];
+    store(lengths, max(squares[0], squares[1]));
+    for (float& length : lengths) length = __builtin_sqrtf(length);
+    Lanes least = max(largest / splat(127), load(lengths) / splat(kLongestHalf));
+    // Rounding to f16 takes off up to 2^-11 of a normal number, and 2^-25 from a subnormal one.
+    return fma(least, splat(1 + 0x1p-10f), splat(0x1p-25f));
+}
+
 // The largest weight of a block goes on level -8. Searching for the scale with the least error in
 // the weights gave no better perplexity.
 Lanes int4_scale(const Block& block) {
@@ -92,6 +107,15 @@ void pack_slice(const float (*weights)[kPanel], Format format, Lanes inverse, ui
                 for (int o = 0; o < kPanel; o++)
                     write(out + 2 * o, uint16_t((whole[k][o] & 255) | (whole[k + 1][o] & 255) << 8));
             return;
+        case Format::w8a8:
+            for (int k = 0; k < kSlice; k++) store_rounded(whole[k], load(weights[k]) * inverse, -127, 127);
+            for (int k = 0; k < kSlice; k += 4, out += 4 * kPanel) {
+                uint32_t words[kPanel] = {};
+                for (int j = 0; j < 4; j++)
+                    for (int o = 0; o < kPanel; o++) words[o] |= uint32_t(whole[k + j][o] + 128) << 8 * j;
+                write(out, words);
+            }
+            return;
         case Format::int4:
             for (int k = 0; k < kSlice; k++) store_rounded(whole[k], load(weights[k]) * inverse, -8, 7);
             for (int k = 0; k < kSlice; k += 4, out += 2 * kPanel) {
@@ -107,8 +131,10 @@ void pack_slice(const float (*weights)[kPanel], Format format, Lanes inverse, ui
 
 void pack_block(const MatrixView& matrix, size_t index, const Block& block) {
     Lanes inverse = splat(0);
-    if (matrix.format == Format::int8 || matrix.format == Format::int4) {
-        Lanes scale = matrix.format == Format::int8 ? int8_scale(block) : int4_scale(block);
+    if (matrix.format >= Format::int8) {
+        Lanes scale = matrix.format == Format::int8   ? int8_scale(block)
+                      : matrix.format == Format::int4 ? int4_scale(block)
+                                                      : w8a8_scale(block);
         inverse = store_scales(matrix.scales + index * kPanel, scale, block);
     }
     for (int plane = 0; plane < kPlanes; plane++)
@@ -144,6 +170,7 @@ INLINE float weight_at(Format format, const uint8_t* slice, int lane, int k) {
         case Format::f16: return lane_of(load_f16(halves + k * kPanel), lane);
         case Format::bf16: return lane_of(load_bf16(halves + k * kPanel), lane);
         case Format::int8: return (*reinterpret_cast<const Int8Slice*>(slice))[k / 2][lane][k % 2];
+        case Format::w8a8: return (*reinterpret_cast<const W8a8Slice*>(slice))[k / 4][lane][k % 4] - 128;
         case Format::int4:
             int both = (*reinterpret_cast<const Int4Slice*>(slice))[k / 4][lane % 8][k % 4];
             return float((both >> (lane / 8 * 4) & 15) - 8);
@@ -152,7 +179,7 @@ INLINE float weight_at(Format format, const uint8_t* slice, int lane, int k) {
 }
 
 void unpack(const MatrixView& matrix, int output, float* out, int width) {
-    bool scaled = matrix.format == Format::int8 || matrix.format == Format::int4;
+    bool scaled = matrix.format >= Format::int8;
     int lane = output % kPanel;
     size_t block = first_block_of(matrix, output / kPanel);
     for (int first = 0; first < width; first += kBlock, block += kTilePanels) {

@@ -14,7 +14,7 @@ constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kT
 #include "lanes.h"
 
 // The integer products run on the float units. They stay exact: a block's sum is below 2^24 for
-// int4, and for int8 the two products of a pair are, before they are added as integers.
+// int4 and w8a8, and for int8 the two products of a pair are, before they are added as integers.
 struct Int8Dot {
     struct Weights { Lanes even, odd; };
     Ints sums[kParts];
@@ -41,26 +41,28 @@ struct Int8Dot {
     }
 };
 
-struct Int4Dot {
+template <Format F>
+struct ByteDot {
     struct Weights { Lanes inputs[4]; };
     Lanes sum;
 
-    static INLINE Weights load(const uint8_t (*quads)[4]) {
+    static INLINE Weights load(const uint8_t* quads) {
+        constexpr bool kBytes = F == Format::w8a8;
         Weights weights;
         FOR_PARTS {
-            Ints packed = read<Ints>(quads + 4 * (part % 2));
+            Ints packed = read<Ints>(quads + 16 * (kBytes ? part : part % 2));
             UNROLL for (int i = 0; i < 4; i++) {
-                Ints nibbles = (packed >> (8 * i + 4 * (part / 2))) & 15;
-                weights.inputs[i].parts[part] = __builtin_convertvector(nibbles, Floats);
+                Ints levels = kBytes ? (packed >> 8 * i) & 255 : (packed >> (8 * i + 4 * (part / 2))) & 15;
+                weights.inputs[i].parts[part] = __builtin_convertvector(levels, Floats);
             }
         }
         return weights;
     }
-    INLINE void start(const int16_t* offsets) { sum = splat(float(offsets[0] + offsets[1])); }
+    INLINE void start(const InputBlock& block) { sum = splat(float(block.offset)); }
     INLINE void add(const Weights& weights, const int8_t* quad) {
         UNROLL for (int i = 0; i < 4; i++) sum = fma(weights.inputs[i], splat(quad[i]), sum);
     }
-    INLINE Lanes total() const { return sum; }
+    INLINE Lanes total(const InputBlock& block) const { return sum * splat(block.step); }
 };
 
 #include "body.h"

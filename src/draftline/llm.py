@@ -68,7 +68,7 @@ class LLM:
             target's sibling if one is known.
         draft_tokens: "auto" lets the planner size each draft. A number gives a fixed chain.
         tree_nodes: Gives a tree of this many drafted tokens instead.
-        weights: The target's precision: "stored", "f32", "f16", "bf16", "int8" or "int4".
+        weights: The target's precision: "stored", "f32", "f16", "bf16", "int8", "w8a8" or "int4".
         draft_weights: The same for a draft model or a head.
         verifier: How sampled drafts are checked: "auto", "coupled" or "rejection". The last takes
             no seed.

@@ -42,7 +42,7 @@ def check(folder, length, prompt=PROMPT, wrongs=(None, 0, 1), **options):
     return expected
 
 
-@pytest.mark.parametrize("weights", ["f32", "f16", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("weights", ["f32", "f16", "bf16", "int8", "w8a8", "int4"])
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 def test_every_drafter_format_and_option(target, draft, weights, policy):
     for drafters in (draft, [draft, "lookup", target]):

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 #include <random>
 #include <string>
 #include <thread>
@@ -31,7 +32,8 @@ Vector normal(size_t count) {
 
 // Against sums in double precision, of the weights that the matrix says it holds.
 void test_products(const Kernels& kernels, Format format, int outputs, int inputs) {
-    constexpr double kWeightError[] = {0, 2e-3, 2e-2, 3e-2, 0.6}, kInputError[] = {1e-6, 1e-6, 1e-6, 2e-4, 3e-2};
+    constexpr double kWeightError[] = {0, 2e-3, 2e-2, 3e-2, 0.6, 3e-2};
+    constexpr double kInputError[] = {1e-6, 1e-6, 1e-6, 2e-4, 3e-2, 3e-2};
     constexpr int kRows = 25;
     Arena arena;
     auto matrix = std::make_shared<Matrix>(arena, kernels, format, outputs, inputs);
@@ -55,6 +57,36 @@ void test_products(const Kernels& kernels, Format format, int outputs, int input
     for (int count = 1; count < kRows; count++) {
         auto some = projection.apply(rows.data(), count);
         expect(std::equal(&some[0], &some[count * stride - 1], &all[0]), kernels, "rows are independent", count);
+    }
+}
+
+// Sums are largest where a row is a multiple of an output's weights, and a pair's product where
+// both are at the top of their range. An overflow of 16 bits would be a gross error.
+void test_aligned_products(const Kernels& kernels, Format format) {
+    constexpr int kCases = 2 * 9 * kBlock;
+    Vector weights;
+    for (float size : {1.f, -1.f})
+        for (int count : {1, 2, 3, 4, 6, 8, 16, 24, 32})
+            for (int first = 0; first < kBlock; first++)
+                for (int k = 0; k < kBlock; k++) weights.push_back((k + first) % kBlock < count ? size : 0);
+    // The small sizes have subnormal f16 scales, which round coarsely.
+    for (float size : {1.f, 0.37f, 2.9e-4f, 1.1e-4f}) {
+        Arena arena;
+        auto matrix = std::make_shared<Matrix>(arena, kernels, format, kCases, kBlock);
+        Vector scaled = weights, held(kBlock);
+        for (float& weight : scaled) weight *= size;
+        matrix->fill(0, kCases, scaled.data(), Format::f32);
+        Projection projection({matrix, {}}, kernels, std::make_shared<Pool>(1));
+        auto all = projection.apply(weights.data(), kCases);
+        bool right = true;
+        for (int o = 0; o < kCases; o++) {
+            kernels.unpack(matrix->view(), o, held.data(), kBlock);
+            for (int r = 0; r < kCases; r++) {
+                float sum = std::inner_product(held.begin(), held.end(), &weights[r * kBlock], 0.f);
+                right &= std::abs(all[r * projection.out_stride() + o] - sum) <= 0.02 * std::abs(sum);
+            }
+        }
+        expect(right, kernels, "aligned products do not overflow", int(format));
     }
 }
 
@@ -117,6 +149,7 @@ int main(int count, char** arguments) {
         for (Format format : kFormats) {
             for (auto [outputs, inputs] : {std::pair{1, 1}, {17, 31}, {33, 65}, {64, 96}, {70, 131}})
                 test_products(*kernels, format, outputs, inputs);
+            if (format >= Format::int8) test_aligned_products(*kernels, format);
             test_passes(*kernels, format);
             test_trees(*kernels, format);
         }

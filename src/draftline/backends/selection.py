@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from draftline.backends.torch.loader import TorchBackend
 
 _DTYPES = {"auto": "stored", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-_INTEGERS = ("int8", "int4")
+_INTEGERS = ("int8", "w8a8", "int4")
 
 
 def is_module(model: object) -> bool:

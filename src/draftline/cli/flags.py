@@ -48,7 +48,7 @@ ShowDrafts = Annotated[
 @dataclass(frozen=True)
 class TargetFlags:
     model: Annotated[str, _model("--model", "-m", help="A Hub id or a folder.")] = DEFAULT_MODEL
-    weights: Annotated[str, _model(help="stored, f32, f16, bf16, int8 or int4.")] = "stored"
+    weights: Annotated[str, _model(help="stored, f32, f16, bf16, int8, w8a8 or int4.")] = "stored"
     backend: Annotated[str, _model(help="auto, native or torch.")] = "auto"
     threads: Annotated[int | None, _model(help="By default, one for each core.")] = None
     device: Annotated[str, _model(help="For PyTorch: auto, cpu, cuda, cuda:N or mps.")] = "auto"

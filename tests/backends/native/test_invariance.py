@@ -16,7 +16,7 @@ TOKENS = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
 
 pytestmark = [
     pytest.mark.usefixtures("instruction_set"),
-    pytest.mark.parametrize("weights", ["f32", "f16", "bf16", "int8", "int4"]),
+    pytest.mark.parametrize("weights", ["f32", "f16", "bf16", "int8", "w8a8", "int4"]),
 ]
 
 

@@ -154,7 +154,23 @@ def test_converted_weights_against_round_to_nearest(weights, tmp_path, instructi
         assert abs(logits - rounded).max() < TINY_TOLERANCE
 
 
-def test_int4_keeps_the_first_and_last_layers_of_a_deep_model_at_int8(tmp_path):
+def test_w8a8_is_nearly_as_close_as_plain_8_bit_weights_and_inputs(tmp_path, instruction_set):
+    def round_inputs(_, inputs):
+        return round_to_nearest(inputs[0][0], "int8")[None]
+
+    model = reference({})
+    model.save_pretrained(tmp_path)
+    exact = logits_of(model)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            module.weight.data = round_to_nearest(module.weight.data, "int8")
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(round_inputs)
+    # For normal values, bounding the length of half a block makes its steps 1.4 times as coarse.
+    assert (ours(tmp_path, "w8a8") - exact).std() < 1.5 * (logits_of(model) - exact).std()
+
+
+def test_int4_keeps_the_first_and_last_layers_of_a_deep_model_at_8_bits(tmp_path):
     sizes = {}
     for layers in (2, 3, 8):
         reference({"num_hidden_layers": layers}).save_pretrained(tmp_path)

@@ -18,6 +18,7 @@ class Format(Enum):
     bf16 = 2
     int8 = 3
     int4 = 4
+    w8a8 = 5
 
 class Activation(Enum):
     silu = 0

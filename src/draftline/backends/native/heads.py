@@ -9,7 +9,7 @@ from draftline.backends.heads.eagle import Eagle, EagleDesign
 from draftline.backends.heads.medusa import Medusa
 from draftline.backends.model import Cache, EagleModel, MedusaModel, ModelInfo, Output, Rows, States
 from draftline.backends.native._kernels import Format, Projection
-from draftline.backends.native.layout import LayerLayout, Layout, Stack, at_least_int8
+from draftline.backends.native.layout import LayerLayout, Layout, Stack, at_least_8_bits
 from draftline.backends.native.loader import NativeBackend
 from draftline.backends.native.model import NativeModel
 from draftline.backends.native.tensors import Tensor
@@ -58,7 +58,7 @@ def load_eagle(
     backend: NativeBackend, name: str, head: Eagle, target: NativeModel, format: Format | None
 ) -> EagleModel:
     design, tensors = head.design, head.tensors
-    finer = at_least_int8(format)
+    finer = at_least_8_bits(format)
 
     def stack(format: Format | None, *names: str) -> Stack:
         parts = [tensors[f"{it}.weight"] for it in names]
@@ -131,7 +131,7 @@ class _Medusa:
 def load_medusa(
     backend: NativeBackend, name: str, head: Medusa, target: NativeModel, format: Format | None
 ) -> MedusaModel:
-    finer = at_least_int8(format)
+    finer = at_least_8_bits(format)
     chains = [
         [
             *(Stack.of([weight], format, [bias]) for weight, bias in it.blocks),

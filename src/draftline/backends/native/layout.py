@@ -98,8 +98,8 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
     family, hidden, inner = config.family, config.hidden_size, config.mlp_size
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
-    # Rounding errors count for most at the two ends of a model, so int4 keeps those at int8.
-    finer, count = at_least_int8(format), len(config.layers)
+    # Rounding errors count for most at the two ends of a model, so int4 keeps 8 bits there.
+    finer, count = at_least_8_bits(format), len(config.layers)
     ends = ("model.layers.0.", f"model.layers.{count - 1}.") if count >= 8 else ()
 
     def stack(prefix: str, inputs: int, bias: bool, **outputs: int) -> Stack:
@@ -148,8 +148,8 @@ def lay_out(config: Config, tensors: Tensors, format: Format | None) -> Layout:
     return layout
 
 
-def at_least_int8(format: Format | None) -> Format | None:
-    return Format.int8 if format is Format.int4 else format
+def at_least_8_bits(format: Format | None) -> Format | None:
+    return Format.w8a8 if format is Format.int4 else format
 
 
 def _common_format(parts: Sequence[Tensor]) -> Format:

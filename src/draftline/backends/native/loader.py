@@ -22,7 +22,7 @@ WEIGHT_FORMATS = ("stored", *_kernels.Format.__members__)
 Packed = Mapping[Stack, _kernels.Matrix]
 
 # Where the planner starts from, if not from 5 rows. It learns the rest.
-_FREE_ROWS = {("avx512", name): 8 for name in ("f32", "f16", "bf16", "int8")}
+_FREE_ROWS = {("avx512", name): 8 for name in ("f32", "f16", "bf16", "int8", "w8a8")}
 
 _CHUNK_WEIGHTS = 1 << 18  # small enough to be packed from the cache that it was read into
 
