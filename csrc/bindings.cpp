@@ -84,7 +84,7 @@ NB_MODULE(_kernels, module) {
     // Objects that a daemon thread or a traceback still holds at exit are no leak.
     nb::set_leak_warnings(false);
 
-    module.attr("PANEL") = kPanel;
+    module.attr("BAND") = kBand;
     module.attr("PAGE_SLOTS") = kPageSlots;
     module.def("instruction_sets", [] {
         std::vector<std::string> names;

@@ -37,8 +37,8 @@ Matrix::Matrix(Arena& arena, const Kernels& kernels, Format format, int outputs,
 }
 
 void Matrix::fill(int first, int count, const void* source, Format source_format) {
-    require(first >= 0 && first % kPanel == 0 && count >= 0 && count <= outputs_ - first,
-            "the rows must start a panel and lie within the matrix");
+    require(first >= 0 && first % kBand == 0 && count >= 0 && count <= outputs_ - first,
+            "the rows must start a band and lie within the matrix");
     size_t row_bytes = size_t(inputs_) * (source_format == Format::f32 ? 4 : 2);
     for (int done = 0; done < count; done += kPanel)
         kernels_.pack(view_, (first + done) / kPanel,

@@ -15,8 +15,8 @@ public:
 
     static size_t bytes_for(Format format, int outputs, int inputs);
 
-    // Packs `count` outputs from `first`, which starts a panel. `source` is [count][inputs].
-    // Several threads may fill different panels at once.
+    // Packs `count` outputs from `first`, which starts a band. `source` is [count][inputs].
+    // Several threads may fill different bands at once.
     void fill(int first, int count, const void* source, Format source_format);
 
     const MatrixView& view() const { return view_; }

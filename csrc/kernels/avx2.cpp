@@ -10,6 +10,7 @@ using Floats = __m256;
 using Ints = int32_t __attribute__((vector_size(32)));
 
 constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
+constexpr int kFloatPlanesUnrolled = kPlanes;
 
 INLINE Floats splat_part(float value) { return _mm256_set1_ps(value); }
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -32,8 +33,8 @@ INLINE void store_f16_part(uint16_t* to, Floats value) {
                      _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE Floats load_bf16_part(const uint16_t* panel, int part) {
-    __m256i both = read<__m256i>(panel);
+INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
+    __m256i both = read<__m256i>(tile);
     return Floats(part == 0 ? _mm256_slli_epi32(both, 16) : both & _mm256_set1_epi32(-65536));
 }
 

@@ -19,6 +19,8 @@ using Ints = int32_t __attribute__((vector_size(64)));
 constexpr int kTilePanels = 2;
 // 12 rows take 24 of the 32 registers. The integer formats need a second set of sums for a block.
 constexpr int kFloatTileRows = 12, kIntegerTileRows = 8;
+// With all of a block unrolled, tall float tiles run 5 to 10% slower on Zen 5.
+constexpr int kFloatPlanesUnrolled = 1;
 
 INLINE Floats splat_part(float value) { return _mm512_set1_ps(value); }
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -37,21 +39,17 @@ INLINE void store_f16_part(uint16_t* to, Floats value) {
     write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// The same 32 bytes in both halves, which takes a load and no arithmetic.
-INLINE __m512i load_twice(const void* from) { return _mm512_broadcast_i64x4(read<__m256i>(from)); }
-
-// One byte shuffle moves each bf16 to the top of its lane and clears the bottom.
-INLINE Floats load_bf16_part(const uint16_t* panel, int) {
-    constexpr int32_t kLow = 0x01008080, kHigh = 0x03028080, kNext = 0x04040000;
-    Ints place{0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3};
-    Ints half{kLow,  kLow,  kLow,  kLow,  kLow,  kLow,  kLow,  kLow,
-              kHigh, kHigh, kHigh, kHigh, kHigh, kHigh, kHigh, kHigh};
-    return Floats(_mm512_shuffle_epi8(load_twice(panel), __m512i(half + place * kNext)));
+INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
+    __m512i both = read<__m512i>(tile);
+    return Floats(part == 0 ? _mm512_slli_epi32(both, 16) : both & _mm512_set1_epi32(-65536));
 }
 
 #include "lanes.h"
 
 INLINE __m512i splat_word(const void* from) { return _mm512_set1_epi32(read<int32_t>(from)); }
+
+// The same 32 bytes in both halves, which takes a load and no arithmetic.
+INLINE __m512i load_twice(const void* from) { return _mm512_broadcast_i64x4(read<__m256i>(from)); }
 
 struct Int8Dot {
     using Weights = __m512i;

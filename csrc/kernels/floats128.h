@@ -14,9 +14,9 @@ INLINE void zip(Floats a, Floats b, Floats& low, Floats& high) {
     high = Floats{a[2], b[2], a[3], b[3]};
 }
 
-INLINE Floats load_bf16_part(const uint16_t* panel, int part) {
+INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
     using Words = uint32_t __attribute__((vector_size(16)));
-    Words both = read<Words>(panel + part % 2 * 8);
+    Words both = read<Words>(tile + part % 2 * 8);
     return Floats(part < 2 ? both << 16 : both & 0xffff0000u);
 }
 

@@ -31,7 +31,7 @@ constexpr int kPageSlots = 64;
 constexpr int kPlanes = 4;
 constexpr int kSlice = kBlock / kPlanes;
 
-// Bytes in a slice, by Format. The float formats are [kSlice][kPanel].
+// Bytes in a slice, by Format. f32 and f16 are [kSlice][kPanel]; for bf16 see lanes.h.
 constexpr size_t kSliceBytes[] = {512, 256, 256, 128, 64, 128};
 // Two neighbouring inputs for each output.
 using Int8Slice = int8_t[kSlice / 2][kPanel][2];
@@ -100,6 +100,7 @@ struct Kernels {
     const char* name;
 
     // Packs `outputs` (at most kPanel) rows of `width` f32, f16 or bf16 weights into one panel.
+    // The panels of a band must be packed in order.
     void (*pack)(const MatrixView&, int panel, const void* source, Format source_format,
                  int outputs, int width);
     // Reads the first `width` weights of one output back.

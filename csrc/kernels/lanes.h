@@ -68,17 +68,29 @@ INLINE void store_f16(uint16_t* to, Lanes a) {
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
 
-// A bf16 panel holds outputs i and i + 8 in one 32-bit word, the first in its low half.
-INLINE Lanes load_bf16(const uint16_t* from) { LANEWISE(load_bf16_part(from, part)); }
+// In bf16 the panels of a tile share their slices, so that a shift and a mask widen one load into
+// two vectors. For each input, a 32-bit word holds an output of the tile's first half in its low
+// bits, and the same of its second half. This is where input k lies, from the slice of panel p.
+INLINE int bf16_place(int p, int k) { return (k * kTilePanels - p * kSlice) * kPanel; }
+
+INLINE Lanes load_bf16(const uint16_t* slice, int p, int k) {
+    LANEWISE(load_bf16_part(slice + bf16_place(p, k), p * kParts + part));
+}
 
 // Rounds to nearest even. NaN is set apart, since rounding could carry out of it.
-INLINE void store_bf16(uint16_t* to, Lanes a) {
-    uint32_t rounded[kPanel], words[kPanel / 2];
+// A tile's panels must be stored in order.
+INLINE void store_bf16(uint16_t* slice, int p, int k, Lanes a) {
+    constexpr int kWords = kTilePanels * kPanel / 2;
+    uint16_t* to = slice + bf16_place(p, k);
+    uint32_t rounded[kPanel], words[kWords];
     FOR_PARTS {
         Bits bits = Bits(a.parts[part]), is_nan = Bits(a.parts[part] != a.parts[part]);
         write(rounded + part * kWidth, Bits(((bits + 0x7fff + ((bits >> 16) & 1)) | is_nan) & 0xffff0000u));
     }
-    for (int i = 0; i < kPanel / 2; i++) words[i] = rounded[i] >> 16 | rounded[i + kPanel / 2];
+    for (int i = 0; i < kWords; i++) {
+        if constexpr (kTilePanels == 1) words[i] = rounded[i] >> 16 | rounded[i + kWords];
+        else words[i] = p == 0 ? rounded[i] >> 16 : read<uint32_t>(to + 2 * i) | rounded[i];
+    }
     write(to, words);
 }
 

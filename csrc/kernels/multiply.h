@@ -19,15 +19,15 @@ struct Tile {
 };
 
 // Fetches the `line`th cache line that lies ahead, taking the planes in turn.
-INLINE void fetch_line(const Tile& tile, int line) {
+INLINE void fetch_line(const Tile& tile, size_t line) {
     fetch(tile.slices, tile.ahead + line % kPlanes * tile.plane_bytes + line / kPlanes * 64);
 }
 
 template <Format F>
-INLINE Lanes load_weights(const uint8_t* slice, int k) {
+INLINE Lanes load_weights(const uint8_t* slice, int p, int k) {
     if constexpr (F == Format::f32) return load(reinterpret_cast<const float*>(slice) + k * kPanel);
     if constexpr (F == Format::f16) return load_f16(reinterpret_cast<const uint16_t*>(slice) + k * kPanel);
-    if constexpr (F == Format::bf16) return load_bf16(reinterpret_cast<const uint16_t*>(slice) + k * kPanel);
+    if constexpr (F == Format::bf16) return load_bf16(reinterpret_cast<const uint16_t*>(slice), p, k);
 }
 
 template <Format F, int P>
@@ -37,14 +37,14 @@ INLINE const uint8_t* slice_at(const Tile& tile, int plane, int b, int p) {
 
 template <Format F, int R, int P>
 INLINE void add_float_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
-    constexpr int kLineSteps = F == Format::f32 ? 1 : 2;
-    UNROLL for (int plane = 0; plane < kPlanes; plane++) {
+    constexpr int kLineSteps = F == Format::f32 ? 1 : 2, kLines = kSlice * P / kLineSteps;
+    UNROLL_BY(kFloatPlanesUnrolled) for (int plane = 0; plane < kPlanes; plane++) {
         UNROLL for (int i = 0; i < kSlice; i++) {
             int k = plane * kSlice + i;
             Lanes weights[P];
             FOR_PANELS {
-                if ((k * P + p) % kLineSteps == 0) fetch_line(tile, (k * P + p) / kLineSteps);
-                weights[p] = load_weights<F>(slice_at<F, P>(tile, plane, b, p), i);
+                if ((i * P + p) % kLineSteps == 0) fetch_line(tile, size_t(plane) * kLines + (i * P + p) / kLineSteps);
+                weights[p] = load_weights<F>(slice_at<F, P>(tile, plane, b, p), p, i);
             }
             FOR_ROWS {
                 auto* row = reinterpret_cast<const float*>(tile.rows + r * tile.row_stride) + b * kBlock;

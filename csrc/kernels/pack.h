@@ -86,8 +86,8 @@ Lanes int4_scale(const Block& block) {
     return extreme / splat(-8);
 }
 
-// `inverse` is that of the block's scales.
-void pack_slice(const float (*weights)[kPanel], Format format, Lanes inverse, uint8_t* out) {
+// `inverse` is that of the block's scales, and `p` the panel's place in its tile.
+void pack_slice(const float (*weights)[kPanel], Format format, Lanes inverse, int p, uint8_t* out) {
     int32_t whole[kSlice][kPanel];
     switch (format) {
         case Format::f32:
@@ -99,7 +99,7 @@ void pack_slice(const float (*weights)[kPanel], Format format, Lanes inverse, ui
             return;
         case Format::bf16:
             for (int k = 0; k < kSlice; k++)
-                store_bf16(reinterpret_cast<uint16_t*>(out) + k * kPanel, load(weights[k]));
+                store_bf16(reinterpret_cast<uint16_t*>(out), p, k, load(weights[k]));
             return;
         case Format::int8:
             for (int k = 0; k < kSlice; k++) store_rounded(whole[k], load(weights[k]) * inverse, -127, 127);
@@ -138,7 +138,7 @@ void pack_block(const MatrixView& matrix, size_t index, const Block& block) {
         inverse = store_scales(matrix.scales + index * kPanel, scale, block);
     }
     for (int plane = 0; plane < kPlanes; plane++)
-        pack_slice(block + plane * kSlice, matrix.format, inverse, slice_of(matrix, index, plane));
+        pack_slice(block + plane * kSlice, matrix.format, inverse, index % kTilePanels, slice_of(matrix, index, plane));
 }
 
 void pack(const MatrixView& matrix, int panel, const void* source, Format source_format,
@@ -163,12 +163,12 @@ INLINE float lane_of(Lanes lanes, int lane) {
 }
 
 // Input k of a slice, before any scale.
-INLINE float weight_at(Format format, const uint8_t* slice, int lane, int k) {
+INLINE float weight_at(Format format, const uint8_t* slice, int p, int lane, int k) {
     auto* halves = reinterpret_cast<const uint16_t*>(slice);
     switch (format) {
         case Format::f32: return reinterpret_cast<const float*>(slice)[k * kPanel + lane];
         case Format::f16: return lane_of(load_f16(halves + k * kPanel), lane);
-        case Format::bf16: return lane_of(load_bf16(halves + k * kPanel), lane);
+        case Format::bf16: return lane_of(load_bf16(halves, p, k), lane);
         case Format::int8: return (*reinterpret_cast<const Int8Slice*>(slice))[k / 2][lane][k % 2];
         case Format::w8a8: return (*reinterpret_cast<const W8a8Slice*>(slice))[k / 4][lane][k % 4] - 128;
         case Format::int4:
@@ -180,12 +180,12 @@ INLINE float weight_at(Format format, const uint8_t* slice, int lane, int k) {
 
 void unpack(const MatrixView& matrix, int output, float* out, int width) {
     bool scaled = matrix.format >= Format::int8;
-    int lane = output % kPanel;
+    int p = output / kPanel % kTilePanels, lane = output % kPanel;
     size_t block = first_block_of(matrix, output / kPanel);
     for (int first = 0; first < width; first += kBlock, block += kTilePanels) {
         float scale = scaled ? lane_of(load_f16(matrix.scales + block * kPanel), lane) : 1;
         for (int k = 0; k < lesser(kBlock, width - first); k++)
             out[first + k] =
-                scale * weight_at(matrix.format, slice_of(matrix, block, k / kSlice), lane, k % kSlice);
+                scale * weight_at(matrix.format, slice_of(matrix, block, k / kSlice), p, lane, k % kSlice);
     }
 }

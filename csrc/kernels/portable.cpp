@@ -9,6 +9,7 @@ namespace draftline {
 namespace {
 
 constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
+constexpr int kFloatPlanesUnrolled = kPlanes;
 
 #include "floats128.h"
 #include "lanes.h"

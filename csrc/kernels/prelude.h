@@ -5,12 +5,16 @@
 #include "kernels.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define PRAGMA(words) _Pragma(#words)
 #if defined(DRAFTLINE_CHECKED_MEMORY)
 #define UNROLL   // with a check at each access, unrolled tiles take many minutes to compile
+#define UNROLL_BY(count) static_assert(count > 0);
 #elif defined(__clang__)
-#define UNROLL _Pragma("unroll")
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
 #else
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL PRAGMA(GCC unroll 16)
+#define UNROLL_BY(count) PRAGMA(GCC unroll count)
 #endif
 #define FOR_ROWS UNROLL for (int r = 0; r < R; r++)
 #define FOR_PANELS UNROLL for (int p = 0; p < P; p++)

@@ -6,7 +6,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-PANEL: int
+BAND: int
 PAGE_SLOTS: int
 
 def instruction_sets() -> list[str]: ...

@@ -99,7 +99,7 @@ class NativeBackend:
 
         def fill(stack: Stack) -> int:
             matrix = matrices[stack]
-            step = max(_CHUNK_WEIGHTS // stack.inputs // _kernels.PANEL, 1) * _kernels.PANEL
+            step = max(_CHUNK_WEIGHTS // stack.inputs // _kernels.BAND, 1) * _kernels.BAND
             for first in range(0, stack.outputs, step):
                 matrix.fill(first, *stack.read(first, first + step))
             return stack.nbytes
