@@ -21,9 +21,6 @@ WEIGHT_FORMATS = ("stored", *_kernels.Format.__members__)
 
 Packed = Mapping[Stack, _kernels.Matrix]
 
-# Where the planner starts from, if not from 5 rows. It learns the rest.
-_FREE_ROWS = {("avx512", name): 8 for name in ("f32", "f16", "bf16", "int8", "w8a8")}
-
 _CHUNK_WEIGHTS = 1 << 18  # small enough to be packed from the cache that it was read into
 
 
@@ -58,9 +55,7 @@ class NativeBackend:
             parameters=parameters,
             own_bytes=sum(it.nbytes for it in matrices if it not in packed),
             row_bytes=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
-            free_rows=_FREE_ROWS.get(
-                (self.instruction_set, layout.layers[len(layout.layers) // 2].qkv.format.name), 5
-            ),
+            free_rows=8 if self.instruction_set == "avx512" else 5,  # the planner learns the rest
             page_rows=_kernels.PAGE_SLOTS,
         )
         return NativeModel(info, layout, matrices, network)
