@@ -106,8 +106,8 @@ def test_a_truncated_cache(checkpoint, weights):
 
 
 def test_avx512_gives_the_bits_of_avx2(checkpoint, weights, instruction_set, monkeypatch):
-    if instruction_set != "avx512":
-        pytest.skip("only these two round alike")
+    if not instruction_set.startswith("avx512"):
+        pytest.skip("only these round as AVX2 does")
     wide = read(load(checkpoint, weights), TOKENS, 7)
     monkeypatch.setenv("DRAFTLINE_KERNELS", "avx2")
     assert_array_equal(wide, read(load(checkpoint, weights), TOKENS, 7))

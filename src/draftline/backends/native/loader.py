@@ -55,7 +55,7 @@ class NativeBackend:
             parameters=parameters,
             own_bytes=sum(it.nbytes for it in matrices if it not in packed),
             row_bytes=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
-            free_rows=8 if self.instruction_set == "avx512" else 5,  # the planner learns the rest
+            free_rows=8 if "avx512" in self.instruction_set else 5,  # the planner learns the rest
             page_rows=_kernels.PAGE_SLOTS,
         )
         return NativeModel(info, layout, matrices, network)

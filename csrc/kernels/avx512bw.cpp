@@ -1,0 +1,45 @@
+// The kernels for x86-64 with AVX-512 but no VNNI. The dot products are those of avx2.cpp, which
+// explains them, at twice the width. They give the same bits.
+#include "avx512.h"
+
+namespace draftline {
+namespace {
+
+INLINE void pin(__m512i& sum) { asm("" : "+v"(sum)); }
+
+struct Int8Dot {
+    using Weights = __m512i;
+    __m512i sum;
+
+    static INLINE Weights load(const int8_t (*pairs)[2]) { return load_pairs(pairs); }
+    INLINE void start() { sum = _mm512_setzero_si512(); }
+    INLINE void add(const Weights& weights, const int16_t* pair) {
+        sum = _mm512_add_epi32(sum, _mm512_madd_epi16(weights, splat_word(pair)));
+        pin(sum);
+    }
+    INLINE Lanes total() const { return {{_mm512_cvtepi32_ps(sum)}}; }
+};
+
+template <Format F>
+struct ByteDot {
+    using Weights = __m512i;
+    __m512i sum;
+
+    static INLINE Weights load(const uint8_t* quads) { return load_quads<F>(quads); }
+    INLINE void start(const InputBlock& block) { sum = splat_word(block.half_offsets); }
+    INLINE void add(const Weights& weights, const int8_t* quad) {
+        sum = _mm512_add_epi16(sum, _mm512_maddubs_epi16(weights, splat_word(quad)));
+        pin(sum);
+    }
+    INLINE Lanes total(const InputBlock& block) const {
+        return {{_mm512_cvtepi32_ps(_mm512_madd_epi16(sum, splat_word(block.half_steps)))}};
+    }
+};
+
+#include "body.h"
+
+}  // namespace
+
+const Kernels kAvx512BwKernels = kernel_table("avx512bw");
+
+}  // namespace draftline
