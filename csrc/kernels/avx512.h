@@ -1,4 +1,4 @@
-// What the kernels for AVX-512 share, with or without VNNI: all but the integer dot products.
+// What the kernels for AVX-512 share, with or without VNNI. Each adds add_pair_products and ByteDot.
 #include <immintrin.h>
 
 #include "prelude.h"
@@ -48,7 +48,17 @@ INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
 
 INLINE __m512i splat_word(const void* from) { return _mm512_set1_epi32(read<int32_t>(from)); }
 
-INLINE __m512i load_pairs(const int8_t (*pairs)[2]) { return _mm512_cvtepi8_epi16(read<__m256i>(pairs)); }
+INLINE void add_pair_products(__m512i& sum, __m512i weights, __m512i inputs);
+
+struct Int8Dot {
+    using Weights = __m512i;
+    __m512i sum;
+
+    static INLINE Weights load(const int8_t (*pairs)[2]) { return _mm512_cvtepi8_epi16(read<__m256i>(pairs)); }
+    INLINE void start() { sum = _mm512_setzero_si512(); }
+    INLINE void add(const Weights& weights, const int16_t* pair) { add_pair_products(sum, weights, splat_word(pair)); }
+    INLINE Lanes total() const { return {{_mm512_cvtepi32_ps(sum)}}; }
+};
 
 template <Format F>
 INLINE __m512i load_quads(const uint8_t* quads) {

@@ -7,18 +7,10 @@ namespace {
 
 INLINE void pin(__m512i& sum) { asm("" : "+v"(sum)); }
 
-struct Int8Dot {
-    using Weights = __m512i;
-    __m512i sum;
-
-    static INLINE Weights load(const int8_t (*pairs)[2]) { return load_pairs(pairs); }
-    INLINE void start() { sum = _mm512_setzero_si512(); }
-    INLINE void add(const Weights& weights, const int16_t* pair) {
-        sum = _mm512_add_epi32(sum, _mm512_madd_epi16(weights, splat_word(pair)));
-        pin(sum);
-    }
-    INLINE Lanes total() const { return {{_mm512_cvtepi32_ps(sum)}}; }
-};
+INLINE void add_pair_products(__m512i& sum, __m512i weights, __m512i inputs) {
+    sum = _mm512_add_epi32(sum, _mm512_madd_epi16(weights, inputs));
+    pin(sum);
+}
 
 template <Format F>
 struct ByteDot {
