@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import os
 import secrets
+import threading
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
@@ -143,6 +144,7 @@ def on_ray(
         if address:
             with suppress(Exception):  # it may never have started
                 serve.delete(name)
+        _halt_the_router()
         ray.shutdown()
 
 
@@ -176,6 +178,23 @@ def _keep_on_loopback() -> None:
 
     if add_port := getattr(replica, "add_port_to_grpc_server", None):
         vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
+def _halt_the_router() -> None:
+    """Serve's router follows the replicas from a thread that outlives Ray. If one comes up as Ray
+    shuts down, that thread prints a traceback, or starts another Ray. It has no way to end, and
+    complains if its loop stops, so it is left waiting."""
+    from ray.serve._private.router import SingletonThreadRouter
+
+    halted = threading.Event()
+
+    def wait_for_ever() -> None:
+        halted.set()
+        threading.Event().wait()
+
+    if loop := getattr(SingletonThreadRouter, "_asyncio_loop", None):
+        loop.call_soon_threadsafe(wait_for_ever)
+        halted.wait(_SILENT_SECONDS)
 
 
 def _share_out(
