@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*.*)
 
-.PHONY: demo test lint install test-neon test-clang test-threads test-sanitizers test-wheel
+.PHONY: demo test lint install test-simulations test-neon test-clang test-threads test-sanitizers \
+  test-wheel
 
 demo: install
 	$(BIN)/draftline bench --limit 1 --show-answers
 
 test: .venv/with-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(PYTEST) -m 'not simulation'
+
+test-simulations: .venv/with-test
+	$(PYTEST) -m simulation
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

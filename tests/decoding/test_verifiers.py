@@ -89,15 +89,18 @@ def test_rejection_on_a_chain():
     assert sample(rejection(), FixedChain(2)) > SIGNIFICANCE
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("policy", [FixedTree(5), None], ids=["fixed", "planner"])
 def test_rejection_on_trees_of_drawn_and_picked_tokens(policy):
     assert sample(rejection(), policy, mixed=True) > SIGNIFICANCE
 
 
+@pytest.mark.simulation
 def test_rejection_on_tensors_with_one_drafter_on_the_host():
     assert sample(rejection(), FixedTree(5), mixed=True, array=torch.from_numpy) > SIGNIFICANCE
 
 
+@pytest.mark.simulation
 def test_coupled_on_planned_trees():
     verifiers = (Coupled(Noise(seed, VOCAB)) for seed in itertools.count())
     assert sample(verifiers, mixed=True) > SIGNIFICANCE
@@ -123,6 +126,7 @@ class DropsUnlikelyDraws(Rejection):
         return super()._try(target, [it for it in draws if it.draft[it.token] > 0.25])
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("biased", [NoResidual, RatioTestOnPicks, DropsUnlikelyDraws])
 def test_the_same_test_fails_for_a_biased_verifier(biased):
     assert sample(rejection(biased), FixedChain(2)) < SIGNIFICANCE**2

@@ -3,6 +3,8 @@
 Draft lengths run from 1 to 8, so that each boundary falls on every slot of a draft.
 """
 
+from functools import cache
+
 import pytest
 from support.drafters import Oracle
 from support.tiny import VOCAB, write_json, write_model
@@ -42,15 +44,23 @@ def check(folder, length, prompt=PROMPT, wrongs=(None, 0, 1), **options):
     return expected
 
 
+def answer_of(llm, sampling):
+    return llm.generate(PROMPT, max_tokens=60, logprobs=3, **SAMPLING[sampling])
+
+
+@cache
+def plain_answer(target, weights, sampling):
+    return answer_of(LLM(target, draft=None, weights=weights), sampling)
+
+
 @pytest.mark.parametrize("weights", ["f32", "f16", "bf16", "int8", "w8a8", "int4"])
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 def test_every_drafter_format_and_option(target, draft, weights, policy):
     for drafters in (draft, [draft, "lookup", target]):
         llm = LLM(target, draft=drafters, weights=weights, **policy)
-        for options in SAMPLING.values():
-            options = options | {"max_tokens": 60, "logprobs": 3}
-            result = llm.generate(PROMPT, **options)
-            assert result == llm.generate(PROMPT, speculate=False, **options)
+        for sampling in SAMPLING:
+            result = answer_of(llm, sampling)
+            assert result == plain_answer(target, weights, sampling)
             assert result.stats.accepted_tokens or not policy
 
 

@@ -76,9 +76,11 @@ def test_trees_and_the_path_that_is_kept(checkpoint, weights):
         for part in (slice(split), slice(split, size)):  # grown over two passes
             rows = Rows(cache, tokens[part], parents[part], range(len(tokens[part])))
             logits += list(model.forward([rows])[0].logits)
+        other = cache_after(model, prefix)
         for row, path in enumerate(paths):
             text = [tokens[it] for it in path]
-            assert_array_equal(logits[row], read(model, text, 32, cache_after(model, prefix))[-1])
+            assert_array_equal(logits[row], read(model, text, 32, other)[-1])
+            other.truncate(len(prefix))
 
         cache.keep(path)
         assert (cache.length, cache.pending) == (len(prefix) + len(path), 0)

@@ -54,6 +54,7 @@ class World:
         return 0.1 * self.load * self.curve(1) * stats.tokens_per_second
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("machine", MACHINES)
 def test_no_slower_than_the_best_fixed_length(machine):
     best = max(World(machine, policy=FixedChain(length)).speedup() for length in range(9))
@@ -90,6 +91,7 @@ def test_it_recovers_in_a_later_request():
     assert world.speedup() > 1.8
 
 
+@pytest.mark.simulation
 def test_it_follows_a_change_of_load_and_of_shape():
     """One answer's speed varies by 5% with the luck of its timings, so each step is a mean."""
     worlds = [World(seed=seed) for seed in range(8)]
@@ -121,6 +123,7 @@ def test_the_first_pass_is_the_prompt_and_none_is_for_calibration():
     assert len(world.target.passes) == 1 + stats.target_passes
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("machine", MACHINES)
 def test_drafts_shrink_as_load_grows_and_throughput_never_falls(machine):
     def throughput(world, clients, speculate):
