@@ -11,6 +11,7 @@ using Ints = int32_t __attribute__((vector_size(32)));
 
 constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
 constexpr int kFloatPlanesUnrolled = kPlanes;
+constexpr bool kFetchThroughL2 = false;
 
 INLINE Floats splat_part(float value) { return _mm256_set1_ps(value); }
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

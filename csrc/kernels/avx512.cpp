@@ -4,6 +4,8 @@
 namespace draftline {
 namespace {
 
+constexpr bool kFetchThroughL2 = true;
+
 INLINE void add_pair_products(__m512i& sum, __m512i weights, __m512i inputs) {
     sum = _mm512_dpwssd_epi32(sum, weights, inputs);
 }

@@ -5,6 +5,8 @@
 namespace draftline {
 namespace {
 
+constexpr bool kFetchThroughL2 = false;
+
 INLINE void pin(__m512i& sum) { asm("" : "+v"(sum)); }
 
 INLINE void add_pair_products(__m512i& sum, __m512i weights, __m512i inputs) {

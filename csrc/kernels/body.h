@@ -1,5 +1,5 @@
 // The one kernel body, compiled once for each instruction set.
-// The including file defines Lanes, Int8Dot, ByteDot and the shapes of its tiles.
+// The including file defines Lanes, Int8Dot, ByteDot, the shapes of its tiles and kFetchThroughL2.
 
 #include "attention.h"
 #include "multiply.h"

@@ -1,8 +1,15 @@
 // Rows times a weight matrix, in tiles of a few rows by kTilePanels with the sums in registers.
 // Every tile height does the same arithmetic for an output, so heights are chosen for speed alone.
 
-// Bytes in each plane. These were the best on Zen 3 with AVX2, and on Zen 5 with AVX-512.
-constexpr size_t kPrefetchDistance = kTilePanels == 1 ? 1280 : 1792;
+// L2 can wait for more lines than L1 can. So with kFetchThroughL2, weights are fetched into L2 from
+// far ahead, and from there into L1 just in time. Tall float tiles have no slots to spare for that.
+constexpr Level first_level(Format format, int rows) {
+    return kFetchThroughL2 && (format >= Format::int8 || rows <= 8) ? kL2 : kL1;
+}
+
+// Bytes in each plane: the best on Zen 4 through L2, on Zen 5 with AVX-512, and on Zen 3 with AVX2.
+constexpr size_t kFromL2Distance = 384;
+constexpr size_t prefetch_distance(Level into) { return into == kL2 ? 4096 : kTilePanels == 2 ? 1792 : 1280; }
 
 struct Tile {
     const uint8_t* slices;   // the tile's first, in the first plane
@@ -18,9 +25,12 @@ struct Tile {
     size_t ahead, ahead_step;
 };
 
-// Fetches the `line`th cache line that lies ahead, taking the planes in turn.
-INLINE void fetch_line(const Tile& tile, size_t line) {
-    fetch(tile.slices, tile.ahead + line % kPlanes * tile.plane_bytes + line / kPlanes * 64);
+// Fetches the `line`th cache line that lies ahead of block `b`, taking the planes in turn.
+template <Format F, int R, int P>
+INLINE void fetch_line(const Tile& tile, int b, size_t line) {
+    size_t offset = line % kPlanes * tile.plane_bytes + line / kPlanes * 64;
+    fetch<first_level(F, R)>(tile.slices, tile.ahead + offset);
+    if constexpr (first_level(F, R) == kL2) fetch(tile.slices, b * P * kSliceBytes[int(F)] + kFromL2Distance + offset);
 }
 
 template <Format F>
@@ -43,7 +53,8 @@ INLINE void add_float_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
             int k = plane * kSlice + i;
             Lanes weights[P];
             FOR_PANELS {
-                if ((i * P + p) % kLineSteps == 0) fetch_line(tile, size_t(plane) * kLines + (i * P + p) / kLineSteps);
+                if ((i * P + p) % kLineSteps == 0)
+                    fetch_line<F, R, P>(tile, b, size_t(plane) * kLines + (i * P + p) / kLineSteps);
                 weights[p] = load_weights<F>(slice_at<F, P>(tile, plane, b, p), p, i);
             }
             FOR_ROWS {
@@ -61,7 +72,7 @@ INLINE void add_int8_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
     UNROLL for (int plane = 0; plane < kPlanes; plane++) {
         UNROLL for (int i = 0; i < kSlice / 2; i++) {
             int k = plane * kSlice + 2 * i;
-            if (k * P % 4 == 0) fetch_line(tile, k * P / 4);
+            if (k * P % 4 == 0) fetch_line<Format::int8, R, P>(tile, b, k * P / 4);
             Int8Dot::Weights weights[P];
             FOR_PANELS {
                 auto* slice = reinterpret_cast<const Int8Slice*>(slice_at<Format::int8, P>(tile, plane, b, p));
@@ -73,7 +84,7 @@ INLINE void add_int8_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
             }
         }
     }
-    fetch(tile.scales, tile.ahead / 4);
+    fetch<first_level(Format::int8, R)>(tile.scales, tile.ahead / 4);
     FOR_PANELS {
         Lanes scales = load_f16(tile.scales + (b * P + p) * kPanel);
         FOR_ROWS sums[r][p] = fma(dots[r][p].total(), scales, sums[r][p]);
@@ -91,13 +102,13 @@ INLINE void add_byte_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
         UNROLL for (int i = 0; i < kSlice / 4; i++) {
             typename ByteDot<F>::Weights weights[P];
             FOR_PANELS {
-                if (i < kLines) fetch_line(tile, (plane * kLines + i) * P + p);
+                if (i < kLines) fetch_line<F, R, P>(tile, b, (plane * kLines + i) * P + p);
                 weights[p] = ByteDot<F>::load(slice_at<F, P>(tile, plane, b, p) + i * kQuadBytes);
             }
             FOR_ROWS FOR_PANELS dots[r][p].add(weights[p], inputs[r]->values + plane * kSlice + 4 * i);
         }
     }
-    fetch(tile.scales, tile.ahead / (2 * kLines));
+    fetch<first_level(F, R)>(tile.scales, tile.ahead / (2 * kLines));
     FOR_PANELS {
         Lanes scales = load_f16(tile.scales + (b * P + p) * kPanel);
         FOR_ROWS sums[r][p] = fma(dots[r][p].total(*inputs[r]), scales, sums[r][p]);
@@ -140,7 +151,7 @@ void multiply_as(const MatrixView& matrix, int first, int last, const Inputs& in
                       matrix.scales + (F >= Format::int8 ? block * kPanel : 0), blocks,
                       inputs.data + row * inputs.stride, inputs.stride,
                       out + row * out_stride + panel * kPanel, out_stride,
-                      tiles == 1 ? kPrefetchDistance : span + span * t / tiles, step};
+                      tiles == 1 ? prefetch_distance(first_level(F, rows)) : span + span * t / tiles, step};
             with_rows<kTallest>(rows, [&](auto r) { run_tile<F, r.value>(tile); });
             row += rows;
         }

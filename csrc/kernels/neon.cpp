@@ -9,6 +9,7 @@ namespace {
 // 6 rows x 4 vectors of sums, 4 of weights and 1 of an input fill 29 of the 32 registers.
 constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
 constexpr int kFloatPlanesUnrolled = kPlanes;
+constexpr bool kFetchThroughL2 = false;
 
 #include "floats128.h"
 #include "lanes.h"

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
 constexpr int kFloatPlanesUnrolled = kPlanes;
+constexpr bool kFetchThroughL2 = false;
 
 #include "floats128.h"
 #include "lanes.h"

@@ -34,9 +34,13 @@ INLINE void write(void* to, const T& value) {
     __builtin_memcpy(to, &value, sizeof value);
 }
 
+// The values are __builtin_prefetch's.
+enum Level { kL2 = 2, kL1 = 3 };
+
 // Prefetching never faults, so the address may lie past the end of what `from` points into.
+template <Level Into = kL1>
 INLINE void fetch(const void* from, size_t bytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes));
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes), 0, Into);
 }
 
 template <int N>
