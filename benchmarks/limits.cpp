@@ -48,14 +48,15 @@ extern "C" char* allocate(size_t bytes) {
 }
 
 // Bytes a second, with each thread reading `streams` runs side by side and prefetching `ahead`
-// bytes in front of each, if that is not 0.
-extern "C" double bandwidth(const char* memory, size_t bytes, int threads, int streams, int ahead) {
+// bytes in front of each into L1 and `far` bytes into L2, where those are not 0.
+extern "C" double bandwidth(const char* memory, size_t bytes, int threads, int streams, int ahead, int far) {
     size_t run = bytes / threads / streams / 4096 * 4096 - 1024;
     return double(run * streams * threads) / seconds_for(threads, [=](int thread) {
         Words sum{};
         for (size_t at = 0; at < run; at += 128)
             for (int stream = 0; stream < streams; stream++) {
                 const char* from = memory + (thread * streams + stream) * run + at;
+                if (far) __builtin_prefetch(from + far, 0, 2), __builtin_prefetch(from + far + 64, 0, 2);
                 if (ahead) __builtin_prefetch(from + ahead), __builtin_prefetch(from + ahead + 64);
                 for (int i = 0; i < 128; i += kBytes) sum ^= *reinterpret_cast<const Words*>(from + i);
             }

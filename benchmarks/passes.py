@@ -20,8 +20,9 @@ from draftline.files import ModelFiles
 from draftline.measure.environment import hardware
 
 BUFFER_BYTES = 2 << 30
-# Ways to read memory, as (streams for each thread, prefetch distance). The fastest is the limit.
-PATTERNS = [(1, 0), (1, 2048), (4, 0), (4, 512), (8, 512)]
+# Ways to read memory: streams for each thread, and prefetch distances into L1 and L2.
+# The fastest is the limit.
+PATTERNS = [(1, 0, 0), (1, 2048, 0), (4, 0, 0), (4, 512, 0), (8, 512, 0), (4, 384, 4096)]
 
 
 class Limits:
