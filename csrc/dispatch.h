@@ -17,7 +17,8 @@ inline std::vector<const Kernels*> usable_kernels() {
 #if defined(DRAFTLINE_X86)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
-        if (__builtin_cpu_supports("avx512vnni")) usable.push_back(&kAvx512Kernels);
+        if (__builtin_cpu_supports("avx512vnni"))
+            usable.push_back(__builtin_cpu_is("amd") ? &kAvx512AmdKernels : &kAvx512Kernels);
         usable.push_back(&kAvx512BwKernels);
     }
     // Every processor with both of these has F16C too.

@@ -129,6 +129,7 @@ struct Kernels {
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+extern const Kernels kAvx512AmdKernels;
 extern const Kernels kAvx512BwKernels;
 extern const Kernels kNeonKernels;
 
