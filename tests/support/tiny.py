@@ -6,6 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from draftline.backends.model import Rows
 from draftline.backends.native.loader import NativeBackend
 from draftline.files import ModelFiles
 
@@ -83,3 +84,9 @@ def write_model(folder, *, seed=0, blur=0.0, **changes):
 
 def load(folder, weights="stored", threads=2):
     return NativeBackend(threads).load(ModelFiles(folder), weights)
+
+
+def native_logits(model, tokens, skipped_blocks=()):
+    """For every position of `tokens`, from one pass."""
+    model = model.without(skipped_blocks) if skipped_blocks else model
+    return model.forward([Rows.chain(model.new_cache(), tokens, range(len(tokens)))])[0].logits

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from support.families import CASES, GEMMA, GEMMA_ROPE
 from support.reference import randomise, reference
-from support.tiny import CONFIG, load, write_json
+from support.tiny import CONFIG, load, native_logits, write_json
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from draftline.backends.model import Rows
@@ -15,45 +16,6 @@ from draftline.backends.model import Rows
 TINY_TOLERANCE = 0.03  # on logits with a deviation of about 1.3
 REAL_TOLERANCE = 0.05
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-    "rope_theta": 500.0,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
-SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
-LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 4], "long_factor": [9.0] * 4}
-GEMMA = {"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 9, "num_hidden_layers": 3}
-GEMMA |= {"sliding_window_pattern": 2, "query_pre_attn_scalar": 30}
-GEMMA_ROPE = {"rope_theta": 500.0, "rope_local_base_freq": 30.0}
-GEMMA_ROPE |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
-SMOLLM3 = {"model_type": "smollm3", "pad_token_id": 0, "no_rope_layer_interval": 2}
-PHI3 = {"model_type": "phi3", "pad_token_id": 0}
-CASES = {
-    "llama": {},
-    "llama-tied": {"tie_word_embeddings": True, "num_key_value_heads": 6},
-    "llama-biases": {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01},
-    "llama3-rope": {"rope_parameters": LLAMA3},
-    "linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 3.0}},
-    "mistral": {"model_type": "mistral", "sliding_window": None, "head_dim": 16},
-    "mistral-window": {"model_type": "mistral", "sliding_window": 8},
-    "qwen2": {"model_type": "qwen2", "sliding_window": 9},
-    "qwen2-window": {"model_type": "qwen2", **SLIDING},
-    "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": YARN},
-    "qwen3": {"model_type": "qwen3", "head_dim": 24},
-    "qwen3-biases": {"model_type": "qwen3", "head_dim": 32, "attention_bias": True, **SLIDING},
-    "gemma3": GEMMA,
-    "gemma3-ropes": GEMMA | GEMMA_ROPE,
-    "phi3": PHI3 | {"sliding_window": 9},
-    "phi3-longrope": PHI3
-    | {"partial_rotary_factor": 0.67, "original_max_position_embeddings": 256}
-    | {"rope_parameters": LONGROPE},
-    "smollm3": SMOLLM3,
-    "smollm3-window": SMOLLM3 | {"use_sliding_window": True, "sliding_window": 9},
-}
 TOKENS = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=150).tolist()
 
 
@@ -68,8 +30,7 @@ def logits_of(model, tokens=TOKENS, **arguments):
 
 
 def ours(folder, weights="stored", tokens=TOKENS):
-    model = load(folder, weights)
-    return model.forward([Rows.chain(model.new_cache(), tokens, range(len(tokens)))])[0].logits
+    return native_logits(load(folder, weights), tokens)
 
 
 @pytest.mark.parametrize("case", CASES)
