@@ -6,7 +6,7 @@ import gguf
 
 from draftline.backends.native.config import read_config
 from draftline.backends.native.tensors import Tensors
-from draftline.files import ModelFiles
+from draftline.checkpoint.files import ModelFiles
 
 TYPES = {
     "stored": "BF16",

@@ -18,10 +18,10 @@ import torch
 import transformers
 
 from draftline import LLM
-from draftline.backends.model import Rows
-from draftline.backends.torch.adapting import adapt
-from draftline.drafters.model import ModelDrafter
-from draftline.measure import environment
+from draftline.backends.model import SequenceInput
+from draftline.backends.torch.capabilities import adapt
+from draftline.bench import environment
+from draftline.spec_decode.drafters.draft_model import ModelDrafter
 
 # hidden size, MLP size, layers, heads, KV heads, vocabulary
 SHAPES = {"target": (4096, 14336, 32, 32, 8, 128_256), "draft": (2048, 8192, 16, 32, 8, 128_256)}
@@ -95,12 +95,12 @@ def eagerly(model):
 def pass_costs(model, arguments):
     module, device, context = model.network.module, model.network.device, arguments.context
     cache, theirs = model.new_cache(), transformers.DynamicCache()
-    model.forward([Rows.chain(cache, range(context))])
+    model.forward([SequenceInput.chain(cache, range(context))])
     cache.keep(range(context))
     module(torch.arange(context, device=device)[None], cache=theirs, logits_to_keep=1)
 
     def graphs(rows):
-        model.forward([Rows.chain(cache, range(rows), range(rows))])
+        model.forward([SequenceInput.chain(cache, range(rows), range(rows))])
         cache.keep([])
 
     def eager(rows):

@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 
 from draftline import LLM, DraftlineError
+from draftline.bench.comparison import in_turns
 from draftline.engine.results import collect
 from draftline.llm import as_input
-from draftline.measure.bench import in_turns
 from draftline.text.prompts import read_prompts
 
 INSTRUCTION = "\n\nWrite a detailed summary of each of the articles above."

@@ -14,10 +14,10 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
-from draftline.backends.model import Rows, read_into
+from draftline.backends.model import SequenceInput, prefill
 from draftline.backends.native.loader import NativeBackend
-from draftline.files import ModelFiles
-from draftline.measure.environment import hardware
+from draftline.bench.environment import hardware
+from draftline.checkpoint.files import ModelFiles
 
 BUFFER_BYTES = 2 << 30
 # Ways to read memory: streams for each thread, and prefetch distances into L1 and L2.
@@ -50,12 +50,12 @@ class Limits:
 
 
 def read_prompt(model, length):
-    read_into(cache := model.new_cache(), model, range(length))
+    prefill(cache := model.new_cache(), model, range(length))
     return cache
 
 
 def one_pass(model, cache, rows):
-    model.forward([Rows.chain(cache, range(rows), range(rows))])
+    model.forward([SequenceInput.chain(cache, range(rows), range(rows))])
     cache.keep([])
 
 

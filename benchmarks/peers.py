@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from draftline import LLM, DraftlineError
-from draftline.measure import environment
+from draftline.bench import environment
 from draftline.text.prompts import read_prompts
 
 PACKAGES = {"llama": "llama-cpp-python", "transformers": "transformers"}
@@ -56,7 +56,7 @@ class Engines:
             arguments.model, draft=[arguments.draft, "lookup"], weights=arguments.weights
         )
         self.threads = self.llm.describe()["threads"]
-        self.eos_ids = self.llm._intake.text.endings.ids((), chat=True)
+        self.eos_ids = self.llm._intake.text.eos_tokens.ids((), chat=True)
 
     def encode(self, messages):
         return self.llm._intake.encode_chat(messages, None)

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from draftline.backends.model import Rows
+from draftline.backends.model import SequenceInput
 from draftline.backends.native.loader import NativeBackend
 from draftline.backends.native.tensors import Tensors
-from draftline.decoding.logprobs import logprob_of
-from draftline.files import ModelFiles
+from draftline.checkpoint.files import ModelFiles
+from draftline.sampling.logprobs import logprob_of
 from draftline.text.encoding import read_text
 from draftline.text.tokenizer import Tokenizer
 
@@ -47,7 +47,9 @@ def load(files, weights):
 def losses(model, tokens, window):
     for first in range(0, len(tokens) - 1, window):
         text = tokens[first : first + window + 1]
-        (output,) = model.forward([Rows.chain(model.new_cache(), text[:-1], range(len(text) - 1))])
+        (output,) = model.forward(
+            [SequenceInput.chain(model.new_cache(), text[:-1], range(len(text) - 1))]
+        )
         for token, logits in zip(text[1:], output.logits, strict=True):
             yield -logprob_of(token, logits, 0).logprob
 

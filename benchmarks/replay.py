@@ -7,10 +7,10 @@ import argparse
 from pathlib import Path
 
 from draftline import LLM
-from draftline.engine.planning.fixed import FixedChain
+from draftline.bench.pass_costs import PassTimer
+from draftline.bench.replay import Replay, record
 from draftline.llm import as_input
-from draftline.measure.pass_costs import PassTimer
-from draftline.measure.replay import Replay, record
+from draftline.spec_decode.planner.fixed import FixedChain
 from draftline.text.prompts import read_prompts
 
 

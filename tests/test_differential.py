@@ -13,15 +13,15 @@ from support.drafters import Oracle
 from support.tiny import EOS, VOCAB, write_model, write_tokenizer
 
 from draftline import LLM, Pick
-from draftline.decoding.options import Options
 from draftline.engine.results import collect
-from draftline.engine.scheduler import Job
+from draftline.engine.scheduler import RequestHandle
+from draftline.sampling.params import SamplingParams
 
 CASES_FOR_A_MODEL = 20
 MODELS = int(os.environ.get("DRAFTLINE_CASES", 200)) // CASES_FOR_A_MODEL
 
 
-class Noise:
+class GumbelNoise:
     def __init__(self, seed):
         self.random = random.Random(seed)
 
@@ -60,7 +60,7 @@ def some_models(draw, folder):
         "exit:1",
         "self:int4",
         "skip",
-        Noise(0),
+        GumbelNoise(0),
         Oracle([1] * 9),
     ]
     for name in ("eagle1", "eagle3", "medusa") * fits_heads:
@@ -101,7 +101,7 @@ def check_case(draw, llm, plain, texts):
         if draw.random() < 0.2:
             options["prediction"] = [it for it in expected.token_ids if draw.random() < 0.9]
         options["speculate"], chunks = draw.random() < 0.9, []
-        job = Job(llm._request(prompt, Options(**options)), chunks.append)
+        job = RequestHandle(llm._request(prompt, SamplingParams(**options)), chunks.append)
         work.append((job, chunks, expected))
 
     scheduler, waiting, cancelled = llm._scheduler, [it[0] for it in work], set()
@@ -115,7 +115,7 @@ def check_case(draw, llm, plain, texts):
             case 1:
                 llm.clear_cache()
             case 2:
-                scheduler._pause_one([])
+                scheduler._preempt_one([])
         with scheduler._turn(unless=lambda: False):
             scheduler._step()
 
@@ -133,7 +133,7 @@ def test_the_output_is_always_plain(number, tmp_path, caplog):
     target, drafts = some_models(draw, tmp_path)
     weights = draw.choice(["f32", "f16", "bf16", "int8", "w8a8", "int4"])
     plain, texts = LLM(target, draft=None, weights=weights, threads=1), [[5, 6, 7] * 30]
-    row_bytes = plain._engine.target.info.row_bytes
+    kv_bytes_per_token = plain._engine.target.info.kv_bytes_per_token
     for case in range(CASES_FOR_A_MODEL):
         if case % 4 == 0:
             policies = [
@@ -147,7 +147,7 @@ def test_the_output_is_always_plain(number, tmp_path, caplog):
                 weights=weights,
                 draft_weights=draw.choice(["stored", "int8", "w8a8", "int4"]),
                 threads=draw.choice([1, 1, 1, 3]),
-                kv_memory=draw.choice([None, 800 * row_bytes + 400_000]),
+                kv_memory=draw.choice([None, 800 * kv_bytes_per_token + 400_000]),
                 **draw.choice(policies),
             )
         check_case(random.Random(f"{number} {case}"), llm, plain, texts)

@@ -15,8 +15,8 @@ from support.tiny import EOS, edit_json
 
 import draftline
 from draftline import LLM, UsageError
-from draftline.decoding.options import Options
 from draftline.llm import GenerateOptions
+from draftline.sampling.params import SamplingParams
 
 NAN = float("nan")
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -25,7 +25,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def test_the_three_spellings_of_the_options_agree():
     parameters = list(inspect.signature(LLM.generate).parameters.values())[2:]
     assert {it.name: it.default for it in parameters} == {
-        it.name: it.default for it in fields(Options)
+        it.name: it.default for it in fields(SamplingParams)
     }
     assert list(GenerateOptions.__annotations__) == [it.name for it in parameters]
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from draftline.errors import DraftlineError, ModelError, UsageError
 
 if TYPE_CHECKING:
-    from draftline.drafters.protocol import DraftContext, Drafter, DraftSession, Pick
     from draftline.engine.results import Chunk, Result, Stats, TokenLogprob
     from draftline.llm import LLM
+    from draftline.spec_decode.protocol import DraftContext, Drafter, DraftSession, Pick
 
 __all__ = [
     "LLM",
@@ -25,7 +25,7 @@ __all__ = [
     "UsageError",
 ]
 
-_HOMES = ("draftline.drafters.protocol", "draftline.engine.results", "draftline.llm")
+_HOMES = ("draftline.spec_decode.protocol", "draftline.engine.results", "draftline.llm")
 
 
 def __getattr__(name: str) -> object:

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from draftline import checks
 from draftline.backends.model import Model
 from draftline.backends.selection import Backends
-from draftline.decoding.options import Options
-from draftline.drafters.loading import Draft, DraftLoader
-from draftline.drafters.protocol import Drafter
 from draftline.engine import streams
-from draftline.engine.budget import Budget
 from draftline.engine.engine import Engine
-from draftline.engine.guard import name_of
-from draftline.engine.planning.fixed import FixedChain, FixedTree
-from draftline.engine.planning.planner import Planner
-from draftline.engine.planning.policy import Policy
+from draftline.engine.input_processor import InputProcessor, Vocabulary
+from draftline.engine.kv_budget import KvBudget
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, Result, collect
-from draftline.engine.scheduler import MOST_RUNNING, Scheduler
+from draftline.engine.scheduler import MAX_RUNNING, Scheduler
 from draftline.errors import UsageError
-from draftline.intake import Intake, Vocabulary
+from draftline.sampling.params import SamplingParams
+from draftline.spec_decode.guard import name_of
+from draftline.spec_decode.planner.fixed import FixedChain, FixedTree
+from draftline.spec_decode.planner.planner import Planner
+from draftline.spec_decode.planner.policy import Policy
+from draftline.spec_decode.protocol import Drafter
+from draftline.spec_decode.registry import Draft, DraftLoader
 from draftline.text.chat import Message
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ class LLM:
         self._drafts = DraftLoader(text_files, text.tokenizer, backends, target, self._files)
         self._kv_memory = kv_memory
         budget = self._use(target, self._drafts.load(draft), fixed, max_context)
-        self._intake = Intake(text, target.info, budget.context_length, verifier)
+        self._intake = InputProcessor(text, target.info, budget.context_length, verifier)
 
     @property
     def drafters(self) -> list[str]:
@@ -189,7 +189,9 @@ class LLM:
             cache_salt: Only requests with the same salt share cached prefixes.
         """
         given = locals()
-        options = Options(**{option.name: given[option.name] for option in fields(Options)})
+        options = SamplingParams(
+            **{option.name: given[option.name] for option in fields(SamplingParams)}
+        )
         return self._answer(self._request(prompt, options, chat=False))
 
     def chat(
@@ -223,7 +225,7 @@ class LLM:
                 requests.append((index, self._request(prompt, checked, chat_template_kwargs)))
             except UsageError as error:
                 raise UsageError(f"prompt {index}: {error}") from error
-        with closing(streams.as_completed(self._scheduler, requests, MOST_RUNNING)) as answers:
+        with closing(streams.as_completed(self._scheduler, requests, MAX_RUNNING)) as answers:
             for index, result in answers:
                 if isinstance(result, Exception):
                     raise result
@@ -255,10 +257,10 @@ class LLM:
         fixed: Policy | None,
         context: int | None = None,
         clock: Callable[[], float] = time.perf_counter,
-    ) -> Budget:
+    ) -> KvBudget:
         policy = fixed or Planner(target.info, drafters, clock)
         self._engine = Engine(target, drafters, policy, clock)
-        budget = Budget(self._engine, self._kv_memory, context)
+        budget = KvBudget(self._engine, self._kv_memory, context)
         self._scheduler = Scheduler(self._engine, budget)
         return budget
 
@@ -271,7 +273,7 @@ class LLM:
     def _request(
         self,
         given: Any,
-        options: Options,
+        options: SamplingParams,
         variables: Mapping[str, Any] | None = None,
         *,
         chat: bool | None = None,
@@ -306,8 +308,8 @@ def _fixed_policy(draft_tokens: int | str, tree_nodes: int | None) -> Policy | N
     return FixedChain(checks.whole("draft_tokens, unless it is auto,", draft_tokens, 0, 128))
 
 
-def _options(given: GenerateOptions) -> Options:
+def _options(given: GenerateOptions) -> SamplingParams:
     known = GenerateOptions.__annotations__
     if unknown := sorted(given.keys() - known.keys()):
         raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
-    return Options(**given)
+    return SamplingParams(**given)

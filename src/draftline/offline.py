@@ -10,12 +10,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from draftline.decoding.options import Options
 from draftline.engine.request import Request
 from draftline.engine.results import Result, result_record
 from draftline.engine.streams import as_completed
 from draftline.errors import UsageError
 from draftline.llm import LLM, GenerateOptions, as_input
+from draftline.sampling.params import SamplingParams
 from draftline.text.prompts import Prompt
 
 FORMAT_VERSION = 1
@@ -127,7 +127,7 @@ def request_for(llm: LLM, prompt: Prompt, options: GenerateOptions, raw: bool) -
     own = {name: it for name, it in prompt.record.items() if name in _ROW_OPTIONS}
     given: dict[str, Any] = dict(options) | {k: v for k, v in own.items() if v is not None}
     variables = given.pop("chat_template_kwargs", None)
-    return llm._request(as_input(llm, prompt.content, raw), Options(**given), variables)
+    return llm._request(as_input(llm, prompt.content, raw), SamplingParams(**given), variables)
 
 
 def answer(

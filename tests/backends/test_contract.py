@@ -9,11 +9,11 @@ from support.recording import as_on_a_gpu
 from support.reference import save
 from support.tiny import VOCAB, load
 
-from draftline.backends.model import COMMITTED, Rows, read_into
+from draftline.backends.model import COMMITTED, SequenceInput, prefill
 from draftline.backends.torch.chains import ChainModel
 from draftline.backends.torch.loader import TorchBackend
-from draftline.decoding.arrays import to_host
-from draftline.files import ModelFiles
+from draftline.checkpoint.files import ModelFiles
+from draftline.sampling.arrays import to_host
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
 SHAPES = {"full": {}, "one-window": {"model_type": "qwen2", **WINDOWS}}
@@ -26,7 +26,7 @@ def through_torch(folder, device="cpu"):
 
 def in_chains(folder, **changes):
     model = through_torch(folder)
-    return ChainModel(model.network, replace(model.info, trees=False, **changes))
+    return ChainModel(model.network, replace(model.info, supports_trees=False, **changes))
 
 
 BACKENDS = {
@@ -45,7 +45,7 @@ class Case:
     def cache_after(self, tokens):
         cache = self.model.new_cache()
         if tokens:
-            (output,) = self.model.forward([Rows.chain(cache, tokens)])
+            (output,) = self.model.forward([SequenceInput.chain(cache, tokens)])
             assert output.logits.shape == (0, VOCAB)
         cache.keep(range(len(tokens)))
         return cache
@@ -59,7 +59,7 @@ class Case:
 
     def check_next(self, cache, text):
         assert (cache.length, cache.pending) == (len(text), 0)
-        self.check(self.model.forward([Rows.chain(cache, [5], [0])])[0].logits, [*text, 5])
+        self.check(self.model.forward([SequenceInput.chain(cache, [5], [0])])[0].logits, [*text, 5])
 
 
 @pytest.fixture(scope="module", params=SHAPES)
@@ -80,7 +80,7 @@ def case(request, checkpoint):
 def test_its_description(case):
     info = case.model.info
     assert (info.vocab_size, info.context_length) == (VOCAB, 1024)
-    assert (info.layers, info.hidden_size, info.rewinds) == (2, 72, True)
+    assert (info.layers, info.hidden_size, info.supports_rollback) == (2, 72, True)
     assert info.parameters == pytest.approx(2 * 72 * (72 + 24 + 24 + 72 + 300), rel=0.01)
 
 
@@ -88,7 +88,7 @@ def test_its_description(case):
 def test_a_text_in_chunks(case, chunk, length):
     cache, logits = case.model.new_cache(), []
     for first in range(0, length, chunk):
-        rows = Rows.chain(cache, TOKENS[first : first + chunk], range(chunk))
+        rows = SequenceInput.chain(cache, TOKENS[first : first + chunk], range(chunk))
         logits.append(case.model.forward([rows])[0].logits)  # later passes leave these alone
         cache.keep(range(chunk))
     case.check(np.concatenate([to_host(it) for it in logits]), TOKENS[:length])
@@ -98,16 +98,16 @@ def test_a_text_in_chunks(case, chunk, length):
 @pytest.mark.parametrize("length", [0, 96, 200])
 def test_a_prompt_is_read_whole_with_its_hidden_states(case, length):
     model, text = case.model, TOKENS[:length]
-    states = read_into(cache := model.new_cache(), model, text, [1])
+    states = prefill(cache := model.new_cache(), model, text, [1])
     case.check_next(cache, text)
-    (whole,) = model.forward([Rows.chain(model.new_cache(), TOKENS[:200])], [1])
+    (whole,) = model.forward([SequenceInput.chain(model.new_cache(), TOKENS[:200])], [1])
     np.testing.assert_allclose(states, whole.hidden[:, :length], atol=2e-4)
 
 
 def test_only_the_wanted_rows_get_logits(case):
-    rows = Rows.chain(case.cache_after(TOKENS[:30]), TOKENS[30:50], [3, 4, 17])
+    rows = SequenceInput.chain(case.cache_after(TOKENS[:30]), TOKENS[30:50], [3, 4, 17])
     (output,) = case.model.forward([rows])
-    for logits, row in zip(output.logits, rows.wanted, strict=True):
+    for logits, row in zip(output.logits, rows.logits_indices, strict=True):
         case.check(logits[None], TOKENS[: 31 + row])
 
 
@@ -124,7 +124,7 @@ def test_a_tree_grown_over_two_passes_and_any_path_kept(case, size, prefix):
     cache, logits = case.cache_after(prefix), []
     for part in (slice(size // 2), slice(size // 2, size)):
         if tokens[part]:
-            rows = Rows(cache, tokens[part], parents[part], range(len(tokens[part])))
+            rows = SequenceInput(cache, tokens[part], parents[part], range(len(tokens[part])))
             logits += list(case.model.forward([rows])[0].logits)
     assert (cache.length, cache.pending) == (len(prefix), size)
     for row, path in enumerate(paths):
@@ -137,7 +137,7 @@ def test_a_tree_grown_over_two_passes_and_any_path_kept(case, size, prefix):
 def test_a_batch_of_unequal_sequences(case):
     spans = [(0, 0, 1), (10, 75, 83), (100, 103, 200), (130, 199, 202)]
     batch = [
-        Rows.chain(case.cache_after(TOKENS[start:new]), TOKENS[new:end], range(end - new))
+        SequenceInput.chain(case.cache_after(TOKENS[start:new]), TOKENS[new:end], range(end - new))
         for start, new, end in spans
     ]
     for (start, _, end), rows, output in zip(spans, batch, case.model.forward(batch), strict=True):
@@ -149,7 +149,7 @@ def test_a_batch_of_unequal_sequences(case):
 @pytest.mark.parametrize("length", [0, 3, 40])
 def test_truncating_to_well_behind_a_window(case, length):
     cache = case.cache_after(TOKENS[:90])
-    case.model.forward([Rows.chain(cache, [1, 2])])
+    case.model.forward([SequenceInput.chain(cache, [1, 2])])
     cache.truncate(length)
     case.check_next(cache, TOKENS[:length])
 
@@ -157,7 +157,7 @@ def test_truncating_to_well_behind_a_window(case, length):
 @pytest.mark.parametrize("layers", [[2, 0, 1], [1]])
 @torch.no_grad()
 def test_hidden_states_of_a_tree(case, layers):
-    rows = Rows(case.cache_after(TOKENS[:12]), [7, 8, 9], [COMMITTED, 0, 0], [1])
+    rows = SequenceInput(case.cache_after(TOKENS[:12]), [7, 8, 9], [COMMITTED, 0, 0], [1])
     (output,) = case.model.forward([rows], layers)
     assert output.hidden.shape == (len(layers), 3, 72)
     for row, path in enumerate([[7], [7, 8], [7, 9]]):
@@ -173,18 +173,18 @@ def test_a_fork_and_its_source_go_their_own_ways(case, length):
     fork = source.fork(length)
     for cache, end, tokens in ((fork, length, [1, 2, 3]), (source, 20, TOKENS[200:300])):
         cache.truncate(end)
-        case.model.forward([Rows.chain(cache, tokens)])
+        case.model.forward([SequenceInput.chain(cache, tokens)])
         cache.keep(range(len(tokens)))
     case.check_next(fork, [*TOKENS[:length], 1, 2, 3])
     case.check_next(source, TOKENS[:20] + TOKENS[200:300])
-    assert case.model.kv_bytes >= before + 120 * case.model.info.row_bytes
+    assert case.model.kv_bytes >= before + 120 * case.model.info.kv_bytes_per_token
     del source, fork, cache
     assert case.model.kv_bytes == before
 
 
 def test_a_cache_refuses_what_is_no_path(case):
     cache = case.model.new_cache()
-    case.model.forward([Rows(cache, [1, 2], [COMMITTED, COMMITTED], [])])
+    case.model.forward([SequenceInput(cache, [1, 2], [COMMITTED, COMMITTED], [])])
     for path in ([0, 1], [2], [-1]):
         with pytest.raises(ValueError, match="path"):
             cache.keep(path)

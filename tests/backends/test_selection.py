@@ -182,7 +182,7 @@ def test_a_loaded_model_with_a_lora_adapter(tmp_path):
     small = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     llm = LLM(tuned, tokenizer=tokenizer, draft=[small, "lookup"], tree_nodes=5)
     assert answer(llm) == greedy(tuned.base_model, PROMPT, 20) != without
-    assert llm._engine.target.info.trees
+    assert llm._engine.target.info.supports_trees
     assert llm.chat([{"role": "user", "content": "hi"}], max_tokens=30).stats.accepted_tokens
 
 

@@ -8,10 +8,10 @@ from support import heads
 from support.tiny import EOS, write_model, write_tokenizer
 
 from draftline import LLM
-from draftline.engine.planning.fixed import FixedTree
+from draftline.bench.pass_costs import PassTimer, PassTimes
+from draftline.bench.replay import Replay, record
 from draftline.engine.results import total
-from draftline.measure.pass_costs import PassTimer, PassTimes
-from draftline.measure.replay import Replay, record
+from draftline.spec_decode.planner.fixed import FixedTree
 
 QUICK = ["--limit=2", "--max-tokens=40", "--threads=1", f"--logit-bias={EOS}=-100"]
 

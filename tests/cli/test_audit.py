@@ -7,10 +7,10 @@ from support.tiny import EOS, write_model, write_tokenizer
 
 from draftline.backends.torch.network import Network
 from draftline.backends.torch.slots import SlotCache
-from draftline.decoding.rules import softmax
-from draftline.decoding.verifiers import Rejection
+from draftline.bench.bias import BiasTest
 from draftline.engine.engine import Engine
-from draftline.measure.bias import BiasTest
+from draftline.sampling.logits_processors import softmax
+from draftline.sampling.verifiers import RejectionVerifier
 
 QUICK = ["--limit=2", "--max-tokens=24", "--samples=300", "--threads=1", f"--logit-bias={EOS}=-9"]
 
@@ -51,14 +51,14 @@ def test_the_rejection_verifier_passes(audit, draft):
 
 @pytest.mark.parametrize("fault", ["accepts every draft", "is lenient with likely tokens"])
 def test_a_biased_verifier_fails(fault, audit, tmp_path, monkeypatch):
-    exact = Rejection._try
+    exact = RejectionVerifier._try
 
     def biased(self, target, draws):
         if draws and (fault == "accepts every draft" or target[draws[0].token] > 0.01):
             return np.array(draws[0].token)
         return exact(self, target, draws)
 
-    monkeypatch.setattr(Rejection, "_try", biased)
+    monkeypatch.setattr(RejectionVerifier, "_try", biased)
     draft = write_model(tmp_path, blur=0.2)
     passed, checks = audit("--draft", draft, "--verifier=rejection", "--samples=2000")
     assert not passed and checks["greedy"]["passed"] and checks["unseeded"]["biased"]
@@ -128,10 +128,10 @@ def test_the_stated_bias_is_seen_and_exact_sampling_is_not_accused():
 
     def trial(shift):
         test = BiasTest(random)
-        for chances in rows:
+        for probabilities in rows:
             moved = random.random() < shift / np.mean([1 - it.max() for it in rows[:50]])
-            token = chances.argmax() if moved else random.choice(12, p=chances)
-            test.add(chances, np.zeros(12, bool), token)
+            token = probabilities.argmax() if moved else random.choice(12, p=probabilities)
+            test.add(probabilities, np.zeros(12, bool), token)
         return test.result()
 
     exact = [trial(0) for _ in range(5)]

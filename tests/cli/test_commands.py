@@ -79,7 +79,9 @@ def test_bench(target, draft, tmp_path):
     table = run("bench", "-m", target, "--draft", draft, "--max-tokens=12", "--tree-nodes=3").stdout
     assert all(it in table for it in ("code", "overall", "8/8", "Acceptance by draft position"))
 
-    (tmp_path / "mine.py").write_text("from draftline.drafters.lookup import LookupDrafter as Mine")
+    (tmp_path / "mine.py").write_text(
+        "from draftline.spec_decode.drafters.lookup import LookupDrafter as Mine"
+    )
     (tmp_path / "p.txt").write_text("one\ntwo\n")
     flags = "--json --prompts=p.txt --draft=mine:Mine --temperature=1 --seed=1 --max-tokens=9"
     record = json.loads(

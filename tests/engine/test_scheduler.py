@@ -8,9 +8,9 @@ from support.drafters import Oracle
 
 from draftline import LLM, ModelError, UsageError
 from draftline.backends.native.model import NativeModel
-from draftline.decoding.options import Options
-from draftline.engine.scheduler import Job
+from draftline.engine.scheduler import RequestHandle
 from draftline.engine.streams import as_completed
+from draftline.sampling.params import SamplingParams
 
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 9}
 KINDS = [
@@ -31,7 +31,8 @@ ASKS = [
 
 def together(llm, asks):
     requests = [
-        (index, llm._request(it, Options(**options))) for index, (it, options) in enumerate(asks)
+        (index, llm._request(it, SamplingParams(**options)))
+        for index, (it, options) in enumerate(asks)
     ]
     return [result for _, result in sorted(as_completed(llm._scheduler, requests, 99))]
 
@@ -60,7 +61,7 @@ def test_sixteen_mixed_requests(target, draft, backend, kv_memory, policy, monke
         llm._engine, "step", lambda it: (step(it), used.append(llm._scheduler._budget.used))[0]
     )
     results, load = together(llm, ASKS), llm._scheduler.load
-    assert (load.pauses > 0) == bool(kv_memory)
+    assert (load.preemptions > 0) == bool(kv_memory)
     assert max(used) <= load.kv_budget_bytes
     assert len(used) < sum(len(it.token_ids) for it in results) / (1.5 if kv_memory else 6)
     llm.clear_cache()
@@ -103,7 +104,10 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(target, pass
     llm, order = LLM(target, draft=None), []
     for name, prompt in [("running", "a"), ("long", "b" * 900), ("short", "c" * 20)]:
         llm._scheduler.submit(
-            Job(llm._request(prompt, Options(max_tokens=60)), lambda _, it=name: order.append(it))
+            RequestHandle(
+                llm._request(prompt, SamplingParams(max_tokens=60)),
+                lambda _, it=name: order.append(it),
+            )
         )
         llm._scheduler.run_until(lambda: order)
     llm._scheduler.run_until(lambda: "long" in order)
@@ -144,7 +148,7 @@ def test_a_stream_that_nobody_reads_gives_way(target, plain):
     idle = llm.stream("a" * 400, max_tokens=30)
     first = next(idle)
     assert llm.generate("b" * 400, max_tokens=30) == plain.generate("b" * 400, max_tokens=30)
-    assert llm._scheduler.load.pauses == 1
+    assert llm._scheduler.load.preemptions == 1
     assert [t for it in (first, *idle) for t in it.token_ids] == plain.generate(
         "a" * 400, max_tokens=30
     ).token_ids
@@ -173,7 +177,9 @@ def test_an_interrupt_in_one_thread_spares_the_others(target, plain):
             return super().start(context)
 
     llm, chunks = LLM(target, draft=Interrupts(), draft_tokens=2), []
-    llm._scheduler.submit(Job(llm._request("a", Options(max_tokens=20)), chunks.append))
+    llm._scheduler.submit(
+        RequestHandle(llm._request("a", SamplingParams(max_tokens=20)), chunks.append)
+    )
     with pytest.raises(KeyboardInterrupt):
         llm.generate([9])
     llm._scheduler.run_until(lambda: llm._scheduler.idle)

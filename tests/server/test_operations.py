@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.serving import ENVIRONMENT, HELLO, Server, eventually
 
-from draftline.server import running
+from draftline.server import listener
 from draftline.server.schema import Chat, Completion
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -242,7 +242,7 @@ def test_an_api_key(target):
     [("0.0.0.0", False, True), ("0.0.0.0", True, False), ("localhost", False, False)],
 )
 def test_a_warning_when_exposed_without_a_key(host, keyed, warns, caplog):
-    running.bind(host, 0, keyed=keyed).close()  # it never listens
+    listener.bind(host, 0, keyed=keyed).close()  # it never listens
     assert ("--api-key" in caplog.text) == warns
 
 

@@ -3,14 +3,14 @@
 import numpy as np
 
 from draftline.backends.model import COMMITTED, ModelInfo, Output
-from draftline.decoding.options import Options
-from draftline.decoding.verifiers import Coupled
-from draftline.engine.budget import Budget
 from draftline.engine.engine import Engine
-from draftline.engine.planning.planner import Planner
+from draftline.engine.kv_budget import KvBudget
 from draftline.engine.request import Request
 from draftline.engine.scheduler import Scheduler
 from draftline.engine.streams import as_completed
+from draftline.sampling.params import SamplingParams
+from draftline.sampling.verifiers import CoupledVerifier
+from draftline.spec_decode.planner.planner import Planner
 
 
 class Clock:
@@ -65,7 +65,7 @@ class TableModel:
         cache, first = rows.cache, rows.cache.pending
         for token, parent in zip(rows.tokens, rows.parents, strict=True):
             cache.paths.append((*(() if parent == COMMITTED else cache.paths[parent]), token))
-        paths = [cache.paths[first + row] for row in rows.wanted]
+        paths = [cache.paths[first + row] for row in rows.logits_indices]
         logits = [self.logits_at(cache.length + len(path), path[-1]) for path in paths]
         return Output(self.array(np.array(logits, np.float32)), None)
 
@@ -91,10 +91,15 @@ def run_many(engine, prompts, clients, verifier=None, **options):
     engine.clear_cache()
     fixed = {"prediction": (), "eos_ids": (), "context_length": 10**6, "detokenizer": _NoText()}
     requests = (
-        (None, Request(it, Options(**options), verifier=verifier or Coupled(None), **fixed))
+        (
+            None,
+            Request(
+                it, SamplingParams(**options), verifier=verifier or CoupledVerifier(None), **fixed
+            ),
+        )
         for it in prompts
     )
-    scheduler = Scheduler(engine, Budget(engine, 1, None))
+    scheduler = Scheduler(engine, KvBudget(engine, 1, None))
     results = [result for _, result in as_completed(scheduler, requests, clients)]
     for result in results:
         if isinstance(result, Exception):

@@ -6,9 +6,9 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from draftline.backends.model import Rows
+from draftline.backends.model import SequenceInput
 from draftline.backends.native.loader import NativeBackend
-from draftline.files import ModelFiles
+from draftline.checkpoint.files import ModelFiles
 
 BOS, EOS, VOCAB = 256, 257, 258
 TEMPLATE = (
@@ -89,4 +89,6 @@ def load(folder, weights="stored", threads=2):
 def native_logits(model, tokens, skipped_blocks=()):
     """For every position of `tokens`, from one pass."""
     model = model.without(skipped_blocks) if skipped_blocks else model
-    return model.forward([Rows.chain(model.new_cache(), tokens, range(len(tokens)))])[0].logits
+    return model.forward([SequenceInput.chain(model.new_cache(), tokens, range(len(tokens)))])[
+        0
+    ].logits

@@ -6,7 +6,7 @@ from support.tiny import BOS, edit_json, write_json
 from transformers import AutoTokenizer
 
 from draftline import LLM, DraftlineError
-from draftline.files import ModelFiles
+from draftline.checkpoint.files import ModelFiles
 from draftline.text.chat import ChatTemplate
 from draftline.text.tokenizer import Tokenizer
 

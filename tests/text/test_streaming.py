@@ -6,7 +6,7 @@ from support.drafters import Oracle
 from support.simulation import Clock, TableModel
 
 from draftline import LLM
-from draftline.files import ModelFiles
+from draftline.checkpoint.files import ModelFiles
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.stops import StopStrings
 from draftline.text.tokenizer import Tokenizer

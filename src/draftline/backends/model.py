@@ -7,7 +7,7 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.decoding.arrays import Array
+from draftline.sampling.arrays import Array
 
 COMMITTED = -1
 """The parent of a row that directly follows a cache's committed rows."""
@@ -44,22 +44,22 @@ class Cache(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class SequenceInput:
     """New rows for one sequence."""
 
     cache: Cache
     tokens: Sequence[int]
     parents: Sequence[int]
     """For each token an earlier pending row, which may be one of these, or COMMITTED."""
-    wanted: Sequence[int]
+    logits_indices: Sequence[int]
     """The indices into `tokens` that need logits, in rising order."""
     inputs: States | None = None
     """For an EAGLE head: [tokens, hidden size] states to start from."""
 
     @classmethod
-    def chain(cls, cache: Cache, tokens: Sequence[int], wanted: Sequence[int] = ()) -> Self:
+    def chain(cls, cache: Cache, tokens: Sequence[int], logits_indices: Sequence[int] = ()) -> Self:
         """Rows that follow one another, for a cache with nothing pending."""
-        return cls(cache, tokens, range(COMMITTED, len(tokens) - 1), wanted)
+        return cls(cache, tokens, range(COMMITTED, len(tokens) - 1), logits_indices)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,21 +80,21 @@ class ModelInfo:
     """The weights that each row is multiplied by, the output matrix aside."""
     own_bytes: int = 0
     """The weights that it holds and shares with no other model."""
-    row_bytes: int = 0
+    kv_bytes_per_token: int = 0
     """Of a cache, for each row."""
-    page_rows: int = 1
+    page_size: int = 1
     """A cache grows by this many rows at a time."""
-    free_rows: float = 5
+    free_tokens: float = 5
     """About how many rows a pass takes before arithmetic, and not memory, sets its cost."""
-    prompt_rows: int = 96
+    prefill_chunk: int = 96
     """Rows of a prompt to read in one pass. More are no faster, and would keep Ctrl-C waiting."""
-    trees: bool = True
+    supports_trees: bool = True
     """If not, each branch of a tree costs a pass of its own."""
-    rewinds: bool = True
+    supports_rollback: bool = True
     """If not, dropping any row costs reading the whole text again."""
 
 
-class Footprint(Protocol):
+class CacheOwner(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
@@ -105,7 +105,7 @@ class Footprint(Protocol):
     def new_cache(self) -> Cache: ...
 
 
-class Model(Footprint, Protocol):
+class Model(CacheOwner, Protocol):
     def free_memory(self) -> int:
         """Where its caches live."""
 
@@ -114,32 +114,34 @@ class Model(Footprint, Protocol):
         MLP. Rows that it leaves pending must not be kept. One that is used `briefly` sets
         nothing up for later passes."""
 
-    def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
+    def forward(
+        self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
+    ) -> list[Output]:
         """Runs one pass, and leaves the rows pending in their caches.
 
         Hidden layer i is the input of layer i; `info.layers` is the output of the final norm.
         """
 
 
-def read_into(
+def prefill(
     cache: Cache, model: Model, tokens: Sequence[int], hidden_layers: Sequence[int] = ()
 ) -> States:
     """Commits `tokens` to a cache with nothing pending. Returns their hidden states."""
     states = np.empty((len(hidden_layers), len(tokens), model.info.hidden_size), np.float32)
-    for first in range(0, len(tokens), model.info.prompt_rows):
-        chunk = tokens[first : first + model.info.prompt_rows]
-        (output,) = model.forward([Rows.chain(cache, chunk)], hidden_layers)
+    for first in range(0, len(tokens), model.info.prefill_chunk):
+        chunk = tokens[first : first + model.info.prefill_chunk]
+        (output,) = model.forward([SequenceInput.chain(cache, chunk)], hidden_layers)
         cache.keep(range(len(chunk)))
         if hidden_layers:
             states[:, first : first + len(chunk)] = output.hidden
     return states
 
 
-class EagleModel(Footprint, Protocol):
+class EagleModel(CacheOwner, Protocol):
     def merge(self, features: States) -> States:
         """Inputs for rows, from the target's states for them joined end to end."""
 
-    def step(self, batch: Sequence[Rows]) -> list[Output]:
+    def step(self, batch: Sequence[SequenceInput]) -> list[Output]:
         """One pass. The one hidden layer holds, for each wanted row, its children's input."""
 
 

@@ -17,9 +17,9 @@ from draftline.backends.native.config import read_config
 from draftline.backends.native.heads import load_eagle, load_medusa
 from draftline.backends.native.loader import WEIGHT_FORMATS, NativeBackend, format_named
 from draftline.backends.native.model import NativeModel
+from draftline.checkpoint.files import ModelFiles
 from draftline.errors import INSTALL_TORCH, ModelError, UnsupportedError, UsageError, one_line
-from draftline.files import ModelFiles
-from draftline.notices import log
+from draftline.logger import log
 
 if TYPE_CHECKING:
     from draftline.backends.torch.loader import TorchBackend
@@ -110,7 +110,7 @@ class Backends:
         if target.network.device.type == "cpu":
             with suppress(ModelError):  # another architecture, or a model with no files
                 return self._native.load(files, "int4")
-        from draftline.backends.torch.adapting import adapt
+        from draftline.backends.torch.capabilities import adapt
         from draftline.backends.torch.int4 import int4_copy
 
         return adapt(int4_copy(target.network), files.name)
@@ -146,7 +146,7 @@ class Backends:
     def _adopt(
         self, module: Any, tokenizer: Any
     ) -> tuple[ModelFiles, ModelFiles, Callable[[], Model]]:
-        from draftline.backends.torch.adapting import adapt
+        from draftline.backends.torch.capabilities import adapt
         from draftline.backends.torch.staging import stage_module
 
         if self._for_native or (self.weights, self.dtype, self.device) != (

@@ -28,9 +28,9 @@ def advise(
     json: flags.Json = False,
 ) -> None:
     """Find the fastest draft for a model on this machine."""
+    from draftline.bench.advise import Adviser
+    from draftline.bench.comparison import checked_inputs
     from draftline.cli import display
-    from draftline.measure.advise import Adviser
-    from draftline.measure.bench import checked_inputs
     from draftline.text.prompts import read_prompts, spread
 
     options, chosen = sampling.options(max_tokens=max_tokens), spread(read_prompts(prompts), limit)

@@ -28,9 +28,9 @@ def audit(
     json: flags.Json = False,
 ) -> None:
     """Check that drafting leaves a model's output unchanged. It exits with 1 if it does not."""
+    from draftline.bench.audit import Audit
+    from draftline.bench.comparison import checked_inputs
     from draftline.cli import display
-    from draftline.measure.audit import Audit
-    from draftline.measure.bench import checked_inputs
     from draftline.text.prompts import read_prompts, spread
 
     options, chosen = sampling.options(max_tokens=max_tokens), spread(read_prompts(prompts), limit)

@@ -34,8 +34,8 @@ def bench(
     json: flags.Json = False,
 ) -> None:
     """Compare plain and speculative decoding on a set of prompts."""
+    from draftline.bench import comparison as measuring
     from draftline.cli import display
-    from draftline.measure import bench as measuring
     from draftline.text.prompts import read_prompts
 
     options = sampling.options(max_tokens=max_tokens)
@@ -85,7 +85,7 @@ def bench(
                 print(f"{name} ({display.closing_line(result.stats)}):\n{result.text}\n")
         _print_tables(results)
     if report:
-        from draftline.measure.page import render
+        from draftline.bench.report import render
         from draftline.storage import write_text
 
         write_text(report, render(results))

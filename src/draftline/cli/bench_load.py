@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from draftline.bench import load
 from draftline.cli import display, flags
 from draftline.errors import UsageError
 from draftline.llm import GenerateOptions
-from draftline.measure import load
 from draftline.text.prompts import Prompt
 
-_MOST_CLIENTS = 512
+_MAX_CLIENTS = 512
 
 
 def bench_load(
@@ -24,8 +24,8 @@ def bench_load(
     json: bool,
 ) -> None:
     words = ",".join(concurrency).replace(",", " ").split()
-    if not words or not all(it.isdecimal() and 1 <= int(it) <= _MOST_CLIENTS for it in words):
-        raise UsageError(f"--concurrency takes numbers from 1 to {_MOST_CLIENTS}, such as 1,2,4")
+    if not words or not all(it.isdecimal() and 1 <= int(it) <= _MAX_CLIENTS for it in words):
+        raise UsageError(f"--concurrency takes numbers from 1 to {_MAX_CLIENTS}, such as 1,2,4")
     if url and model != flags.ModelFlags():
         raise UsageError("with --url the server has the model; leave out the flags for one")
     if url:

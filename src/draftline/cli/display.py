@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
+from draftline.bench import environment
 from draftline.engine.results import Chunk, Result, Stats, collect
-from draftline.measure import environment
-from draftline.notices import log
+from draftline.logger import log
 
 FORMAT_VERSION = 1
 

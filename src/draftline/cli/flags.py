@@ -100,7 +100,7 @@ class ModelFlags(TargetFlags):
 
 def allow_imports(drafts: Iterable[str]) -> None:
     """A drafter named as module:Class may be in the current folder."""
-    from draftline.drafters.loading import IMPORT_PATH
+    from draftline.spec_decode.registry import IMPORT_PATH
 
     if any(map(IMPORT_PATH.fullmatch, drafts)):
         sys.path.append(os.getcwd())
@@ -135,14 +135,14 @@ class SamplingFlags:
 
     def options(self, **more: object) -> "GenerateOptions":
         """Checked here, so that a mistake does not wait for the model to load."""
-        from draftline.decoding.options import Options
+        from draftline.sampling.params import SamplingParams
 
         given: dict[str, Any] = (
             asdict(self) | {"logit_bias": dict(map(_bias, self.logit_bias or ()))} | more
         )
         given["prediction"] = self.prediction and read_text(self.prediction)
         given["response_format"] = _response_format(self.response_format)
-        Options(**given)
+        SamplingParams(**given)
         return cast("GenerateOptions", given)
 
 

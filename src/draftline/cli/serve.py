@@ -42,20 +42,20 @@ def serve(
                 f"the {extra} extra is needed; run `pip install '.[{extra}]'` in the checkout"
             )
 
-    from draftline.server import running
+    from draftline.server import listener as http
     from draftline.server.app import Settings
 
     settings = Settings(tuple(served_name or [model.model]), api_key, max_queue)
-    with running.bind(host, port, keyed=api_key is not None) as listener:
+    with http.bind(host, port, keyed=api_key is not None) as listener:
         if replicas:
             from draftline.server.replicas import on_ray
 
             with on_ray(
                 model.arguments(), replicas, gpus_per_replica, ray_address, max_queue
             ) as ray:
-                running.serve(ray, settings, listener)
+                http.serve(ray, settings, listener)
         else:
             from draftline.server.service import LocalService
 
             with closing(LocalService(model.load())) as local:
-                running.serve(local, settings, listener)
+                http.serve(local, settings, listener)

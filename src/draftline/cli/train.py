@@ -8,7 +8,7 @@ import typer
 from draftline import checks
 from draftline.cli import flags
 from draftline.errors import INSTALL_TORCH, ModelError, UsageError, one_line
-from draftline.notices import log
+from draftline.logger import log
 
 
 def train(
@@ -47,10 +47,10 @@ def train(
     if bad:
         log.warning("leaving out %d of %d rows; the first is %s", len(bad), len(read), bad[0])
     try:
-        from draftline.training.job import Job
+        from draftline.training.job import TrainingJob
     except (ImportError, OSError) as error:
         raise ModelError(f"training needs PyTorch ({one_line(error)}); {INSTALL_TORCH}") from error
-    Job(
+    TrainingJob(
         kind=kind,
         prompts=rows,
         out=out,

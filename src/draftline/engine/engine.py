@@ -5,21 +5,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
-from draftline.backends.model import COMMITTED, Cache, Model, Output, Rows
-from draftline.backends.prefix import Prefix, PrefixCache
-from draftline.decoding.tree import DraftTree
-from draftline.drafters.forced import ForcedDrafter
-from draftline.drafters.partial import SharingContext
-from draftline.drafters.prediction import PredictionDrafter
-from draftline.drafters.protocol import Drafter
-from draftline.engine.features import Features, layers_wanted
-from draftline.engine.guard import GuardedSession
-from draftline.engine.planning.candidates import Candidates
-from draftline.engine.planning.policy import Policy
+from draftline.backends.model import COMMITTED, Cache, Model, Output, SequenceInput
+from draftline.backends.prefix_cache import Prefix, PrefixCache
+from draftline.engine.hidden_states import HiddenStateCache, hidden_layers_of
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
+from draftline.spec_decode.drafters.grammar import GrammarDrafter
+from draftline.spec_decode.drafters.prediction import PredictionDrafter
+from draftline.spec_decode.drafters.self_speculative import SharingContext
+from draftline.spec_decode.guard import GuardedSession
+from draftline.spec_decode.planner.candidates import Candidates
+from draftline.spec_decode.planner.policy import Policy
+from draftline.spec_decode.protocol import Drafter
+from draftline.spec_decode.tree import DraftTree
 
-_Read = tuple[Cache, Features]
+_Read = tuple[Cache, HiddenStateCache]
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Running:
 
     request: Request
     cache: Cache
-    features: Features
+    features: HiddenStateCache
     drafters: dict[int, Drafter]
     sessions: dict[int, GuardedSession] = field(default_factory=dict)
 
@@ -54,13 +54,13 @@ class _Work:
     token_at: Callable[[int], int] | None = None
     result: Chunk | Exception | None = None
 
-    def rows(self) -> Rows:
+    def rows(self) -> SequenceInput:
         cache, first = self.running.cache, len(self.known)
         if self.tree is None:
-            return Rows.chain(cache, self.known)
+            return SequenceInput.chain(cache, self.known)
         parents = [*range(COMMITTED, first - 1), *(first + it for it in self.tree.parents)]
         wanted = range(first, first + len(self.tree))
-        return Rows(cache, self.known + self.tree.tokens, parents, wanted)
+        return SequenceInput(cache, self.known + self.tree.tokens, parents, wanted)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -78,9 +78,9 @@ class Engine:
         self, target: Model, drafters: Sequence[Drafter], policy: Policy, clock: Callable[[], float]
     ) -> None:
         self.target, self.drafters, self.policy, self._clock = target, drafters, policy, clock
-        self._hidden_layers = layers_wanted(drafters, target.info)
+        self._hidden_layers = hidden_layers_of(drafters, target.info)
         self.prefixes: PrefixCache[_Read] = PrefixCache()
-        self.features: WeakSet[Features] = WeakSet()
+        self.features: WeakSet[HiddenStateCache] = WeakSet()
         self.feature_bytes = 4 * len(self._hidden_layers) * target.info.hidden_size
         """For each row."""
 
@@ -128,7 +128,7 @@ class Engine:
             features = read[1].fork(cache.length)
         else:
             cache = self.target.new_cache()
-            features = Features(list(self._hidden_layers), self.target.info.hidden_size)
+            features = HiddenStateCache(list(self._hidden_layers), self.target.info.hidden_size)
         if self._hidden_layers:
             self.features.add(features)
         if not request.stats.first_token_seconds:
@@ -137,8 +137,8 @@ class Engine:
         if request.prediction:
             drafters[len(self.drafters)] = PredictionDrafter()
         if request.grammar:
-            drafters[len(self.drafters) + 1] = ForcedDrafter(request.grammar)
-        speculate = request.options.speculate and self.target.info.rewinds
+            drafters[len(self.drafters) + 1] = GrammarDrafter(request.grammar)
+        speculate = request.options.speculate and self.target.info.supports_rollback
         return Running(request, cache, features, drafters if speculate else {})
 
     def release(self, running: Running) -> None:

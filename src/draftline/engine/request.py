@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from draftline.decoding.arrays import Array, highest, is_tensor, library_of, to_host
-from draftline.decoding.logprobs import logprob_of
-from draftline.decoding.options import Options
-from draftline.decoding.rules import LogitRules
-from draftline.decoding.tree import ROOT, DraftTree
-from draftline.decoding.verifiers import Verifier
 from draftline.engine.results import Chunk, FinishReason, Stats
 from draftline.errors import ModelError
+from draftline.sampling.arrays import Array, is_tensor, library_of, row_max, to_host
+from draftline.sampling.grammar import Grammar
+from draftline.sampling.logits_processors import LogitsProcessors
+from draftline.sampling.logprobs import logprob_of
+from draftline.sampling.params import SamplingParams
+from draftline.sampling.verifiers import Verifier
+from draftline.spec_decode.tree import ROOT, DraftTree
 from draftline.text.detokenizer import Detokenizer
-from draftline.text.grammar import Grammar
 from draftline.text.stops import StopStrings
 
 
@@ -20,7 +20,7 @@ class Request:
     def __init__(
         self,
         prompt: Sequence[int],
-        options: Options,
+        options: SamplingParams,
         *,
         prediction: Sequence[int],
         verifier: Verifier,
@@ -34,7 +34,7 @@ class Request:
         self.prediction, self.chains_only = tuple(prediction), chains_only
         self.tokens = list(prompt)
         self.grammar = grammar
-        self.rules = LogitRules(options, prompt, grammar.allowed if grammar else None)
+        self.rules = LogitsProcessors(options, prompt, grammar.allowed if grammar else None)
         self.drafts = Counter[str]()  # passes in which each drafter had a token
         # Drafted tokens by drafter and depth.
         self.drafted, self.accepted = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
@@ -58,7 +58,7 @@ class Request:
 
         def tokens(nodes: slice, paths: Sequence[Sequence[int]]) -> list[int]:
             xp, rows = library_of(logits), logits[nodes]
-            finite = xp.isfinite(highest(rows))[:, 0]
+            finite = xp.isfinite(row_max(rows))[:, 0]
             if not is_tensor(rows) and not finite.all():
                 return [-1]
             positions = [self.generated + len(path) for path in paths]

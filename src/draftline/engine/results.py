@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from itertools import zip_longest
 from typing import Any, Literal
 
-from draftline.decoding.logprobs import TokenLogprob
+from draftline.sampling.logprobs import TokenLogprob
 
 __all__ = [
     "Chunk",

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, Result, collect
-from draftline.engine.scheduler import Job, Scheduler
+from draftline.engine.scheduler import RequestHandle, Scheduler
 
 Key = TypeVar("Key")
 
@@ -24,7 +24,7 @@ def stream(scheduler: Scheduler, request: Request) -> Generator[Chunk, None, Non
     def wanted() -> bool:
         return (waiting or reader != threading.get_ident()) and len(ready) < _READ_AHEAD
 
-    job = Job(request, ready.append, wanted)
+    job = RequestHandle(request, ready.append, wanted)
     try:
         scheduler.submit(job)
         while True:
@@ -45,8 +45,8 @@ def as_completed(
     scheduler: Scheduler, requests: Iterable[tuple[Key, Request]], at_once: int
 ) -> Generator[tuple[Key, Result | Exception], None, None]:
     """Requests are taken from `requests` only as there is room for them."""
-    jobs: set[Job] = set()
-    finished: deque[tuple[Job, Key, Result | Exception]] = deque()
+    jobs: set[RequestHandle] = set()
+    finished: deque[tuple[RequestHandle, Key, Result | Exception]] = deque()
 
     def start(key: Key, request: Request) -> None:
         chunks: list[Chunk] = []
@@ -58,7 +58,7 @@ def as_completed(
             if chunk.finish_reason:
                 finished.append((job, key, collect(chunks)))
 
-        jobs.add(job := Job(request, deliver))
+        jobs.add(job := RequestHandle(request, deliver))
         scheduler.submit(job)
 
     waiting = iter(requests)

@@ -12,11 +12,11 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from draftline.server.auth import AuthMiddleware, error_response
 from draftline.server.errors import ApiError, unsupported
-from draftline.server.gate import Gate, error_response
 from draftline.server.metrics import Metrics
-from draftline.server.schema import MOST_CHOICES, Chat, Completion, answers_in
-from draftline.server.sending import Answering, Queue
+from draftline.server.responses import Answering, Queue
+from draftline.server.schema import MAX_CHOICES, Chat, Completion, answers_in
 from draftline.server.service import Service
 
 _PAGE_POLICY = (
@@ -34,7 +34,7 @@ class Settings:
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="draftline", version=version("draftline"), docs_url=None, redoc_url=None)
-    app.add_middleware(Gate, api_key=settings.api_key)
+    app.add_middleware(AuthMiddleware, api_key=settings.api_key)
     for kind in (ApiError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _handle)
     metrics, queue, started = Metrics(), Queue(settings.max_queue), int(time.time())
@@ -47,7 +47,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         return name or settings.names[0]
 
     def answer(body: Chat | Completion) -> Response:
-        name, answers, most = known(body.model), answers_in(body), min(MOST_CHOICES, queue.most)
+        name, answers, most = known(body.model), answers_in(body), min(MAX_CHOICES, queue.most)
         if answers > most:
             raise ApiError(400, f"n times the prompts is {answers}; ask for {most} at most", "n")
         return Answering(service.answer(body, name), body.stream, answers, queue, metrics)

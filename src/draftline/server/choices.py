@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, TokenLogprob
-from draftline.server.parts import Splitter
-from draftline.text.spelling import Spelling
+from draftline.text.output_parser import OutputParser
+from draftline.text.token_bytes import TokenBytes
 
 Json = dict[str, Any]
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Choice(Protocol):
@@ -30,15 +30,15 @@ class Choice(Protocol):
 
 
 class ChatChoice:
-    def __init__(self, request: Request, splitter: Splitter, spelling: Spelling) -> None:
-        self.request, self._splitter, self._spelling, self._calls = request, splitter, spelling, 0
+    def __init__(self, request: Request, parser: OutputParser, token_bytes: TokenBytes) -> None:
+        self.request, self._parser, self._token_bytes, self._calls = request, parser, token_bytes, 0
 
     def opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def advance(self, chunk: Chunk) -> Json:
         delta: Json = {}
-        for kind, text, name in self._splitter.push(chunk.text, last=bool(chunk.finish_reason)):
+        for kind, text, name in self._parser.push(chunk.text, last=bool(chunk.finish_reason)):
             if kind == "call":
                 call = {
                     "index": self._calls,
@@ -76,13 +76,13 @@ class ChatChoice:
         return {"message": message} | _ending(pieces)
 
     def _entry(self, token: int, logprob: float) -> Json:
-        data = self._spelling.of([token])
-        return {"token": _shown(data), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(data)}
+        data = self._token_bytes.of([token])
+        return {"token": _shown(data), "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(data)}
 
 
 class TextChoice:
-    def __init__(self, request: Request, prompt: str, echo: bool, spelling: Spelling) -> None:
-        self.request, self._spelling = request, spelling
+    def __init__(self, request: Request, prompt: str, echo: bool, token_bytes: TokenBytes) -> None:
+        self.request, self._token_bytes = request, token_bytes
         self._echo, self._offset = prompt if echo else "", len(prompt)
 
     def opening(self) -> Json | None:
@@ -95,13 +95,13 @@ class TextChoice:
         for it in spoken:
             offsets.append(self._offset)
             # Each character is counted at its first byte.
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._spelling.of([it.token_id]))
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._token_bytes.of([it.token_id]))
         logprobs = {
             "tokens": [self._name(it.token_id) for it in spoken],
-            "token_logprobs": [max(it.logprob, _LEAST_LOGPROB) for it in spoken],
+            "token_logprobs": [max(it.logprob, _MIN_LOGPROB) for it in spoken],
             "top_logprobs": [
                 {
-                    self._name(token): max(logprob, _LEAST_LOGPROB)
+                    self._name(token): max(logprob, _MIN_LOGPROB)
                     for token, logprob in (*it.top, it[:2])
                 }
                 for it in spoken
@@ -117,7 +117,7 @@ class TextChoice:
         return {"text": "".join(it["text"] for it in pieces)} | _ending(pieces)
 
     def _name(self, token: int) -> str:
-        return _shown(self._spelling.of([token]))
+        return _shown(self._token_bytes.of([token]))
 
 
 def _spoken(logprobs: Sequence[TokenLogprob], request: Request) -> list[TokenLogprob]:

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from draftline.errors import ContextError, DraftlineError, UsageError
-from draftline.notices import log
+from draftline.logger import log
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 

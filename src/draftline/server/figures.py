@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from draftline.drafters.prediction import PredictionDrafter
 from draftline.engine.request import Request
 from draftline.engine.results import Stats, total
+from draftline.spec_decode.drafters.prediction import PredictionDrafter
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,10 @@ _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 
 _LOAD = {
     "running": ("running_requests", "Answers that hold a KV cache."),
     "waiting": ("queue_depth", "Answers that wait to start, or are paused."),
-    "pauses": ("pauses", "Times that an answer was paused for KV memory, since the replica began."),
+    "preemptions": (
+        "pauses",
+        "Times that an answer was paused for KV memory, since the replica began.",
+    ),
     "kv_bytes": ("kv_bytes", "KV memory in use, cached prefixes and draft models included."),
     "kv_request_bytes": ("kv_request_bytes", "The target's KV caches for answers under way."),
     "kv_budget_bytes": ("kv_budget_bytes", "The budget for KV memory."),

@@ -18,7 +18,7 @@ from draftline.backends import machine
 from draftline.engine.scheduler import Load
 from draftline.errors import DraftlineError, ModelError, UsageError, one_line
 from draftline.llm import LLM
-from draftline.notices import log
+from draftline.logger import log
 from draftline.server.errors import ApiError
 from draftline.server.schema import Chat, Completion
 from draftline.server.service import Event, LocalService
@@ -109,7 +109,7 @@ class RayService:
 
 @contextmanager
 def on_ray(
-    arguments: dict[str, Any], replicas: int, gpus: float, address: str | None, most_requests: int
+    arguments: dict[str, Any], replicas: int, gpus: float, address: str | None, max_requests: int
 ) -> Iterator[RayService]:
     """`arguments` are for each replica's `LLM`."""
     ray = _connect(address)
@@ -123,7 +123,7 @@ def on_ray(
         deployment = serve.deployment(
             name="replica",
             num_replicas=replicas,
-            max_ongoing_requests=most_requests,
+            max_ongoing_requests=max_requests,
             ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
             health_check_period_s=1,
             graceful_shutdown_wait_loop_s=0.2,

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-MOST_BODY_BYTES = 8 << 20
-MOST_NESTING = 64
-MOST_CHOICES = 128
+MAX_BODY_BYTES = 8 << 20
+MAX_NESTING = 64
+MAX_CHOICES = 128
 """In one request: `n` times its prompts."""
-MOST_SCHEMA_BYTES = 256 << 10
+MAX_SCHEMA_BYTES = 256 << 10
 """For its tools and response format together."""
 
 _Stop = Annotated[str, Field(max_length=1000)]
@@ -86,7 +86,7 @@ class Generation(_Strict):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from draftline.engine.results import Chunk
-from draftline.engine.scheduler import Job, Load
+from draftline.engine.scheduler import Load, RequestHandle
 from draftline.llm import LLM
 from draftline.server import figures
 from draftline.server.choices import Choice, Json
@@ -53,11 +53,11 @@ class LocalService:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(queue.put_nowait, (index, chunk))
 
-        jobs: list[Job] = []
+        jobs: list[RequestHandle] = []
         try:
             choices = await asyncio.to_thread(self._choices, body)
             for index, choice in enumerate(choices):
-                jobs.append(Job(choice.request, partial(deliver, index)))
+                jobs.append(RequestHandle(choice.request, partial(deliver, index)))
                 self._scheduler.submit(jobs[-1])
             self._work.set()
             reply, left, firsts = Reply(body, model, choices), len(jobs), dict[int, float]()

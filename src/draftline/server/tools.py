@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from draftline.sampling.grammar import json_rule
 from draftline.server.errors import ApiError, unsupported
 from draftline.server.schema import Chat, Function, Message, Tool, ToolCall, text_of
 from draftline.text.chat import ChatTemplate
-from draftline.text.grammar import json_rule
-
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+from draftline.text.output_parser import CLOSE, OPEN
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 

@@ -4,16 +4,16 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from draftline.decoding.options import Options
+from draftline.engine.input_processor import InputProcessor
 from draftline.errors import UsageError
-from draftline.intake import Intake
-from draftline.notices import log
+from draftline.logger import log
+from draftline.sampling.params import SamplingParams
 from draftline.server.choices import ChatChoice, Choice, TextChoice
 from draftline.server.errors import ApiError, unsupported
-from draftline.server.parts import THINK, Splitter, State
-from draftline.server.schema import MOST_SCHEMA_BYTES, Chat, Completion, Generation, text_of
-from draftline.server.tools import CLOSE, ToolUse
-from draftline.text.spelling import Spelling
+from draftline.server.schema import MAX_SCHEMA_BYTES, Chat, Completion, Generation, text_of
+from draftline.server.tools import ToolUse
+from draftline.text.output_parser import CLOSE, THINK, OutputParser, State
+from draftline.text.token_bytes import TokenBytes
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # The tokens before the prefix, the suffix and the middle, then any that also end the middle.
@@ -32,9 +32,9 @@ _FILL_IN = (
 
 
 class Translation:
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, intake: InputProcessor) -> None:
         self._intake, self._tokenizer = intake, intake.text.tokenizer
-        self._spelling = Spelling(self._tokenizer, self._tokenizer.special_ids())
+        self._token_bytes = TokenBytes(self._tokenizer, self._tokenizer.special_ids())
         self._defaults = _sampling_defaults(intake.text.generation_config)
 
     def chat(self, body: Chat) -> list[Choice]:
@@ -57,7 +57,7 @@ class Translation:
             state = "content"
         names = [it.name for it in tools.functions]
         requests = self._intake.requests(prompt, options, chat=True, choices=body.n, lark=lark)
-        return [ChatChoice(it, Splitter(state, names), self._spelling) for it in requests]
+        return [ChatChoice(it, OutputParser(state, names), self._token_bytes) for it in requests]
 
     def completion(self, body: Completion) -> list[Choice]:
         if body.best_of not in (None, 1, body.n):
@@ -75,12 +75,12 @@ class Translation:
             )
             requests = self._intake.requests(prompt, options, chat=False, choices=body.n)
             text = given if isinstance(given, str) else self._tokenizer.decode(given)
-            choices += (TextChoice(it, text, body.echo, self._spelling) for it in requests)
+            choices += (TextChoice(it, text, body.echo, self._token_bytes) for it in requests)
         return choices
 
     def _options(
         self, body: Generation, *, max_tokens: int, logprobs: int | None, stops: Sequence[str]
-    ) -> Options:
+    ) -> SamplingParams:
         given = body.model_dump(include=set(_SAMPLING), exclude_none=True)
         sampling = self._defaults | given
         if sampling.get("top_k") in (0, -1):  # as other servers spell "off"
@@ -89,7 +89,7 @@ class Translation:
             sampling |= {"top_p": 1, "temperature": 0}
         own = [body.stop] if isinstance(body.stop, str) else body.stop
         biases: Any = body.logit_bias
-        return Options(
+        return SamplingParams(
             **sampling,
             **body.model_dump(include={"seed", "presence_penalty", "frequency_penalty"}),
             max_tokens=max_tokens,
@@ -116,8 +116,8 @@ class Translation:
 
 
 def _check_size(schemas: object) -> None:
-    if len(json.dumps(schemas)) > MOST_SCHEMA_BYTES:
-        raise ApiError(400, f"the schemas take over {MOST_SCHEMA_BYTES} bytes; shorten them")
+    if len(json.dumps(schemas)) > MAX_SCHEMA_BYTES:
+        raise ApiError(400, f"the schemas take over {MAX_SCHEMA_BYTES} bytes; shorten them")
 
 
 def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,7 +126,7 @@ def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     for name in _SAMPLING:
         if config.get(name) is not None and (name, config[name]) != ("top_k", 0):
             try:
-                Options(**{name: config[name]})
+                SamplingParams(**{name: config[name]})
                 defaults[name] = config[name]
             except UsageError as error:
                 log.warning("ignoring a default in generation_config.json: %s", error)

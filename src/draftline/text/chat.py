@@ -11,8 +11,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from draftline.checkpoint.files import ModelFiles
 from draftline.errors import ModelError, UsageError, one_line
-from draftline.files import ModelFiles
 from draftline.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]

@@ -7,8 +7,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
+from draftline.checkpoint.files import ModelFiles
 from draftline.errors import UsageError, one_line
-from draftline.files import ModelFiles
 
 _LONG_TEXT = 20_000
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from draftline import offline
-from draftline.engine.scheduler import MOST_RUNNING
+from draftline.engine.scheduler import MAX_RUNNING
 from draftline.llm import LLM
-from draftline.notices import log
+from draftline.logger import log
 from draftline.text.prompts import Prompt
 
 
@@ -38,7 +38,7 @@ def add_answers(
 ) -> None:
     """Answers `rows` until they or the time run out."""
     end = time.monotonic() + seconds
-    answers = offline.answer(llm, rows, {"max_tokens": max_tokens}, raw=raw, at_once=MOST_RUNNING)
+    answers = offline.answer(llm, rows, {"max_tokens": max_tokens}, raw=raw, at_once=MAX_RUNNING)
     with closing(answers):
         for done, (key, result) in enumerate(answers, 1):
             if isinstance(result, Exception):
@@ -46,5 +46,5 @@ def add_answers(
             else:
                 results.add(key, rows[key], result)
             on_answer(done)
-            if done >= MOST_RUNNING and time.monotonic() > end:
+            if done >= MAX_RUNNING and time.monotonic() > end:
                 return

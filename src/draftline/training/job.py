@@ -19,18 +19,18 @@ from draftline import offline
 from draftline.backends import machine
 from draftline.backends.heads.eagle import usual_layers
 from draftline.backends.torch.loader import TorchBackend, usable_device
-from draftline.drafters.siblings import share_vocabulary
-from draftline.engine.planning.fixed import FixedChain
+from draftline.checkpoint.files import ModelFiles
 from draftline.errors import ModelError, UsageError
-from draftline.files import ModelFiles
 from draftline.llm import LLM
-from draftline.notices import log
+from draftline.logger import log
+from draftline.spec_decode.planner.fixed import FixedChain
+from draftline.spec_decode.siblings import share_vocabulary
 from draftline.storage import remove_partial_files, writing
 from draftline.text.prompts import Prompt
 from draftline.text.tokenizer import Tokenizer
 from draftline.training.answers import add_answers, stored_answers
 from draftline.training.checkpoint import Checkpoint
-from draftline.training.distilling import DraftLearner
+from draftline.training.distillation import DraftLearner
 from draftline.training.eagle import EagleLearner
 from draftline.training.examples import Example, Text, common_tokens
 from draftline.training.learner import Learner
@@ -40,11 +40,11 @@ from draftline.training.states import States
 from draftline.training.teacher import Teacher, teacher_of
 
 _ANSWERING_SHARE = 0.5  # of the time, at most
-_FEWEST_TEXTS, _SHORTEST_ANSWER, _MOST_HELD_OUT = 4, 2, 48
+_FEWEST_TEXTS, _SHORTEST_ANSWER, _MAX_HELD_OUT = 4, 2, 48
 
 
 @dataclass(kw_only=True)
-class Job:
+class TrainingJob:
     """The flags of the command."""
 
     kind: str
@@ -122,7 +122,7 @@ class Job:
 
     def _target(self, load: Callable[..., LLM]) -> LLM:
         llm = load(**self._placement())
-        if not llm._engine.target.info.rewinds:
+        if not llm._engine.target.info.supports_rollback:
             raise ModelError(
                 f"{llm._files.name} keeps a state that cannot be rewound after a wrong guess, so "
                 "no drafter could help it; decode it plainly"
@@ -210,7 +210,7 @@ class Job:
 
 def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:
     """Into those to train on and those to hold out."""
-    held_out = texts[:: max(len(texts) // _MOST_HELD_OUT, 10)][:_MOST_HELD_OUT]
+    held_out = texts[:: max(len(texts) // _MAX_HELD_OUT, 10)][:_MAX_HELD_OUT]
     texts = [it for it in texts if not any(it is other for other in held_out)]
     tokens = sum(len(it.tokens) - it.answer for it in texts)
     log.info(

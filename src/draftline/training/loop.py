@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 
 from draftline.errors import ModelError
-from draftline.notices import log
+from draftline.logger import log
 from draftline.training.checkpoint import Checkpoint
 from draftline.training.examples import Example, Text, batches
 from draftline.training.learner import Learner

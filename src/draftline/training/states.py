@@ -14,10 +14,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from draftline.backends.model import Model, read_into
-from draftline.drafters.protocol import DraftContext
-from draftline.drafters.watching import Watcher
+from draftline.backends.model import Model, prefill
 from draftline.errors import DraftlineError
+from draftline.spec_decode.drafters.recorder import Watcher
+from draftline.spec_decode.protocol import DraftContext
 from draftline.storage import replacing
 
 FORMAT_VERSION = 1
@@ -26,16 +26,16 @@ FORMAT_VERSION = 1
 class States:
     """For a text, [layers, tokens but the last, hidden size] in bf16."""
 
-    def __init__(self, folder: Path, layers: Sequence[int], most_bytes: int, writers: int) -> None:
+    def __init__(self, folder: Path, layers: Sequence[int], max_bytes: int, writers: int) -> None:
         self.folder, self.layers = folder / f"v{FORMAT_VERSION}", tuple(layers)
         self.folder.mkdir(parents=True, exist_ok=True)
         used = sum(it.stat().st_size for it in self.folder.glob("*.safetensors"))
-        self._room = min(most_bytes - used, shutil.disk_usage(self.folder).free // 2) // writers
+        self._room = min(max_bytes - used, shutil.disk_usage(self.folder).free // 2) // writers
 
     def of(self, tokens: Sequence[int], target: Model) -> torch.Tensor:
         with suppress(OSError, SafetensorError):
             return load_file(self._path(tokens))["states"]
-        return self.put(tokens, read_into(target.new_cache(), target, tokens[:-1], self.layers))
+        return self.put(tokens, prefill(target.new_cache(), target, tokens[:-1], self.layers))
 
     def put(self, tokens: Sequence[int], given: np.ndarray) -> torch.Tensor:
         states = torch.from_numpy(given).bfloat16()

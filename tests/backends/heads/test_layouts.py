@@ -14,8 +14,8 @@ from support.heads import REDUCED, TARGET_LAYERS, eagle1, eagle3, medusa, vllm_m
 from support.tiny import VOCAB, edit_json, write_model
 
 from draftline import LLM, DraftContext, ModelError
-from draftline.backends.model import Rows
-from draftline.decoding.arrays import to_host
+from draftline.backends.model import SequenceInput
+from draftline.sampling.arrays import to_host
 
 QWEN = {"model_type": "qwen3", "head_dim": heads.DIM}
 LAYOUTS = {
@@ -55,7 +55,9 @@ def test_logits_over_several_steps(layout, llm, deep, tmp_path):
     expected, target = LAYOUTS[layout](tmp_path), llm._engine.target
     (drafter,) = llm._drafts.load(tmp_path)
     text = np.random.default_rng(0).integers(VOCAB, size=110).tolist()
-    (output,) = target.forward([Rows.chain(target.new_cache(), text)], range(TARGET_LAYERS + 1))
+    (output,) = target.forward(
+        [SequenceInput.chain(target.new_cache(), text)], range(TARGET_LAYERS + 1)
+    )
     weights, length = load_file(deep / "model.safetensors"), 104
     session = drafter.start(
         DraftContext(

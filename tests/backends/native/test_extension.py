@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from support.tiny import VOCAB, load, write_model
 
-from draftline.backends.model import Rows
+from draftline.backends.model import SequenceInput
 from draftline.backends.native import _kernels, loader
 
 NUMBERS = st.lists(
@@ -26,14 +26,16 @@ def model(target):
 
 
 def logits(model, cache=None):
-    return model.forward([Rows.chain(cache or model.new_cache(), [1, 2, 3], [2])])[0].logits
+    return model.forward([SequenceInput.chain(cache or model.new_cache(), [1, 2, 3], [2])])[
+        0
+    ].logits
 
 
 @given(tokens=NUMBERS, parents=NUMBERS, wanted=NUMBERS, layers=NUMBERS, path=NUMBERS)
 def test_any_rows_are_run_or_refused_without_a_trace(model, tokens, parents, wanted, layers, path):
     cache = model.new_cache()
     try:
-        model.forward([Rows(cache, tokens, parents, wanted)], layers)
+        model.forward([SequenceInput(cache, tokens, parents, wanted)], layers)
     except (ValueError, TypeError):
         assert cache.pending == 0
     with suppress(ValueError, TypeError):
@@ -56,7 +58,7 @@ def test_any_rows_are_run_or_refused_without_a_trace(model, tokens, parents, wan
 )
 def test_bad_rows(model, tokens, parents, wanted, message):
     with pytest.raises(ValueError, match=message):
-        model.forward([Rows(model.new_cache(), tokens, parents, wanted)])
+        model.forward([SequenceInput(model.new_cache(), tokens, parents, wanted)])
 
 
 def test_bad_caches(model, tmp_path):
@@ -64,10 +66,10 @@ def test_bad_caches(model, tmp_path):
     with pytest.raises(ValueError, match="another model"):
         logits(other, cache)
     with pytest.raises(ValueError, match="in use"):
-        model.forward([Rows.chain(cache, [1])] * 2)
+        model.forward([SequenceInput.chain(cache, [1])] * 2)
     with pytest.raises((ValueError, TypeError)):
-        model.forward([Rows.chain(None, [1])])
-    model.forward([Rows(cache, [1, 2], [-1, -1], [])])
+        model.forward([SequenceInput.chain(None, [1])])
+    model.forward([SequenceInput(cache, [1, 2], [-1, -1], [])])
     for path in ([0, 1], [2], [-1]):
         with pytest.raises(ValueError, match="path"):
             cache.keep(path)
@@ -144,7 +146,7 @@ def test_kernels_that_disagree_with_the_portable_ones_are_passed_over(monkeypatc
 def test_bad_inputs_and_blocks(model):
     for inputs in (np.zeros((1, 71), np.float32), np.zeros((2, 72), np.float32)):
         with pytest.raises(ValueError, match="one input"):
-            model.forward([Rows(model.new_cache(), [1], [-1], [], inputs)])
+            model.forward([SequenceInput(model.new_cache(), [1], [-1], [], inputs)])
     for blocks in ([-1], [4]):
         with pytest.raises(ValueError, match="no such block"):
             logits(model.without(blocks))

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.tiny import VOCAB, load, write_model
 
-from draftline.backends.model import COMMITTED, Rows
+from draftline.backends.model import COMMITTED, SequenceInput
 
 SHAPES = {
     "grouped": {},
@@ -29,7 +29,9 @@ def read(model, tokens, chunk=1, cache=None):
     cache, logits = cache or model.new_cache(), []
     for first in range(0, len(tokens), chunk):
         part = tokens[first : first + chunk]
-        logits += list(model.forward([Rows.chain(cache, part, range(len(part)))])[0].logits)
+        logits += list(
+            model.forward([SequenceInput.chain(cache, part, range(len(part)))])[0].logits
+        )
         cache.keep(range(len(part)))
     assert np.isfinite(logits).all()
     return np.array(logits)
@@ -37,7 +39,7 @@ def read(model, tokens, chunk=1, cache=None):
 
 def cache_after(model, tokens):
     cache = model.new_cache()
-    model.forward([Rows.chain(cache, tokens)])
+    model.forward([SequenceInput.chain(cache, tokens)])
     cache.keep(range(len(tokens)))
     return cache
 
@@ -52,7 +54,7 @@ def test_chains_and_prefill_chunks_of_any_length(checkpoint, weights):
 def test_rows_read_without_logits(checkpoint, weights):
     model = load(checkpoint, weights)
     expected, cache = read(model, TOKENS[:90]), cache_after(model, TOKENS[:70])
-    logits = model.forward([Rows.chain(cache, TOKENS[70:90], [3, 4, 19])])[0].logits
+    logits = model.forward([SequenceInput.chain(cache, TOKENS[70:90], [3, 4, 19])])[0].logits
     assert_array_equal(logits, expected[[73, 74, 89]])
 
 
@@ -74,7 +76,7 @@ def test_trees_and_the_path_that_is_kept(checkpoint, weights):
 
         cache, logits, split = cache_after(model, prefix), [], random.integers(size)
         for part in (slice(split), slice(split, size)):  # grown over two passes
-            rows = Rows(cache, tokens[part], parents[part], range(len(tokens[part])))
+            rows = SequenceInput(cache, tokens[part], parents[part], range(len(tokens[part])))
             logits += list(model.forward([rows])[0].logits)
         other = cache_after(model, prefix)
         for row, path in enumerate(paths):
@@ -91,7 +93,9 @@ def test_batches(checkpoint, weights):
     model = load(checkpoint, weights)
     spans = [(0, 0, 1), (10, 75, 83), (100, 103, 125), (130, 199, 200)]
     batch = [
-        Rows.chain(cache_after(model, TOKENS[start:new]), TOKENS[new:end], range(end - new))
+        SequenceInput.chain(
+            cache_after(model, TOKENS[start:new]), TOKENS[new:end], range(end - new)
+        )
         for start, new, end in spans
     ]
     for (start, new, end), output in zip(spans, model.forward(batch), strict=True):

@@ -11,7 +11,7 @@ from support.reference import randomise, reference
 from support.tiny import CONFIG, load, native_logits, write_json
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from draftline.backends.model import Rows
+from draftline.backends.model import SequenceInput
 
 TINY_TOLERANCE = 0.03  # on logits with a deviation of about 1.3
 REAL_TOLERANCE = 0.05
@@ -147,7 +147,7 @@ def test_hidden_states(tmp_path):
     expected = model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
     native = load(tmp_path)
     for layers in ([2, 0, 1], [1]):
-        (output,) = native.forward([Rows.chain(native.new_cache(), TOKENS, [7])], layers)
+        (output,) = native.forward([SequenceInput.chain(native.new_cache(), TOKENS, [7])], layers)
         for layer, states in zip(layers, output.hidden, strict=True):
             assert abs(states - expected[layer][0].numpy()).max() < 0.02
         np.testing.assert_array_equal(output.logits[0], ours(tmp_path)[7])

@@ -8,9 +8,9 @@ from support.reference import on_torch, save
 from torch.overrides import TorchFunctionMode
 
 from draftline import LLM, ModelError
-from draftline.backends.model import Rows
+from draftline.backends.model import SequenceInput
 from draftline.backends.torch.loader import TorchBackend
-from draftline.files import ModelFiles
+from draftline.checkpoint.files import ModelFiles
 
 PROMPT = "The quick brown fox, the quick brown dog"
 OPTIONS = [
@@ -129,11 +129,11 @@ def test_a_short_request_records_nothing_new_and_slots_are_conserved(target):
     model = as_on_a_gpu(TorchBackend("cpu", None, False).load(ModelFiles(target)))
     before, cache = TapeRecorder.recordings, model.new_cache()
     for rows in range(1, 20):
-        model.forward([Rows.chain(cache, range(rows), [rows - 1])])
+        model.forward([SequenceInput.chain(cache, range(rows), [rows - 1])])
         cache.keep(range(rows // 2))
     assert TapeRecorder.recordings == before
     cache.truncate(7)
-    assert model.kv_bytes == 7 * model.info.row_bytes
+    assert model.kv_bytes == 7 * model.info.kv_bytes_per_token
     del cache
     assert model.kv_bytes == 0
     assert sorted(model._pool._free) == list(range(1, model._pool.capacity))

@@ -48,7 +48,7 @@ def test_tiny_models_past_their_windows(kind, tmp_path, caplog):
         result = llm.generate(PROMPT, max_tokens=COUNT, **options)
         assert result.token_ids == expected
         assert result.stats.accepted_tokens or draft in (None, "lookup") or not policy
-    assert llm._engine.target.info.trees == (kind in TREES)
+    assert llm._engine.target.info.supports_trees == (kind in TREES)
     assert "failed" not in caplog.text
 
 

@@ -9,8 +9,8 @@ from draftline.backends.heads.unpickling import as_safetensors
 from draftline.backends.model import ModelInfo
 from draftline.backends.native.settings import Settings
 from draftline.backends.native.tensors import Tensors
+from draftline.checkpoint.files import ModelFiles
 from draftline.errors import ModelError
-from draftline.files import ModelFiles
 
 FORMAT_VERSION = 1
 """Of the heads that `draftline train` saves, as `draftline_format_version` in their config."""

@@ -4,9 +4,9 @@ import hashlib
 from importlib.util import find_spec
 from pathlib import Path
 
+from draftline.checkpoint.files import ModelFiles
 from draftline.errors import INSTALL_TORCH, ModelError, one_line
-from draftline.files import ModelFiles
-from draftline.notices import log
+from draftline.logger import log
 from draftline.storage import cache_path, replacing
 
 

@@ -6,8 +6,8 @@ from draftline.backends.native._kernels import Activation
 from draftline.backends.native.families import FAMILIES, Family
 from draftline.backends.native.rope import Rope, read_rope
 from draftline.backends.native.settings import Settings
+from draftline.checkpoint.files import USE_ORIGINAL, ModelFiles
 from draftline.errors import UnsupportedError
-from draftline.files import USE_ORIGINAL, ModelFiles
 
 _ACTIVATIONS = {
     "silu": Activation.silu,

@@ -7,7 +7,15 @@ import numpy as np
 
 from draftline.backends.heads.eagle import Eagle, EagleDesign
 from draftline.backends.heads.medusa import Medusa
-from draftline.backends.model import Cache, EagleModel, MedusaModel, ModelInfo, Output, Rows, States
+from draftline.backends.model import (
+    Cache,
+    EagleModel,
+    MedusaModel,
+    ModelInfo,
+    Output,
+    SequenceInput,
+    States,
+)
 from draftline.backends.native._kernels import Format, Projection
 from draftline.backends.native.layout import LayerLayout, Layout, Stack, at_least_8_bits
 from draftline.backends.native.loader import NativeBackend
@@ -40,10 +48,10 @@ class _Eagle:
             features = np.hstack([self._norm(it, f"fc_norm.{index}") for index, it in parts])
         return self.fc(features)
 
-    def step(self, batch: Sequence[Rows]) -> list[Output]:
+    def step(self, batch: Sequence[SequenceInput]) -> list[Output]:
         results, outputs = [], self.decoder.forward(batch, [self.info.layers + 1])
         for rows, output in zip(batch, outputs, strict=True):
-            states = output.hidden[:, rows.wanted]
+            states = output.hidden[:, rows.logits_indices]
             states = self._norm(states, "norm") if self.design.norm_output else states
             results.append(Output(output.logits, states))
         return results

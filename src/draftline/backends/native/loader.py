@@ -13,9 +13,9 @@ from draftline.backends.native.config import Config, read_config
 from draftline.backends.native.layout import Layout, Stack, lay_out
 from draftline.backends.native.model import NativeModel
 from draftline.backends.native.tensors import Tensor, Tensors
+from draftline.checkpoint.files import ModelFiles
 from draftline.errors import ModelError, UsageError
-from draftline.files import ModelFiles
-from draftline.notices import log, report_loading
+from draftline.logger import log, report_loading
 
 WEIGHT_FORMATS = ("stored", *_kernels.Format.__members__)
 
@@ -54,9 +54,9 @@ class NativeBackend:
             pass_bytes=pass_bytes,
             parameters=parameters,
             own_bytes=sum(it.nbytes for it in matrices if it not in packed),
-            row_bytes=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
-            free_rows=8 if "avx512" in self.instruction_set else 5,  # the planner learns the rest
-            page_rows=_kernels.PAGE_SLOTS,
+            kv_bytes_per_token=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
+            free_tokens=8 if "avx512" in self.instruction_set else 5,  # the planner learns the rest
+            page_size=_kernels.PAGE_SLOTS,
         )
         return NativeModel(info, layout, matrices, network)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from draftline.backends import machine
-from draftline.backends.model import Cache, ModelInfo, Output, Rows
+from draftline.backends.model import Cache, ModelInfo, Output, SequenceInput
 from draftline.backends.native import _kernels
 from draftline.backends.native.layout import Layout, Stack
 from draftline.errors import ModelError
@@ -33,10 +33,12 @@ class NativeModel:
         info = replace(self.info, pass_bytes=pass_bytes, parameters=parameters, own_bytes=0)
         return replace(self, info=info, _skipped=tuple(blocks))
 
-    def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
+    def forward(
+        self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
+    ) -> list[Output]:
         try:
             logits, hidden = self._network.forward(
-                [(it.cache, it.tokens, it.parents, it.wanted, it.inputs) for it in batch],
+                [(it.cache, it.tokens, it.parents, it.logits_indices, it.inputs) for it in batch],
                 hidden_layers,
                 self._skipped,
             )
@@ -44,7 +46,7 @@ class NativeModel:
             raise ModelError("no memory is left for the KV cache; use a shorter text") from error
         outputs = []
         for rows in batch:
-            wanted, count = len(rows.wanted), len(rows.tokens)
+            wanted, count = len(rows.logits_indices), len(rows.tokens)
             outputs.append(Output(logits[:wanted], hidden[:, :count]))
             logits, hidden = logits[wanted:], hidden[:, count:]
         return outputs

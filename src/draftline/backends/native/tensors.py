@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from draftline.backends.native._kernels import Format
+from draftline.checkpoint.files import USE_ORIGINAL, ModelFiles
 from draftline.errors import ModelError, one_line
-from draftline.files import USE_ORIGINAL, ModelFiles
 
 _FORMATS = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
 _DTYPES = {"F32": "f4", "F16": "f2", "BF16": "u2", "I64": "i8", "I32": "i4"}

@@ -12,8 +12,8 @@ from weakref import WeakSet
 import torch
 from transformers.cache_utils import DynamicCache
 
-from draftline.backends.model import COMMITTED, ModelInfo, Output, Rows
-from draftline.backends.prefix import shared_length
+from draftline.backends.model import COMMITTED, ModelInfo, Output, SequenceInput
+from draftline.backends.prefix_cache import shared_length
 from draftline.backends.torch.network import Computed, Network
 from draftline.backends.torch.pending import check_length, check_parents, check_path
 from draftline.errors import ModelError
@@ -21,7 +21,7 @@ from draftline.errors import ModelError
 
 class ChainCache:
     def __init__(self, model: "ChainModel") -> None:
-        self._model, self._rewinds = model, model.info.rewinds
+        self._model, self._supports_rollback = model, model.info.supports_rollback
         self.committed: list[int] = []
         self.tokens: list[int] = []  # of the pending rows
         self.parents: list[int] = []
@@ -38,7 +38,7 @@ class ChainCache:
 
     @property
     def nbytes(self) -> int:
-        return len(self.held) * self._model.info.row_bytes
+        return len(self.held) * self._model.info.kv_bytes_per_token
 
     def fork(self, length: int) -> "ChainCache":
         other = self._model.new_cache()
@@ -64,7 +64,7 @@ class ChainCache:
 
     def truncate(self, length: int) -> None:
         check_length(length, self.length)
-        del self.committed[length if self._rewinds else 0 :]
+        del self.committed[length if self._supports_rollback else 0 :]
         self.tokens, self.parents = [], []
 
 
@@ -90,17 +90,19 @@ class ChainModel:
             "itself; use another draft"
         )
 
-    def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
+    def forward(
+        self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
+    ) -> list[Output]:
         with self.network.running():
             return [self._run(rows, hidden_layers) for rows in batch]
 
-    def _run(self, rows: Rows, hidden_layers: Sequence[int]) -> Output:
+    def _run(self, rows: SequenceInput, hidden_layers: Sequence[int]) -> Output:
         cache, first = rows.cache, rows.cache.pending
         assert isinstance(cache, ChainCache)
         check_parents(rows.parents, first)
         cache.tokens += rows.tokens
         cache.parents += rows.parents
-        wanted = {first + row for row in rows.wanted}
+        wanted = {first + row for row in rows.logits_indices}
         logits, hidden = dict[int, torch.Tensor](), dict[int, torch.Tensor]()
         unread = set(range(first, cache.pending))
         while unread:
@@ -126,7 +128,7 @@ class ChainModel:
         shared = min(shared_length(cache.held, text), len(text) - new)
         past, surplus = cache.past, len(cache.held) - shared
         cache.past, cache.held = None, []  # a pass that fails leaves some layers ahead of others
-        if not self.info.rewinds:
+        if not self.info.supports_rollback:
             # Many such models can carry their state on only by one token at a time.
             if past is None or surplus or len(text) > shared + 1:
                 past, shared = None, 0

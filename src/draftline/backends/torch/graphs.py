@@ -9,12 +9,12 @@ import torch
 from draftline.backends.torch.network import Computed
 from draftline.backends.torch.padding import Padded, Shape
 from draftline.errors import one_line
-from draftline.notices import log
+from draftline.logger import log
 
-MOST_ROWS = 64
+MAX_ROWS = 64
 """A longer pass has enough arithmetic to hide its launches."""
 
-_LEAST_CONTEXT = 512
+_MIN_CONTEXT = 512
 
 Inputs = Padded[torch.Tensor]
 
@@ -73,9 +73,9 @@ class Graphs:
 
     def bucket(self, shape: Shape) -> Shape | None:
         """The shape to pad a pass to, or None if it is to run eagerly."""
-        if not self.working or shape.rows > MOST_ROWS:
+        if not self.working or shape.rows > MAX_ROWS:
             return None
-        sizes = shape._replace(context=max(shape.context, _LEAST_CONTEXT))
+        sizes = shape._replace(context=max(shape.context, _MIN_CONTEXT))
         return Shape(*(1 << (size - 1).bit_length() for size in sizes))
 
     def run(self, key: Hashable, inputs: Inputs, work: Callable[[Inputs], Computed]) -> Computed:

@@ -11,13 +11,13 @@ from torch.nn import functional
 
 from draftline.backends.heads.eagle import Eagle
 from draftline.backends.heads.medusa import Medusa
-from draftline.backends.model import ModelInfo, Output, Rows, States
+from draftline.backends.model import ModelInfo, Output, SequenceInput, States
 from draftline.backends.native.tensors import Tensor
 from draftline.backends.torch.eagle import EagleNetwork
-from draftline.backends.torch.network import Network, Reach
+from draftline.backends.torch.network import AttentionSpan, Network
 from draftline.backends.torch.padding import Padded, Shape, pad
 from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
-from draftline.decoding.arrays import Array, to_device
+from draftline.sampling.arrays import Array, to_device
 
 
 class TorchEagle:
@@ -31,7 +31,7 @@ class TorchEagle:
             )
         )
         self._network = EagleNetwork(head.design, weights)
-        self._reaches = [Reach("attention", it.window) for it in config.layers]
+        self._spans = [AttentionSpan("attention", it.window) for it in config.layers]
         size, parameters = target.dtype.itemsize, sum(it.numel() for it in weights.values())
         self.info = ModelInfo(
             vocab_size=len(self._output),
@@ -41,10 +41,10 @@ class TorchEagle:
             pass_bytes=(parameters + self._output.numel()) * size,
             parameters=parameters,
             own_bytes=sum(math.prod(it.shape) for it in head.tensors.values()) * size,
-            row_bytes=2 * len(config.layers) * config.kv_heads * config.head_dim * size,
-            prompt_rows=512,
+            kv_bytes_per_token=2 * len(config.layers) * config.kv_heads * config.head_dim * size,
+            prefill_chunk=512,
         )
-        self._pool = SlotPool(256, self.info.row_bytes)
+        self._pool = SlotPool(256, self.info.kv_bytes_per_token)
 
     @property
     def kv_bytes(self) -> int:
@@ -57,7 +57,7 @@ class TorchEagle:
         with self._target.running():
             return self._network.merge(_to(self._target, features)).float().cpu().numpy()
 
-    def step(self, batch: Sequence[Rows]) -> list[Output]:
+    def step(self, batch: Sequence[SequenceInput]) -> list[Output]:
         with self._target.running():
             if (needed := sum(len(rows.tokens) for rows in batch)) > self._pool.free:
                 self._pool.grow(needed)
@@ -70,7 +70,7 @@ class TorchEagle:
                 sequences.append((rows.cache, rows.tokens))
                 own[: len(rows.tokens)] = rows.inputs
             shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
-            arrays = pad(sequences, shape, self._reaches)
+            arrays = pad(sequences, shape, self._spans)
             padded = Padded(*(to_device(it, self._target.device) for it in arrays))
             tokens, positions, _ = padded.rows
             states, normed = self._network.step(
@@ -81,8 +81,8 @@ class TorchEagle:
             )
             return [
                 self._target.output(
-                    functional.linear(normed[index, [*rows.wanted]], self._output),
-                    states[index, [*rows.wanted]][None],
+                    functional.linear(normed[index, [*rows.logits_indices]], self._output),
+                    states[index, [*rows.logits_indices]][None],
                 )
                 for index, rows in enumerate(batch)
             ]

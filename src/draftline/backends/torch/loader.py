@@ -12,10 +12,10 @@ from transformers.utils import logging as their_logging
 
 from draftline.backends import machine
 from draftline.backends.model import Model
-from draftline.backends.torch.adapting import adapt
+from draftline.backends.torch.capabilities import adapt
+from draftline.checkpoint.files import ModelFiles
 from draftline.errors import ModelError, UsageError, one_line
-from draftline.files import ModelFiles
-from draftline.notices import log, report_loading
+from draftline.logger import log, report_loading
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 

@@ -19,7 +19,7 @@ _UNBOUNDED = 1 << 20  # the context of a model that states none
 
 
 @dataclass(frozen=True)
-class Reach:
+class AttentionSpan:
     """How far back one type of layer sees."""
 
     layer_type: str
@@ -61,7 +61,7 @@ class Network:
             )
         return self._embedding.detach(), output.detach()
 
-    def reaches(self) -> list[Reach] | None:
+    def spans(self) -> list[AttentionSpan] | None:
         """One for each type of layer, or None if some layer keeps more than keys and values."""
         if getattr(self.base, "_is_stateful", False) or not self.cache_name:
             return None
@@ -75,7 +75,7 @@ class Network:
         chunked = getattr(self.config, "attention_chunk_size", None)
         types = types or ["chunked_attention" if chunked else "attention"] * len(layers)
         windows = [getattr(layer, "sliding_window", 0) for layer in layers]
-        return list(dict.fromkeys(map(Reach, types, windows)))
+        return list(dict.fromkeys(map(AttentionSpan, types, windows)))
 
     def call(
         self,
@@ -152,9 +152,9 @@ class Network:
             pass_bytes=sum(it.numel() * it.element_size() for it in (*body, head)),
             parameters=sum(it.numel() for it in body),
             own_bytes=sum(it.nbytes for it in self.base.parameters()),
-            row_bytes=sum(it.nbytes for it in cached if isinstance(it, torch.Tensor)),
-            free_rows=2 if on_cpu else 100,
-            prompt_rows=256 if on_cpu else 2048,
+            kv_bytes_per_token=sum(it.nbytes for it in cached if isinstance(it, torch.Tensor)),
+            free_tokens=2 if on_cpu else 100,
+            prefill_chunk=256 if on_cpu else 2048,
         )
 
 

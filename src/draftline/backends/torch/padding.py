@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.backends.model import COMMITTED
-from draftline.backends.torch.network import Reach
+from draftline.backends.torch.network import AttentionSpan
 from draftline.backends.torch.slots import SPARE, SlotCache
 
 Table = TypeVar("Table")
@@ -26,13 +26,13 @@ class Padded(NamedTuple, Generic[Table]):
 
 
 def pad(
-    batch: Sequence[tuple[SlotCache, Sequence[int]]], shape: Shape, reaches: Sequence[Reach]
+    batch: Sequence[tuple[SlotCache, Sequence[int]]], shape: Shape, spans: Sequence[AttentionSpan]
 ) -> Padded[NDArray[np.generic]]:
     """Each sequence's tokens are the last of its cache's pending rows."""
     rows = np.zeros((3, shape.batch, shape.rows), np.int64)
     rows[2] = SPARE
     reads = np.full((shape.batch, shape.context), SPARE, np.int64)
-    visible = np.zeros((len(reaches), shape.batch, 1, shape.rows, shape.context), bool)
+    visible = np.zeros((len(spans), shape.batch, 1, shape.rows, shape.context), bool)
     for index, (cache, tokens) in enumerate(batch):
         count, context = len(tokens), len(cache.slots)
         positions, lineages = _trace(cache)
@@ -41,9 +41,9 @@ def pad(
         reads[index, :context], reads[index, context:] = cache.slots, cache.slots[0]
         own = visible[:, index, 0, :count, :context]
         own[..., : cache.length], own[..., cache.length :] = True, lineages[-count:]
-        for mask, reach in zip(own, reaches, strict=True):
-            if reach.window:
-                mask &= positions >= _first_seen(positions[-count:, None], reach)
+        for mask, span in zip(own, spans, strict=True):
+            if span.window:
+                mask &= positions >= _first_seen(positions[-count:, None], span)
     return Padded(rows, reads, visible)
 
 
@@ -57,7 +57,7 @@ def _trace(cache: SlotCache) -> tuple[NDArray[np.int64], NDArray[np.bool]]:
     return np.concatenate([np.arange(cache.length), pending]), lineages
 
 
-def _first_seen(positions: NDArray[np.int64], reach: Reach) -> NDArray[np.int64]:
-    if reach.layer_type == "chunked_attention":
-        return positions // reach.window * reach.window
-    return positions - reach.window + 1
+def _first_seen(positions: NDArray[np.int64], span: AttentionSpan) -> NDArray[np.int64]:
+    if span.layer_type == "chunked_attention":
+        return positions // span.window * span.window
+    return positions - span.window + 1

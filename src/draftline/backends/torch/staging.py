@@ -11,8 +11,8 @@ from typing import Any
 import transformers
 
 from draftline.backends.torch.network import unwrap
+from draftline.checkpoint.files import ModelFiles
 from draftline.errors import ModelError, UsageError, one_line
-from draftline.files import ModelFiles
 
 
 def name_of_module(module: Any) -> str:

@@ -8,20 +8,22 @@ from typing import Any
 
 import torch
 
-from draftline.backends.model import COMMITTED, ModelInfo, Output, Rows
-from draftline.backends.torch.graphs import MOST_ROWS, Graphs, Inputs
-from draftline.backends.torch.network import Computed, Network, Reach
+from draftline.backends.model import COMMITTED, ModelInfo, Output, SequenceInput
+from draftline.backends.torch.graphs import MAX_ROWS, Graphs, Inputs
+from draftline.backends.torch.network import AttentionSpan, Computed, Network
 from draftline.backends.torch.padding import Padded, Shape, pad
 from draftline.backends.torch.skipping import blocks_of, silenced
 from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
-from draftline.decoding.arrays import to_device
+from draftline.sampling.arrays import to_device
 
 
 class TreeModel:
-    def __init__(self, network: Network, info: ModelInfo, reaches: Sequence[Reach]) -> None:
-        self.info, self.network, self._reaches = info, network, reaches
+    def __init__(self, network: Network, info: ModelInfo, spans: Sequence[AttentionSpan]) -> None:
+        self.info, self.network, self._spans = info, network, spans
         # On a GPU, growing means capturing every graph again.
-        self._pool = SlotPool(4096 if network.device.type == "cuda" else 256, info.row_bytes)
+        self._pool = SlotPool(
+            4096 if network.device.type == "cuda" else 256, info.kv_bytes_per_token
+        )
         self.graphs: Graphs | None = None
         self._eager = False
         self._blocks: list[Any] = []
@@ -50,9 +52,11 @@ class TreeModel:
         )
         return part
 
-    def forward(self, batch: Sequence[Rows], hidden_layers: Sequence[int] = ()) -> list[Output]:
+    def forward(
+        self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
+    ) -> list[Output]:
         # A stretch of a prompt runs alone, so that no other sequence is padded to its length.
-        short = [index for index, rows in enumerate(batch) if len(rows.tokens) <= MOST_ROWS]
+        short = [index for index, rows in enumerate(batch) if len(rows.tokens) <= MAX_ROWS]
         groups = [short, *([index] for index in range(len(batch)) if index not in short)]
         outputs: dict[int, Output] = {}
         with self.network.running():
@@ -69,24 +73,26 @@ class TreeModel:
         """Captures the shapes that a short request needs now, so that it does not stall."""
         self.graphs = graphs
         for rows in (32, 16, 8, 4, 2, 1):
-            self.forward([Rows.chain(self.new_cache(), [0] * rows)])
+            self.forward([SequenceInput.chain(self.new_cache(), [0] * rows)])
 
     def agrees_with_its_own_forward(self) -> bool:
         """Whether a branch that is out of place in the cache, grown over two passes and behind a
         sibling, gets the logits that the model gives to the same text."""
         text = [(7 * at + 5) * self.info.vocab_size // 101 for at in range(12)]
         main, sibling, cache = text[:7], text[7:], self.new_cache()
-        self.forward([Rows.chain(cache, main[:2])])
+        self.forward([SequenceInput.chain(cache, main[:2])])
         cache.keep([0, 1])
-        self.forward([Rows(cache, [*sibling, main[2]], [COMMITTED, 0, 1, 2, 3, COMMITTED], [])])
-        (output,) = self.forward([Rows(cache, main[3:], [5, 6, 7, 8], range(4))])
+        self.forward(
+            [SequenceInput(cache, [*sibling, main[2]], [COMMITTED, 0, 1, 2, 3, COMMITTED], [])]
+        )
+        (output,) = self.forward([SequenceInput(cache, main[3:], [5, 6, 7, 8], range(4))])
         with self.network.running():
             tokens = torch.tensor([main], device=self.network.device)
             expected = self.network.call(tokens, None, 3).logits[0].float().cpu()
         error = (torch.as_tensor(output.logits).cpu() - expected).std() / expected.std()
         return bool(error < (1e-4 if self.network.dtype.itemsize >= 4 else 0.1))
 
-    def _run(self, batch: Sequence[Rows], hidden_layers: tuple[int, ...]) -> list[Output]:
+    def _run(self, batch: Sequence[SequenceInput], hidden_layers: tuple[int, ...]) -> list[Output]:
         sequences = []
         for rows in batch:
             assert isinstance(rows.cache, SlotCache)
@@ -95,18 +101,21 @@ class TreeModel:
         longest = max(len(rows.tokens) for rows in batch)
         shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
         bucket = self.graphs.bucket(shape) if self.graphs and not self._eager else None
-        padded = pad(sequences, bucket or shape, self._reaches)
+        padded = pad(sequences, bucket or shape, self._spans)
         inputs = Padded(*(to_device(it, self.network.device) for it in padded))
         if self.graphs and bucket:
             first, work = 0, partial(self._compute, first_column=0, hidden_layers=hidden_layers)
             computed = self.graphs.run((bucket, hidden_layers, self._skipped), inputs, work)
         else:
-            first = min((rows.wanted[0] for rows in batch if rows.wanted), default=longest - 1)
+            first = min(
+                (rows.logits_indices[0] for rows in batch if rows.logits_indices),
+                default=longest - 1,
+            )
             computed = self._compute(inputs, first, hidden_layers)
 
         outputs, hidden = [], computed.hidden
         for index, rows in enumerate(batch):
-            logits = _take(computed.logits[index], [row - first for row in rows.wanted])
+            logits = _take(computed.logits[index], [row - first for row in rows.logits_indices])
             states = None if hidden is None else hidden[:, index, : len(rows.tokens)]
             outputs.append(self.network.output(logits, states))
         return outputs
@@ -116,7 +125,7 @@ class TreeModel:
         dtype = self.network.dtype
         masks = torch.full_like(inputs.visible, torch.finfo(dtype).min, dtype=dtype)
         masks.masked_fill_(inputs.visible, 0)
-        by_type = {it.layer_type: mask for it, mask in zip(self._reaches, masks, strict=True)}
+        by_type = {it.layer_type: mask for it, mask in zip(self._spans, masks, strict=True)}
         with silenced(self._blocks, self._skipped):
             return self.network.call(
                 tokens,

@@ -1,0 +1,193 @@
+"""Predicts what each draft would gain, from one set of the target's answers."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from statistics import median_low
+from typing import Any
+
+from draftline.backends.heads.reading import read_head
+from draftline.bench.pass_costs import PassTimer
+from draftline.bench.replay import Outcome, Replay, record
+from draftline.bench.shortlist import Entry, shortlist
+from draftline.checkpoint.files import ModelFiles
+from draftline.errors import DraftlineError
+from draftline.llm import LLM, GenerateOptions, Input
+from draftline.logger import Progress
+from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
+from draftline.spec_decode.drafters.lookup import LookupDrafter
+from draftline.spec_decode.drafters.network import NetworkDrafter
+from draftline.spec_decode.protocol import Drafter
+from draftline.spec_decode.registry import IMPORT_PATH
+
+WORTHWHILE = 1.05
+
+_LARGE_SHARE = 0.25  # of the target's pass
+_CHEAP_SECONDS = 0.012  # for a pass
+_PAIRED = 2  # the best so many are tried with lookup too
+
+
+@dataclass
+class Verdict:
+    drafts: list[str]
+    origin: str
+    compatible: bool = True
+    note: str = ""
+    share_of_target: float | None = None
+    extra_bytes: int | None = None
+    acceptance: float | None = None
+    tokens_per_pass: float | None = None
+    speedup: float | None = None
+
+
+@dataclass
+class Adviser:
+    llm: LLM
+    progress: Progress
+    verdicts: list[Verdict] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def advise(
+        self,
+        prompts: Sequence[Input],
+        options: GenerateOptions,
+        given: Sequence[str],
+        search_seconds: float,
+    ) -> dict[str, Any]:
+        """Candidates that were not given are tried until `search_seconds` have passed."""
+        deadline, target = time.monotonic() + search_seconds, self.llm._engine.target
+        if not target.info.supports_rollback:
+            self.warnings.append("The model keeps a state that cannot be rewound after a guess.")
+            return self._summary({})
+        named = (it.rstrip("/") or it for it in given if it not in ("auto", "none"))
+        entries = {it: Entry(it, "given") for it in named}
+        for entry in shortlist(self.llm._drafts) if search_seconds else ():
+            entries.setdefault(entry.draft, entry)
+        self._small = {it: self._load_if_small(it) for it in entries.values()}
+        if options.get("temperature") and options.get("seed") is None:
+            options = options | {"seed": 0}
+        advance = self._counter("answering the prompts", len(prompts))
+        recordings = record(
+            self.llm, prompts, options, [*filter(None, self._small.values())], advance
+        )
+        self.progress("timing the target's passes", 0)
+        self._length = median_low(it.cache.length for it in recordings)
+        typical = next(it.cache for it in recordings if it.cache.length == self._length)
+        self._timer, self._outcomes = PassTimer(target, typical), list[tuple[Verdict, Outcome]]()
+        times = self._timer.measure(rounds=2)
+        self._replay = Replay(self.llm, recordings, options, times)
+        self._plain = self._replay.run([])
+        if times.of(1) < _CHEAP_SECONDS:
+            self.warnings.append(
+                f"The target is already cheap, at {1e3 * times.of(1):.1f} ms a pass. Only lookup "
+                "or a trained head is likely to cost little enough beside it."
+            )
+
+        best: list[tuple[Verdict, Drafter]] = []
+        for entry in entries.values():
+            if tried := self._try(entry, late=time.monotonic() > deadline):
+                best = sorted([*best, tried], key=lambda it: -(it[0].speedup or 0))[:_PAIRED]
+        for verdict, drafter in best:
+            if (verdict.speedup or 0) > max(WORTHWHILE, 0.85 * self._best()):
+                paired = replace(verdict, drafts=[*verdict.drafts, "lookup"])
+                self.verdicts.append(self._judge(paired, [drafter, LookupDrafter()]))
+        return self._summary(
+            {
+                "prompts": len(recordings),
+                "tokens": self._plain.stats.generated_tokens,
+                "plain_tokens_per_second": self._plain.rate(self._replay.times),
+                "pass_seconds": self._replay.times.seconds,
+            }
+        )
+
+    def _load_if_small(self, entry: Entry) -> Drafter | None:
+        """Heads and the user's own drafters, which say what states of the target they need."""
+        try:
+            if os.path.isdir(entry.draft) or "/" in entry.draft:
+                files = ModelFiles(entry.folder or entry.draft, entry.draft)
+                return self._load(entry) if read_head(files, self.llm._drafts.model.info) else None
+            own = IMPORT_PATH.fullmatch(entry.draft) and not entry.draft.startswith("self:")
+            return self._load(entry) if own else None
+        except DraftlineError:  # it is reported in its turn
+            return None
+
+    def _load(self, entry: Entry) -> Drafter:
+        drafts = self.llm._drafts
+        if entry.folder:
+            return drafts.stored(ModelFiles(entry.folder, entry.draft))
+        return drafts.one(entry.draft)
+
+    def _try(self, entry: Entry, late: bool) -> tuple[Verdict, Drafter] | None:
+        """Returns it if it could be paired with lookup."""
+        self.verdicts.append(verdict := Verdict([entry.draft], entry.origin))
+        if entry.origin == "Hub cache" or entry.least_share:
+            times, share = self._replay.times, entry.least_share
+            most = max((n + 1) / (times.of(n + 1) / times.of(1) + n * share) for n in range(9))
+            if most < self._best():
+                verdict.note = f"not tried: it could give {most:.1f}x if it were never wrong"
+            elif late:
+                verdict.note = "not tried, for lack of time: name it with --candidate"
+            if verdict.note:
+                return None
+        self.progress(f"loading {entry.draft}", 0)
+        try:
+            drafter = self._small.pop(entry) or self._load(entry)
+        except DraftlineError as error:
+            verdict.compatible, verdict.note = False, str(error)
+            return None
+        self._weigh(verdict, drafter)
+        self._judge(verdict, [drafter])
+        return None if isinstance(drafter, LookupDrafter) else (verdict, drafter)
+
+    def _weigh(self, verdict: Verdict, drafter: Drafter) -> None:
+        (name,), info = verdict.drafts, getattr(getattr(drafter, "model", None), "info", None)
+        if isinstance(drafter, LookupDrafter):
+            verdict.share_of_target, verdict.extra_bytes = 0, 0
+        if info is None:
+            return
+        cached = isinstance(drafter, NetworkDrafter) and drafter.max_backlog
+        verdict.share_of_target = share = info.pass_bytes / self.llm._engine.target.info.pass_bytes
+        verdict.extra_bytes = info.own_bytes + bool(cached) * self._length * info.kv_bytes_per_token
+        if isinstance(drafter, CrossTokenizerDrafter):
+            verdict.note = "another tokenizer: translated through text"
+            self.warnings.append(
+                f"{name} is of another family. Its drafts are translated, and right less often."
+            )
+        if share > _LARGE_SHARE and verdict.origin != "built in":
+            self.warnings.append(
+                f"{name} is large for a draft: each token costs {share:.0%} of a target pass. "
+                "Aim for a tenth or less."
+            )
+
+    def _judge(self, verdict: Verdict, drafters: list[Drafter]) -> Verdict:
+        label = f"replaying {' + '.join(verdict.drafts)}"
+        advance = self._counter(label, len(self._replay.recordings))
+        self._outcomes.append((verdict, outcome := self._replay.run(drafters, on_answer=advance)))
+        # The machine's load drifts, so passes are timed all along, and all are priced alike.
+        times, stats = self._timer.measure(rounds=1, seconds=1), outcome.stats
+        self._replay = replace(self._replay, times=times)
+        for each, its in self._outcomes:
+            each.speedup = its.rate(times) / self._plain.rate(times)
+        verdict.acceptance, verdict.tokens_per_pass = stats.acceptance, stats.tokens_per_pass
+        if stats.acceptance is None and not verdict.note:
+            verdict.note = "the planner never found it worth a draft"
+        return verdict
+
+    def _best(self) -> float:
+        return max((it.speedup or 0 for it in self.verdicts), default=0)
+
+    def _counter(self, label: str, count: int) -> Callable[[], None]:
+        shares = (done / count for done in range(1, count + 1))
+        self.progress(label, 0)
+        return lambda: self.progress(label, next(shares))
+
+    def _summary(self, measured: dict[str, Any]) -> dict[str, Any]:
+        ranked = sorted(self.verdicts, key=lambda it: (not it.compatible, -(it.speedup or 0)))
+        helps = self._best() >= WORTHWHILE
+        return measured | {
+            "candidates": [asdict(it) for it in ranked],
+            "warnings": self.warnings,
+            "drafts": ranked[0].drafts if helps else ["none"],
+            "speedup": ranked[0].speedup if helps else 1.0,
+        }

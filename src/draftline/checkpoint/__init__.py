@@ -1,0 +1,1 @@
+"""A model's files: the Checkpoint protocol, and one implementation for each file format."""

@@ -1,0 +1,115 @@
+"""Holds an answer to a grammar, through llguidance."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.errors import UsageError
+from draftline.text.token_bytes import TokenBytes
+
+# One layout leaves a model no whitespace to get lost in, and makes more tokens forced.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """The right-hand side of a Lark rule for values of a JSON schema."""
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"the schema is not JSON ({error}); give plain values") from None
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary."""
+
+    def __init__(self, token_bytes: TokenBytes, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        vocabulary = llguidance.TokenizerWrapper(_Vocabulary(token_bytes, vocab_size))
+        self._tokenizer = llguidance.LLTokenizer(vocabulary)
+
+    def compile(self, lark: str, eos_ids: Collection[int]) -> "Grammar":
+        matcher = llguidance.LLMatcher(self._tokenizer, lark, log_level=0)
+        grammar = Grammar(matcher, self._vocab_size, eos_ids)
+        grammar.allowed(())
+        return grammar
+
+
+class _Vocabulary:
+    """As llguidance takes one. Its EOS is a token past the end, which stands for all of ours."""
+
+    bos_token_id = None
+
+    def __init__(self, token_bytes: TokenBytes, size: int) -> None:
+        self._token_bytes, self.eos_token_id = token_bytes, size
+        spelled = [*(token_bytes.of([token]) for token in range(size)), b""]
+        self.special_token_ids = [token for token, data in enumerate(spelled) if not data]
+        self.tokens = [data or b"<[%d]>" % token for token, data in enumerate(spelled)]
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._token_bytes.split(data)
+
+
+class Grammar:
+    """One answer's place in a grammar. Drafted paths are tried on a second matcher, so nothing
+    that they do can reach the first."""
+
+    def __init__(
+        self, matcher: llguidance.LLMatcher, vocab_size: int, eos_ids: Collection[int]
+    ) -> None:
+        self._matcher, self._trial = matcher, matcher.deep_copy()
+        self._vocab_size, self._eos_ids = vocab_size, [it for it in eos_ids if it < vocab_size]
+        self._masks: dict[tuple[int, ...], NDArray[np.bool]] = {}
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._vocab_size, self._eos_ids)
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def commit(self, token: int) -> None:
+        self._masks = {}
+        if token not in self._eos_ids:
+            self._matcher.consume_token(token)
+            self._check()
+            if not self._trial.consume_token(token):
+                self._trial = self._matcher.deep_copy()
+
+    def allowed(self, path: Sequence[int]) -> NDArray[np.bool]:
+        """The tokens that may follow the committed ones and `path`. Behind a path that breaks the
+        grammar, which verification never reaches, all may."""
+        key = tuple(path)
+        if key not in self._masks:
+            self._masks[key] = self._after(list(path)) if path else self._mask(self._matcher)
+            self._check()
+        return self._masks[key]
+
+    def forced(self, path: Sequence[int]) -> int | None:
+        allowed = self.allowed(path)
+        return int(allowed.argmax()) if np.count_nonzero(allowed) == 1 else None
+
+    def _after(self, path: list[int]) -> NDArray[np.bool]:
+        mask = np.ones(self._vocab_size, bool)
+        if not set(path) & set(self._eos_ids) and self._trial.validate_tokens(path) == len(path):
+            if self._trial.consume_tokens(path) and not self._trial.is_stopped():
+                mask = self._mask(self._trial)
+            self._trial.rollback(len(path))
+        if self._trial.is_error():
+            self._trial = self._matcher.deep_copy()
+        return mask
+
+    def _mask(self, matcher: llguidance.LLMatcher) -> NDArray[np.bool]:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        mask = np.unpackbits(bits, count=self._vocab_size + 1, bitorder="little").view(bool)
+        mask[self._eos_ids] = mask[-1]
+        return mask[:-1]
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            lines = [it.strip() for it in self._matcher.get_error().splitlines() if it.strip()]
+            cause = lines[0].rpartition("failed to compile JSON schema: ")[2]
+            raise UsageError(f"the schema cannot be enforced ({cause:.200}); mend or simplify it")

@@ -1,0 +1,103 @@
+"""Logit rules: a pure function of the logits and the tokens on the way to them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import TypeAlias
+
+import numpy as np
+
+from draftline.sampling.arrays import Array, library_of, row_max, stack, to_device_of, top_values
+from draftline.sampling.params import SamplingParams
+
+Scores: TypeAlias = Array
+"""[rows, vocabulary] float32 logits after the rules. Minus infinity rules a token out."""
+
+Distribution: TypeAlias = Array
+"""[vocabulary] float64"""
+
+_COLDEST = 1e-10  # keeps logits finite when divided; no two float32 logits are this close
+
+
+class LogitsProcessors:
+    """In order: bias, repetition, frequency and presence penalties, grammar, temperature, top-k,
+    top-p and min-p. The repetition penalty counts the prompt, as in transformers; the other two do
+    not, as in OpenAI's API."""
+
+    def __init__(
+        self,
+        options: SamplingParams,
+        prompt: Sequence[int],
+        allowed: Callable[[Sequence[int]], Array] | None = None,
+    ) -> None:
+        """`allowed` gives a mask of the tokens that may follow a path."""
+        self._options, self._allowed = options, allowed
+        self._seen, self._answer = Counter(prompt), Counter[int]()
+
+    def commit(self, token: int) -> None:
+        self._seen[token] += 1
+        self._answer[token] += 1
+
+    def apply(self, logits: Array, paths: Sequence[Sequence[int]]) -> Scores:
+        """Each row's scores after the committed tokens and then its path. `logits` is left as it
+        is."""
+        options, xp, scores = self._options, library_of(logits), logits
+        if options.logit_bias:
+            scores, tokens, biases = _columns(scores, options.logit_bias, [()])
+            scores[:, tokens] += biases
+        if (penalty := options.repetition_penalty) != 1:
+            scores, tokens, times = _columns(scores, self._seen, paths)
+            old = scores[:, tokens]
+            new = xp.where(old > 0, old / penalty, old * penalty)
+            scores[:, tokens] = xp.where(times > 0, new, old)
+        if options.frequency_penalty or options.presence_penalty:
+            scores, tokens, times = _columns(scores, self._answer, paths)
+            presence = xp.sign(times) * options.presence_penalty
+            scores[:, tokens] -= times * options.frequency_penalty + presence
+        if self._allowed:
+            masks = to_device_of(scores, stack([self._allowed(path) for path in paths]))
+            scores = xp.where(masks, scores, -math.inf)
+        if options.temperature == 0:
+            return scores
+        scores = scores - row_max(scores)
+        scores /= max(options.temperature, _COLDEST)
+        if options.top_k is not None or options.top_p < 1:
+            scores = xp.where(scores < self._floor(scores), -math.inf, scores)
+        if options.min_p > 0:
+            scores = xp.where(scores < math.log(options.min_p), -math.inf, scores)
+        return scores
+
+    def _floor(self, scores: Scores) -> Array:
+        """The lowest score in each row that top-k and top-p keep. Ties all stay."""
+        options, xp, width = self._options, library_of(scores), scores.shape[1]
+        best = top_values(scores, min(options.top_k or width, width))
+        floor = best[:, -1:]
+        if options.top_p == 1:
+            return floor
+        mass = xp.cumsum(xp.exp(best), axis=-1, dtype=xp.float64)
+        ties = (scores >= floor).sum(axis=-1, keepdims=True) - best.shape[1]
+        enough = mass >= options.top_p * (mass[:, -1:] + ties * xp.exp(floor))
+        return row_max(xp.where(enough, best, floor))
+
+
+def softmax(scores: Array) -> Distribution:
+    xp = library_of(scores)
+    weights = xp.asarray(xp.exp(scores - row_max(scores)), dtype=xp.float64)
+    return weights / weights.sum()
+
+
+def _columns(
+    scores: Scores, amounts: Mapping[int, float], paths: Sequence[Sequence[int]]
+) -> tuple[Scores, Array, Array]:
+    """A copy of `scores` to change, the tokens in `amounts` or on any path, and for each path
+    their amounts plus the times that they occur on it."""
+    others = {token for path in paths for token in path if token not in amounts}
+    tokens = np.fromiter(chain(amounts, others), np.int64, len(amounts) + len(others))
+    table = np.zeros((len(paths), len(tokens)), np.float32)
+    table[:, : len(amounts)] = np.fromiter(amounts.values(), np.float32, len(amounts))
+    for row, path in zip(table, paths, strict=True):
+        for token in path:
+            row[tokens == token] += 1
+    copy = library_of(scores).asarray(scores, copy=True)
+    return copy, to_device_of(scores, tokens), to_device_of(scores, table)

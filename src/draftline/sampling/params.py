@@ -1,0 +1,94 @@
+"""What a request asks for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from draftline import checks
+from draftline.errors import UsageError
+
+_RANGES = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_WHOLE_RANGES = {"top_k": (1,), "logprobs": (0,), "seed": (-(2**63), 2**64 - 1)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The keyword arguments of `LLM.generate`, checked and turned into plain values."""
+
+    max_tokens: int = 512
+    temperature: float = 0
+    top_k: int | None = None
+    top_p: float = 1
+    min_p: float = 0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    logprobs: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    speculate: bool = True
+    prediction: str | Sequence[int] | None = None
+    response_format: Mapping[str, Any] | None = None
+    cache_salt: str = ""
+
+    def __post_init__(self) -> None:
+        replace = partial(object.__setattr__, self)
+        replace("max_tokens", checks.whole("max_tokens", self.max_tokens, 1))
+        for name, (low, high) in _RANGES.items():
+            replace(name, checks.number(name, getattr(self, name), low, high))
+        if self.top_p == 0:
+            raise UsageError("top_p must be above 0; for the likeliest token, set temperature to 0")
+        for name, span in _WHOLE_RANGES.items():
+            if getattr(self, name) is not None:
+                replace(name, checks.whole(name, getattr(self, name), *span))
+        if not isinstance(self.speculate, bool):
+            raise UsageError(f"speculate must be True or False, not {self.speculate!r:.60}")
+        replace("stop", _stop_strings(self.stop))
+        replace("logit_bias", _biases(self.logit_bias))
+        if not isinstance(self.cache_salt, str):
+            raise UsageError(f"cache_salt must be text, not {self.cache_salt!r:.60}")
+        _ = self.schema
+
+    @property
+    def schema(self) -> Mapping[str, Any] | None:
+        """The JSON schema that `response_format` asks for."""
+        match self.response_format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"} as given if len(given) == 1:
+                return {"type": "object"}
+            case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:
+                return schema
+        raise UsageError(
+            'response_format must be {"type": "json_object"}, or '
+            '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+        )
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(strings, Sequence | set) or not all(
+        isinstance(s, str) and s for s in strings
+    ):
+        raise UsageError(f"stop must be one or more strings, none empty, not {stop!r:.60}")
+    return tuple(strings)
+
+
+def _biases(biases: object) -> dict[int, float]:
+    if not isinstance(biases, Mapping | None):
+        raise UsageError(f"logit_bias must map token ids to numbers, not {biases!r:.60}")
+    checked = {}
+    for key, bias in (biases or {}).items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() else key  # as JSON spells it
+        token = checks.whole("a token id in logit_bias", token, 0)
+        checked[token] = checks.number(f"logit_bias[{token}]", bias, -100, 100)
+    return checked

@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, the draft tree, and the planner that sizes it."""

@@ -1,0 +1,37 @@
+"""Drafts by looking up the end of the text in the prompt and the answer so far."""
+
+from collections.abc import Sequence
+
+from draftline.spec_decode.drafters.ngram_index import LONGEST_MATCH, NgramIndex, match_odds
+from draftline.spec_decode.protocol import DraftContext, Path, Pick
+
+
+class LookupDrafter:
+    name = "lookup"
+
+    def start(self, context: DraftContext) -> "LookupSession":
+        return LookupSession(context.prompt)
+
+
+class LookupSession:
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self._index = NgramIndex(prompt)
+
+    def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
+        return [self._continuations(path) for path in paths]
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self._index.extend(tokens)
+
+    def _continuations(self, path: Path) -> list[Pick]:
+        """Each match votes for the token that followed it. The last earlier occurrence comes first
+        among equals, and each further one for the same token counts half as much."""
+        tokens = self._index.tokens
+        tail = (*tokens[-LONGEST_MATCH:], *path)[-LONGEST_MATCH:]
+        matches = self._index.matches(tail, near=len(tokens))
+        odds: dict[int, float] = {}
+        for place in sorted(matches, key=lambda it: (matches[it], it)):
+            token = tokens[place]
+            odds[token] = odds.pop(token, 0) / 2 + match_odds(matches[place])
+        total = 1 + sum(odds.values())
+        return [Pick(token, odds[token] / total) for token in reversed(odds)]

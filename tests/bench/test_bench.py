@@ -1,0 +1,49 @@
+import pytest
+
+from draftline import LLM, Result, Stats
+from draftline.bench.comparison import Comparison, compare, summarise
+from draftline.text.prompts import Prompt
+
+PROMPT = Prompt("1", "all", "one prompt, five times")
+
+
+def test_every_timed_run_starts_cold(target, draft):
+    llm = LLM(target, draft=[draft, "lookup"], draft_tokens=3)
+    runs = [compare(llm, PROMPT, {"max_tokens": limit}) for limit in (30, 30, 30, 30, 30, 1)]
+    assert all(it.identical for it in runs)
+    assert not any(
+        it.plain.stats.cached_tokens or it.speculative.stats.cached_tokens for it in runs
+    )
+    assert len({it.speculative.stats.target_passes for it in runs[:5]}) == 1
+    assert not any(it.plain.stats.drafted_tokens for it in runs)
+    assert summarise(runs[-1:])["decode_speedup"] is None
+
+
+def test_a_difference_is_noticed(target, monkeypatch):
+    llm = LLM(target)
+    stream = llm.stream
+    monkeypatch.setattr(llm, "stream", lambda _, **it: stream(str(it["speculate"]), **it))
+    assert compare(llm, PROMPT, {"max_tokens": 9}).identical is False
+    assert compare(llm, PROMPT, {"max_tokens": 9, "temperature": 1}).identical is None
+
+
+def test_rates_are_total_tokens_over_total_time():
+    def result(tokens, seconds, **more):
+        counts = {"generated_tokens": tokens + 1, "decoded_tokens": tokens, **more}
+        stats = Stats(first_token_seconds=1, decode_seconds=seconds, **counts)
+        return Result(text="", token_ids=[], logprobs=None, finish_reason="stop", stats=stats)
+
+    short = result(10, 1, target_passes=5, checked_by_position=[5], accepted_by_position=[5])
+    long = result(
+        90, 4, target_passes=45, checked_by_position=[45, 30], accepted_by_position=[30, 15]
+    )
+    summary = summarise(
+        [
+            Comparison(PROMPT, result(10, 1), short, True),
+            Comparison(PROMPT, result(90, 9), long, False),
+        ]
+    )
+    assert summary["decode_speedup"] == summary["tokens_per_pass"] == 2
+    assert summary["end_to_end_speedup"] == pytest.approx(12 / 7)
+    assert summary["acceptance_by_position"] == [0.7, 0.5]
+    assert summary["identical"] == 1

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from support.tiny import VOCAB, edit_json, load, write_model
+
+from draftline import LLM, DraftContext
+from draftline.backends.model import SequenceInput
+from draftline.backends.native.model import NativeModel
+from draftline.checkpoint.files import ModelFiles
+from draftline.spec_decode import registry
+from draftline.spec_decode.drafters.draft_model import ModelDrafter
+from draftline.spec_decode.siblings import sibling_of
+from draftline.text.tokenizer import Tokenizer
+
+
+@pytest.mark.parametrize("verifier", ["coupled", "rejection"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_model_that_drafts_for_itself_is_always_right(target, verifier, temperature):
+    llm = LLM(target, draft=target, draft_weights="stored", draft_tokens=4, verifier=verifier)
+    options = {"temperature": temperature, "top_k": 9, "frequency_penalty": 1, "max_tokens": 101}
+    stats = llm.generate("abc" * 50, **options).stats
+    assert (stats.acceptance, stats.tokens_per_pass) == (1, 5)
+
+
+def test_its_cache_follows_the_accepted_branch(draft):
+    model, tokens = load(draft), [1, 2, 3]
+    context = DraftContext(prompt=(1, 2, 3), prediction=(), vocab_size=VOCAB, hidden_states=None)
+    session = ModelDrafter("", None, model).start(context)
+    for committed in ([7, 9, 4], [5], [5, 6], [7, 8, 1, 1]):
+        for paths in ([()], [(5,), (7,)], [(5, 6), (7, 9), (7, 8, 1)]):
+            for path, logits in zip(paths, session.propose(paths), strict=True):
+                text = [*tokens, *path]
+                (cold,) = model.forward(
+                    [SequenceInput.chain(model.new_cache(), text, [len(text) - 1])]
+                )
+                np.testing.assert_array_equal(logits, cold.logits[0])
+        session.commit(committed)
+        tokens += committed
+
+
+@pytest.mark.parametrize("context", [2, 8, 64])
+@pytest.mark.parametrize("prompt", [3, 200])
+def test_a_draft_with_a_short_context(target, plain, tmp_path, context, prompt, caplog):
+    llm = LLM(target, draft=write_model(tmp_path, max_position_embeddings=context), draft_tokens=5)
+    result = llm.generate(range(prompt), max_tokens=150)
+    assert result == plain.generate(range(prompt), max_tokens=150)
+    assert result.stats.drafted_tokens > 100
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("padded", ["target", "draft"])
+@pytest.mark.parametrize("verifier", ["coupled", "rejection"])
+def test_embeddings_padded_differently(target, tmp_path, padded, verifier, caplog):
+    models = {
+        "target": target,
+        "draft": target,
+        padded: write_model(tmp_path, vocab_size=VOCAB + 128),
+    }
+    llm = LLM(models["target"], draft=models["draft"], draft_tokens=3, verifier=verifier)
+    result = llm.generate("abc", max_tokens=80)
+    assert result == llm.generate("abc", max_tokens=80, speculate=False)
+    assert result.stats.accepted_tokens
+    assert len(llm.generate("abc", max_tokens=80, temperature=1).token_ids) == 80
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("length", [300, 900])
+def test_both_models_reuse_a_prefix(target, draft, plain, monkeypatch, length):
+    llm, prefix, rows = LLM(target, draft=draft, draft_tokens=2), "x" * length, []
+    llm.generate(prefix + "a", max_tokens=9)
+    forward = NativeModel.forward
+
+    def counted(self, batch, *more):
+        rows.append(len(batch[0].tokens))
+        return forward(self, batch, *more)
+
+    monkeypatch.setattr(NativeModel, "forward", counted)
+    result = llm.generate(prefix + "bc", max_tokens=9)
+    assert max(rows) <= 3
+    assert result.stats.cached_tokens == length
+    assert result == plain.generate(prefix + "bc", max_tokens=9)
+
+
+def test_siblings_are_known_by_shape_and_tokenizer(folder, smollm):
+    edit_json(folder / "config.json", hidden_size=2048, num_hidden_layers=24)
+    fine_tune, small = ModelFiles(folder), ModelFiles(smollm)
+    assert sibling_of(fine_tune, Tokenizer(small)) == smollm
+    assert sibling_of(fine_tune, Tokenizer(fine_tune)) is None
+    assert sibling_of(small, Tokenizer(small)) is None
+
+
+def test_auto_says_what_it_chose(target, draft, monkeypatch, caplog):
+    assert LLM(target).drafters == ["lookup"]
+    assert "no draft model is known" in caplog.text
+    monkeypatch.setattr(registry, "sibling_of", lambda *_: str(draft))
+    assert LLM(target).drafters == [str(draft), "lookup"]
+    assert f"drafting with {draft}" in caplog.text
+    assert LLM(target, draft=["lookup", "auto", str(draft)]).drafters == [str(draft), "lookup"]
+    monkeypatch.setattr(registry, "sibling_of", lambda *_: "/gone")
+    assert LLM(target).drafters == ["lookup"]
+    assert "lookup alone: there is no folder /gone" in caplog.text

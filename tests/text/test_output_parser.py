@@ -1,0 +1,37 @@
+import pytest
+
+from draftline.text.output_parser import OutputParser
+
+CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call> é"}}\n</tool_call>'
+MADE = ("call", '{"a": "</tool_call> é"}')
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (" plain <th <tool_ text \n", [("content", " plain <th <tool_ text \n")]),
+        ("<thin", [("content", "<thin")]),
+        ("a <think>b</think>", [("content", "a <think>b</think>")]),
+        ("\n<think>\na <b\n</think>\n\nc ", [("reasoning_content", "a <b"), ("content", "c ")]),
+        ("<think>cut off</thi", [("reasoning_content", "cut off</thi")]),
+        (f"<think>{CALL}</think>", [("reasoning_content", CALL)]),
+        (f"So:\n{CALL}\n{CALL}\nend", [("content", "So:"), MADE, MADE, ("content", "end")]),
+        (CALL.removesuffix("</tool_call>"), [MADE]),
+        (CALL[:30], [("content", CALL[:30])]),
+        (f"<tool_call>[]</tool_call>{CALL}", [("content", "<tool_call>[]</tool_call>"), MADE]),
+        (
+            '<tool_call>{"name": "g"}</tool_call>',
+            [("content", '<tool_call>{"name": "g"}</tool_call>')],
+        ),
+    ],
+)
+def test_text_splits_the_same_however_it_arrives(text, expected, size):
+    parser, parts = OutputParser("opening", ["f"]), []
+    for first in range(0, len(text), size):
+        for kind, piece, _ in parser.push(
+            text[first : first + size], last=first + size >= len(text)
+        ):
+            joins = parts and parts[-1][0] == kind != "call"
+            parts.append((kind, parts.pop()[1] + piece if joins else piece))
+    assert parts == expected
