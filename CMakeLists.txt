@@ -12,12 +12,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 add_library(core STATIC
-  csrc/cache.cpp csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/model.cpp csrc/pool.cpp
-  csrc/trial.cpp csrc/kernels/portable.cpp)
+  csrc/cache/kv_cache.cpp csrc/gemm/matrix.cpp csrc/gemm/portable.cpp csrc/layers/attention.cpp
+  csrc/layers/linear.cpp csrc/runtime/memory.cpp csrc/runtime/model.cpp csrc/runtime/pass.cpp
+  csrc/runtime/pool.cpp csrc/runtime/self_check.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 
-# Row invariance needs every operation to round as written, whatever the tile's shape.
+# Batch invariance needs every operation to round as written, whatever the tile's shape.
 target_compile_options(core PUBLIC -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
 
 if(DRAFTLINE_SANITIZE)
@@ -35,17 +36,17 @@ if(CMAKE_OSX_ARCHITECTURES)
 endif()
 if(processor MATCHES "^(x86_64|AMD64)$")
   target_sources(core PRIVATE
-    csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp csrc/kernels/avx512amd.cpp csrc/kernels/avx512bw.cpp)
+    csrc/gemm/avx2.cpp csrc/gemm/avx512.cpp csrc/gemm/avx512amd.cpp csrc/gemm/avx512bw.cpp)
   target_compile_definitions(core PUBLIC DRAFTLINE_X86)
-  set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(csrc/gemm/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set(avx512 "-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c")
-  set_source_files_properties(csrc/kernels/avx512bw.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
-  set_source_files_properties(csrc/kernels/avx512.cpp csrc/kernels/avx512amd.cpp
+  set_source_files_properties(csrc/gemm/avx512bw.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set_source_files_properties(csrc/gemm/avx512.cpp csrc/gemm/avx512amd.cpp
     PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512vnni")
 elseif(processor MATCHES "^(aarch64|arm64)$")
-  target_sources(core PRIVATE csrc/kernels/neon.cpp)
+  target_sources(core PRIVATE csrc/gemm/neon.cpp)
   target_compile_definitions(core PUBLIC DRAFTLINE_ARM)
-  set_source_files_properties(csrc/kernels/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+  set_source_files_properties(csrc/gemm/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
 if(DRAFTLINE_KERNEL_TESTS)

@@ -4,9 +4,8 @@ import json
 
 import gguf
 
-from draftline.backends.native.config import read_config
-from draftline.backends.native.tensors import Tensors
-from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.registry import open_checkpoint
+from draftline.models.registry import read_spec
 
 TYPES = {
     "stored": "BF16",
@@ -24,29 +23,31 @@ def export(model, weights, folder):
     path = folder / f"{model.strip('/').replace('/', '--')}.{TYPES[weights]}.gguf"
     if path.exists():
         return path
-    files = ModelFiles(model)
-    config, stored = read_config(files), files.config
-    if stored["model_type"] != "llama" or stored.get("rope_scaling") or config.qkv_bias:
+    checkpoint = open_checkpoint(model)
+    config, spec = checkpoint.config.values, read_spec(checkpoint.config)
+    attention = spec.layers[0].mixer.sublayer
+    if config["model_type"] != "llama" or config.get("rope_scaling") or attention.qkv.biases:
         raise SystemExit(f"{model} is not a plain Llama; run llama.cpp's server and pass --url")
 
     folder.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama")
-    writer.add_block_count(len(config.layers))
-    writer.add_context_length(config.context_length)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.mlp_size)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.norm_epsilon)
-    writer.add_rope_freq_base(stored.get("rope_parameters", stored)["rope_theta"])
-    add_vocabulary(writer, json.loads(files.read_text("tokenizer.json")), config.vocab_size)
+    writer.add_block_count(len(spec.layers))
+    writer.add_context_length(spec.context_length)
+    writer.add_embedding_length(spec.hidden_size)
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(attention.heads)
+    writer.add_head_count_kv(attention.kv_heads)
+    writer.add_layer_norm_rms_eps(spec.final_norm.epsilon)
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+    tokenizer = json.loads(checkpoint.files.read_text("tokenizer.json"))
+    add_vocabulary(writer, tokenizer, config["vocab_size"])
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(config.layers))
-    for name, tensor in Tensors(files).left.items():
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(spec.layers))
+    for name, tensor in checkpoint.tensors().left.items():
         values = tensor.read_f32()
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # llama.cpp turns neighbours in a head, where transformers turns its two halves.
-            halves = values.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
+            # llama.cpp rotates neighbours in a head, where transformers rotates its two halves.
+            halves = values.reshape(-1, 2, attention.head_dim // 2, spec.hidden_size)
             values = halves.swapaxes(1, 2).reshape(values.shape)
         kind = "F32" if values.ndim == 1 else TYPES[weights]
         if kind == "Q4_0" and "layers" not in name:
@@ -64,7 +65,10 @@ def export(model, weights, folder):
 def add_vocabulary(writer, tokenizer, size):
     """The peer is given token ids, so this only has to load."""
     tokens = {index: token for token, index in tokenizer["model"]["vocab"].items()}
-    merges = [it if isinstance(it, str) else " ".join(it) for it in tokenizer["model"]["merges"]]
+    merges = [
+        merge if isinstance(merge, str) else " ".join(merge)
+        for merge in tokenizer["model"]["merges"]
+    ]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([tokens.get(index, f"<unused {index}>") for index in range(size)])

@@ -17,10 +17,10 @@ import tokenizers
 import torch
 import transformers
 
-from draftline import LLM
 from draftline.backends.model import SequenceInput
 from draftline.backends.torch.capabilities import adapt
 from draftline.bench import environment
+from draftline.runtime import EngineArgs, Runtime
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
 
 # hidden size, MLP size, layers, heads, KV heads, vocabulary
@@ -56,7 +56,7 @@ class Synthetic:
     backlog = property(lambda self: self.session.backlog)
 
     def commit(self, tokens):
-        self.session.commit(tokens)
+        self.session.observe(tokens)
         self.last = tokens[-1]
 
     def propose(self, paths):
@@ -94,10 +94,10 @@ def eagerly(model):
 @torch.inference_mode()
 def pass_costs(model, arguments):
     module, device, context = model.network.module, model.network.device, arguments.context
-    cache, theirs = model.new_cache(), transformers.DynamicCache()
+    cache, past = model.new_cache(), transformers.DynamicCache()
     model.forward([SequenceInput.chain(cache, range(context))])
     cache.keep(range(context))
-    module(torch.arange(context, device=device)[None], cache=theirs, logits_to_keep=1)
+    module(torch.arange(context, device=device)[None], cache=past, logits_to_keep=1)
 
     def graphs(rows):
         model.forward([SequenceInput.chain(cache, range(rows), range(rows))])
@@ -108,8 +108,8 @@ def pass_costs(model, arguments):
             graphs(rows)
 
     def plain_transformers(rows):
-        module(torch.arange(rows, device=device)[None], cache=theirs)
-        theirs.crop(-rows)
+        module(torch.arange(rows, device=device)[None], cache=past)
+        past.crop(-rows)
 
     ways = {"graphs_ms": graphs, "eager_ms": eager, "transformers_ms": plain_transformers}
     for rows in sorted({1, *arguments.rows}):
@@ -117,24 +117,30 @@ def pass_costs(model, arguments):
             {name: seconds_for(lambda w=way, r=rows: w(r)) for name, way in ways.items()}
             for _ in range(1 + arguments.rounds)
         ][1:]
-        yield {"rows": rows} | {name: 1e3 * median(it[name] for it in rounds) for name in ways}
+        yield {"rows": rows} | {
+            name: 1e3 * median(timings[name] for timings in rounds) for name in ways
+        }
 
 
-def request_rates(llm, arguments):
-    target, prompt, count = llm._engine.target, list(range(arguments.context)), arguments.tokens
+def request_rates(runtime, arguments):
+    target, prompt, count = (
+        runtime.engine.target,
+        list(range(arguments.context)),
+        arguments.tokens,
+    )
     expected = list(range(len(prompt), len(prompt) + count))
 
-    def ours(speculate):
-        llm.clear_cache()
-        result = llm.generate(prompt, max_tokens=count, speculate=speculate)
+    def draftline_rate(speculate):
+        runtime.clear_cache()
+        (result,) = runtime.generate_batch([prompt], max_tokens=count, speculate=speculate)
         assert result.token_ids == expected
         return result.stats.tokens_per_second
 
     def eager():
         with eagerly(target):
-            return ours(False)
+            return draftline_rate(False)
 
-    def theirs():
+    def transformers_rate():
         tokens, module = torch.tensor([prompt], device=target.network.device), target.network.module
         options = {"attention_mask": torch.ones_like(tokens), "do_sample": False}
         whole, first = (
@@ -143,26 +149,37 @@ def request_rates(llm, arguments):
         )
         return (count - 1) / (whole - first)
 
-    ways = {"plain": lambda: ours(False), "synthetic_speculative": lambda: ours(True)}
-    ways |= {"plain_eager": eager, "transformers": theirs}
+    ways = {
+        "plain": lambda: draftline_rate(False),
+        "synthetic_speculative": lambda: draftline_rate(True),
+    }
+    ways |= {"plain_eager": eager, "transformers": transformers_rate}
     rounds = [{name: way() for name, way in ways.items()} for _ in range(4)][1:]
-    return {name: median(it[name] for it in rounds) for name in ways}
+    return {name: median(rates[name] for rates in rounds) for name in ways}
 
 
 def measure(arguments):
     shapes, device = TINY if arguments.tiny else SHAPES, arguments.device
     limit = bandwidth(device, 1 << (26 if arguments.tiny else 31))
-    words = tokenizers.models.WordLevel({str(it): it for it in range(shapes["target"][-1])}, "0")
+    words = tokenizers.models.WordLevel(
+        {str(token): token for token in range(shapes["target"][-1])}, "0"
+    )
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     draft = adapt(counting_model(shapes["draft"], device), "draft")
-    llm = LLM(counting_model(shapes["target"], device), tokenizer=tokenizer, draft=Synthetic(draft))
-    target, rates = llm._engine.target, request_rates(llm, arguments)
+    runtime = Runtime.load(
+        EngineArgs(
+            model=counting_model(shapes["target"], device),
+            tokenizer=tokenizer,
+            draft=Synthetic(draft),
+        )
+    )
+    target, rates = runtime.engine.target, request_rates(runtime, arguments)
     return {
         "format_version": 1,
         "versions": environment.versions(),
         "hardware": environment.hardware(),
         "settings": vars(arguments),
-        "loaded": llm.describe(),
+        "loaded": runtime.describe(),
         "bandwidth_gb_per_second": limit / 1e9,
         "plain_share_of_bandwidth": rates["plain"] * target.info.pass_bytes / limit,
         "tokens_per_second": rates,
@@ -194,10 +211,10 @@ def main():
     )
     for name, passes in result["passes"].items():
         print(f"{name:6} rows  graphs, ms  against one row  eager, ms  transformers, ms")
-        for it in passes:
-            ratio = it["graphs_ms"] / passes[0]["graphs_ms"]
+        for timing in passes:
+            ratio = timing["graphs_ms"] / passes[0]["graphs_ms"]
             line = "{rows:11} {graphs_ms:11.2f} {0:16.2f} {eager_ms:10.2f} {transformers_ms:17.2f}"
-            print(line.format(ratio, **it))
+            print(line.format(ratio, **timing))
     for name, rate in (rates := result["tokens_per_second"]).items():
         print(f"{name:22} {rate:8.1f} tokens/s  {rate / rates['plain']:.2f}x")
 

@@ -1,6 +1,6 @@
 """Summarises ever more of one text, to show how time and memory grow with the context.
 
-The text is the prompts of one category, joined. Each length reads on from the one before, and its
+The text is the prompts of one category, joined. Each length extends the one before, and its
 plain and speculative answers take turns on the cached prompt. The drafters start cold each time.
 Answers go to standard error: one that loops would flatter lookup.
 """
@@ -10,27 +10,30 @@ import resource
 import sys
 from pathlib import Path
 
-from draftline import LLM, DraftlineError
-from draftline.bench.comparison import in_turns
+from draftline import DraftlineError
+from draftline.bench.comparison import interleave
 from draftline.engine.results import collect
-from draftline.llm import as_input
+from draftline.runtime import EngineArgs, Runtime
 from draftline.text.prompts import read_prompts
 
 INSTRUCTION = "\n\nWrite a detailed summary of each of the articles above."
 
 
-def measure(llm, text, max_tokens):
-    given = as_input(llm, text + INSTRUCTION)
-    reading = collect(llm.stream(given, max_tokens=1, speculate=False)).stats
-    streams = [llm.stream(given, max_tokens=max_tokens, speculate=it) for it in (False, True)]
-    plain, speculative = map(collect, in_turns(streams, llm._engine.clear_drafters))
+def measure(runtime, text, max_tokens):
+    given = runtime.as_input(text + INSTRUCTION)
+    prefill = collect(runtime.stream(given, max_tokens=1, speculate=False)).stats
+    streams = [
+        runtime.stream(given, max_tokens=max_tokens, speculate=speculate)
+        for speculate in (False, True)
+    ]
+    plain, speculative = map(collect, interleave(streams, runtime.engine.clear_drafters))
     print(plain.text, file=sys.stderr)
-    new, base = reading.prompt_tokens - reading.cached_tokens, plain.stats.tokens_per_second
+    new, base = prefill.prompt_tokens - prefill.cached_tokens, plain.stats.tokens_per_second
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
-        "prompt": f"{reading.prompt_tokens}",
+        "prompt": f"{prefill.prompt_tokens}",
         "answer": f"{plain.stats.generated_tokens}",
-        "ms a new token": f"{1e3 * reading.first_token_seconds / new:.1f}",
+        "ms a new token": f"{1e3 * prefill.first_token_seconds / new:.1f}",
         "plain ms": f"{1e3 / base:.0f}",
         "tokens a pass": f"{speculative.stats.tokens_per_pass:.2f}",
         "speed-up": f"{speculative.stats.tokens_per_second / base:.2f}x",
@@ -49,19 +52,21 @@ def main():
     parser.add_argument("--max-tokens", type=int, default=256)
     arguments = parser.parse_args()
     articles = [
-        it.content.removeprefix("Summarize: ")
-        for it in read_prompts(arguments.prompts)
-        if it.category == arguments.category and isinstance(it.content, str)
+        prompt.content.removeprefix("Summarize: ")
+        for prompt in read_prompts(arguments.prompts)
+        if prompt.category == arguments.category and isinstance(prompt.content, str)
     ]
-    llm = LLM(arguments.model, weights=arguments.weights)
-    tokens = llm._intake.encode("\n\n".join(articles), special=False) if articles else []
+    runtime = Runtime.load(EngineArgs(model=arguments.model, weights=arguments.weights))
+    tokens = runtime.inputs.encode("\n\n".join(articles), special=False) if articles else []
     if len(tokens) < max(arguments.lengths):
         sys.exit(f"error: that category has {len(tokens)} tokens; lower --lengths, or add prompts")
     for index, length in enumerate(sorted(arguments.lengths)):
-        row = measure(llm, llm._intake.text.tokenizer.decode(tokens[:length]), arguments.max_tokens)
+        row = measure(
+            runtime, runtime.inputs.tokenizer.decode(tokens[:length]), arguments.max_tokens
+        )
         if index == 0:
             print(*row, sep="  ")
-        print(*(it.rjust(len(name)) for name, it in row.items()), sep="  ", flush=True)
+        print(*(value.rjust(len(name)) for name, value in row.items()), sep="  ", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from pathlib import Path
 from statistics import median
 
 from draftline.backends.model import SequenceInput, prefill
-from draftline.backends.native.loader import NativeBackend
+from draftline.backends.native.backend import NativeBackend
 from draftline.bench.environment import hardware
-from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.registry import open_checkpoint
 
 BUFFER_BYTES = 2 << 30
 # Ways to read memory: streams for each thread, and prefetch distances into L1 and L2.
@@ -68,7 +68,10 @@ def seconds_for(work, *arguments):
 def measure(arguments):
     """A result for each weight format."""
     backend = NativeBackend(arguments.threads)
-    models = {it: backend.load(ModelFiles(arguments.model), it) for it in arguments.weights}
+    models = {
+        weights: backend.load(open_checkpoint(arguments.model), weights)
+        for weights in arguments.weights
+    }
     caches = {name: read_prompt(model, arguments.context) for name, model in models.items()}
     limits, rounds = Limits(backend.threads), {name: [] for name in models}
     for _ in range(arguments.rounds):
@@ -92,22 +95,22 @@ def summarise(info, rounds, arguments):
     def typical(figure):
         return median(map(figure, rounds))
 
-    best = max(PATTERNS, key=lambda pattern: typical(lambda it: it[pattern]))
+    best = max(PATTERNS, key=lambda pattern: typical(lambda run: run[pattern]))
     # A prompt row stops at the last layer's keys and values, so that layer is not counted.
     prefill_flops = 2 * info.parameters * (1 - 1 / info.layers) * arguments.prefill
     return {
         "model": asdict(info),
-        "bandwidth_gb_per_second": typical(lambda it: it[best]) / 1e9,
-        "fma_peak_gflops": typical(lambda it: it["fma"]) / 1e9,
-        "share_of_bandwidth": typical(lambda it: info.pass_bytes / it[1] / it[best]),
-        "prefill_tokens_per_second": typical(lambda it: arguments.prefill / it["prefill"]),
-        "prefill_share_of_fma": typical(lambda it: prefill_flops / it["prefill"] / it["fma"]),
-        "prefill_against_first": typical(lambda it: it["first_prefill"] / it["prefill"]),
+        "bandwidth_gb_per_second": typical(lambda run: run[best]) / 1e9,
+        "fma_peak_gflops": typical(lambda run: run["fma"]) / 1e9,
+        "share_of_bandwidth": typical(lambda run: info.pass_bytes / run[1] / run[best]),
+        "prefill_tokens_per_second": typical(lambda run: arguments.prefill / run["prefill"]),
+        "prefill_share_of_fma": typical(lambda run: prefill_flops / run["prefill"] / run["fma"]),
+        "prefill_against_first": typical(lambda run: run["first_prefill"] / run["prefill"]),
         "passes": [
             {
                 "rows": rows,
-                "ms": typical(lambda it, rows=rows: it[rows] * 1e3),
-                "against_one_row": typical(lambda it, rows=rows: it[rows] / it[1]),
+                "ms": typical(lambda run, rows=rows: run[rows] * 1e3),
+                "against_one_row": typical(lambda run, rows=rows: run[rows] / run[1]),
             }
             for rows in arguments.rows
         ],

@@ -19,8 +19,9 @@ from pathlib import Path
 
 import numpy as np
 
-from draftline import LLM, DraftlineError
+from draftline import DraftlineError
 from draftline.bench import environment
+from draftline.runtime import EngineArgs, Runtime
 from draftline.text.prompts import read_prompts
 
 PACKAGES = {"llama": "llama-cpp-python", "transformers": "transformers"}
@@ -52,20 +53,22 @@ class Engines:
 
     def __init__(self, arguments):
         self.arguments, self.limit = arguments, arguments.max_tokens
-        self.llm = LLM(
-            arguments.model, draft=[arguments.draft, "lookup"], weights=arguments.weights
+        self.runtime = Runtime.load(
+            EngineArgs(
+                model=arguments.model, draft=[arguments.draft, "lookup"], weights=arguments.weights
+            )
         )
-        self.threads = self.llm.describe()["threads"]
-        self.eos_ids = self.llm._intake.text.eos_tokens.ids((), chat=True)
+        self.threads = self.runtime.describe()["threads"]
+        self.eos_ids = self.runtime.inputs.eos_tokens.ids((), chat=True)
 
     def encode(self, messages):
-        return self.llm._intake.encode_chat(messages, None)
+        return self.runtime.inputs.encode_chat(messages, None)
 
     def draftline(self, drafter):
         def run(messages):
-            self.llm.clear_cache()
-            chunks = self.llm.stream(messages, max_tokens=self.limit, speculate=bool(drafter))
-            return timed((token for it in chunks for token in it.token_ids), self.limit, ())
+            self.runtime.clear_cache()
+            chunks = self.runtime.stream(messages, max_tokens=self.limit, speculate=bool(drafter))
+            return timed((token for chunk in chunks for token in chunk.token_ids), self.limit, ())
 
         return run
 
@@ -167,13 +170,13 @@ class Engines:
 
 def summarise(name, runs):
     own, plain = runs[name], runs.get(name.partition("+")[0])
-    decoding = sum(it.decode_seconds for it in own)
-    reading, tokens = sum(it.first_token_seconds for it in own), sum(it.tokens for it in own)
+    decoding = sum(run.decode_seconds for run in own)
+    prefill, tokens = sum(run.first_token_seconds for run in own), sum(run.tokens for run in own)
     same = sum(a.output == b.output for a, b in zip(own, plain, strict=True)) if plain else None
     return {
         "decode_tokens_per_second": (tokens - len(own)) / decoding if decoding else 0,
-        "whole_request_tokens_per_second": tokens / (reading + decoding),
-        "mean_first_token_seconds": reading / len(own),
+        "whole_request_tokens_per_second": tokens / (prefill + decoding),
+        "mean_first_token_seconds": prefill / len(own),
         "tokens": tokens,
         "same_as_its_plain": None if plain is own else same,
     }
@@ -223,10 +226,14 @@ def main():
 
     results = {name: summarise(name, runs) for name in runs}
     if arguments.json:
-        used = [it for name, it in PACKAGES.items() if name in " ".join(arguments.engines)]
+        used = [
+            package for name, package in PACKAGES.items() if name in " ".join(arguments.engines)
+        ]
         record = {"format_version": 1, "settings": vars(arguments), "engines": results}
-        record["versions"] = environment.versions() | {it: version(it) for it in used}
-        record["runs"] = {name: list(map(vars, it)) for name, it in runs.items()}
+        record["versions"] = environment.versions() | {
+            package: version(package) for package in used
+        }
+        record["runs"] = {name: list(map(vars, engine_runs)) for name, engine_runs in runs.items()}
         return print(json.dumps(record | {"hardware": environment.hardware()}, default=str))
     print(f"{'engine':20} tokens/s  whole requests  first token  same as its plain")
     for name, result in results.items():

@@ -5,6 +5,7 @@ weight on level -8. It runs with unrounded inputs, and keeps its embedding unrou
 """
 
 import argparse
+import json
 import tempfile
 from pathlib import Path
 
@@ -12,12 +13,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from draftline.backends.model import SequenceInput
-from draftline.backends.native.loader import NativeBackend
-from draftline.backends.native.tensors import Tensors
-from draftline.checkpoint.files import ModelFiles
+from draftline.backends.native.backend import NativeBackend
+from draftline.checkpoint.registry import open_checkpoint
 from draftline.sampling.logprobs import logprob_of
 from draftline.text.encoding import read_text
-from draftline.text.tokenizer import Tokenizer
 
 FORMATS = ["stored", "int8", "w8a8", "int4", "nearest4"]
 
@@ -30,18 +29,18 @@ def round_to_nearest(matrix):
     return (levels.round().clip(-8, 7) * scale).reshape(matrix.shape)
 
 
-def load(files, weights):
+def load(checkpoint, weights):
     if weights != "nearest4":
-        return NativeBackend().load(files, weights)
+        return NativeBackend().load(checkpoint, weights)
     with tempfile.TemporaryDirectory() as folder:
-        tensors = {name: tensor.read_f32() for name, tensor in Tensors(files).left.items()}
+        tensors = {name: tensor.read_f32() for name, tensor in checkpoint.tensors().left.items()}
         for name in tensors:
             if name.endswith("proj.weight"):
                 tensors[name] = round_to_nearest(tensors[name])
         save_file(tensors, Path(folder, "model.safetensors"))
         del tensors
-        Path(folder, "config.json").write_text(files.read_text("config.json"))
-        return NativeBackend().load(ModelFiles(folder))
+        Path(folder, "config.json").write_text(json.dumps(checkpoint.config.values))
+        return NativeBackend().load(open_checkpoint(folder))
 
 
 def losses(model, tokens, window):
@@ -62,12 +61,12 @@ def main():
     parser.add_argument("--tokens", type=int, default=3072)
     parser.add_argument("--window", type=int, default=512)
     arguments = parser.parse_args()
-    files = ModelFiles(arguments.model)
-    tokens = Tokenizer(files).encode(read_text(arguments.text))[: arguments.tokens + 1]
+    checkpoint = open_checkpoint(arguments.model)
+    tokens = checkpoint.tokenizer.encode(read_text(arguments.text))[: arguments.tokens + 1]
     print("weights   perplexity  against the first, with standard error")
     first = None
     for weights in arguments.weights:
-        loss = np.fromiter(losses(load(files, weights), tokens, arguments.window), float)
+        loss = np.fromiter(losses(load(checkpoint, weights), tokens, arguments.window), float)
         first = loss if first is None else first
         change, error = np.expm1((loss - first).mean()), (loss - first).std() / len(loss) ** 0.5
         print(f"{weights:9} {np.exp(loss.mean()):10.3f}  {change:+.2%} ± {error:.2%}", flush=True)

@@ -6,11 +6,10 @@ The target's passes are timed once and then simulated. The drafters and Python t
 import argparse
 from pathlib import Path
 
-from draftline import LLM
 from draftline.bench.pass_costs import PassTimer
 from draftline.bench.replay import Replay, record
-from draftline.llm import as_input
-from draftline.spec_decode.planner.fixed import FixedChain
+from draftline.runtime import EngineArgs, Runtime
+from draftline.spec_decode.planner.policy import FixedChain
 from draftline.text.prompts import read_prompts
 
 
@@ -22,14 +21,18 @@ def main():
     parser.add_argument("--weights", default="stored")
     parser.add_argument("--lengths", type=int, nargs="*", default=range(1, 9))
     arguments = parser.parse_args()
-    llm = LLM(arguments.model, draft=arguments.draft, weights=arguments.weights)
-    prompts = [as_input(llm, it.content) for it in read_prompts(arguments.prompts)]
-    options, drafters = {"max_tokens": 128}, llm._engine.drafters
-    recordings = record(llm, prompts, options, drafters, lambda: None)
-    times = PassTimer(llm._engine.target, recordings[0].cache).measure()
-    replay = Replay(llm, recordings, options, times)
+    runtime = Runtime.load(
+        EngineArgs(model=arguments.model, draft=arguments.draft, weights=arguments.weights)
+    )
+    prompts = [runtime.as_input(prompt.content) for prompt in read_prompts(arguments.prompts)]
+    options, drafters = {"max_tokens": 128}, runtime.engine.drafters
+    recordings = record(runtime, prompts, options, drafters, lambda: None)
+    times = PassTimer(runtime.engine.target, recordings[0].cache).measure()
+    replay = Replay(runtime, recordings, options, times)
     plain = replay.run([]).stats.tokens_per_second
-    policies = {"planner": None} | {f"chain of {it}": FixedChain(it) for it in arguments.lengths}
+    policies = {"planner": None} | {
+        f"chain of {length}": FixedChain(length) for length in arguments.lengths
+    }
     for name, policy in policies.items():
         print(
             f"{name:12} {replay.run(drafters, policy).stats.tokens_per_second / plain:.2f}x",

@@ -83,7 +83,9 @@ def some_options(draw):
         "stop": ["a", ["ab", "\ufffd\ufffd\ufffd"]],
         "cache_salt": ["other"],
     }
-    options = {name: draw.choice(it) for name, it in choices.items() if draw.random() < 0.25}
+    options = {
+        name: draw.choice(values) for name, values in choices.items() if draw.random() < 0.25
+    }
     if draw.random() < 0.05:
         options["response_format"] = {"type": "json_object"}
     return options | {"max_tokens": draw.randint(1, 24), "seed": draw.randrange(2**32)}
@@ -99,24 +101,24 @@ def check_case(draw, llm, plain, texts):
         expected = plain.generate(prompt, **options)
         texts.append(prompt + expected.token_ids)
         if draw.random() < 0.2:
-            options["prediction"] = [it for it in expected.token_ids if draw.random() < 0.9]
+            options["prediction"] = [token for token in expected.token_ids if draw.random() < 0.9]
         options["speculate"], chunks = draw.random() < 0.9, []
-        job = RequestHandle(llm._request(prompt, SamplingParams(**options)), chunks.append)
+        job = RequestHandle(llm._runtime.request(prompt, SamplingParams(**options)), chunks.append)
         work.append((job, chunks, expected))
 
-    scheduler, waiting, cancelled = llm._scheduler, [it[0] for it in work], set()
+    scheduler, waiting, cancelled = llm._runtime.scheduler, [entry[0] for entry in work], set()
     while waiting or not scheduler.idle:
         if waiting and draw.random() < 0.7:
             scheduler.submit(waiting.pop())
         match draw.randrange(30):
-            case 0 if (job := draw.choice(work)[0]) not in waiting and not job.over:
+            case 0 if (job := draw.choice(work)[0]) not in waiting and not job.done:
                 cancelled.add(job)
                 scheduler.cancel(job)
             case 1:
                 llm.clear_cache()
             case 2:
                 scheduler._preempt_one([])
-        with scheduler._turn(unless=lambda: False):
+        with scheduler._exclusive(unless=lambda: False):
             scheduler._step()
 
     for job, chunks, expected in work:
@@ -133,7 +135,7 @@ def test_the_output_is_always_plain(number, tmp_path, caplog):
     target, drafts = some_models(draw, tmp_path)
     weights = draw.choice(["f32", "f16", "bf16", "int8", "w8a8", "int4"])
     plain, texts = LLM(target, draft=None, weights=weights, threads=1), [[5, 6, 7] * 30]
-    kv_bytes_per_token = plain._engine.target.info.kv_bytes_per_token
+    kv_bytes_per_token = plain._runtime.engine.target.info.kv_bytes_per_token
     for case in range(CASES_FOR_A_MODEL):
         if case % 4 == 0:
             policies = [
@@ -151,4 +153,4 @@ def test_the_output_is_always_plain(number, tmp_path, caplog):
                 **draw.choice(policies),
             )
         check_case(random.Random(f"{number} {case}"), llm, plain, texts)
-    assert not [it for it in caplog.records if it.levelno >= logging.WARNING]
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -15,8 +15,7 @@ from support.tiny import EOS, edit_json
 
 import draftline
 from draftline import LLM, UsageError
-from draftline.llm import GenerateOptions
-from draftline.sampling.params import SamplingParams
+from draftline.sampling.params import GenerateOptions, SamplingParams
 
 NAN = float("nan")
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -24,10 +23,10 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def test_the_three_spellings_of_the_options_agree():
     parameters = list(inspect.signature(LLM.generate).parameters.values())[2:]
-    assert {it.name: it.default for it in parameters} == {
-        it.name: it.default for it in fields(SamplingParams)
+    assert {parameter.name: parameter.default for parameter in parameters} == {
+        field.name: field.default for field in fields(SamplingParams)
     }
-    assert list(GenerateOptions.__annotations__) == [it.name for it in parameters]
+    assert list(GenerateOptions.__annotations__) == [parameter.name for parameter in parameters]
 
 
 def test_the_public_names_import_without_pytorch():
@@ -40,22 +39,26 @@ def test_a_stream_joins_to_the_whole_answer(target, draft):
     llm, options = LLM(target, draft=draft, draft_tokens=3), {"max_tokens": 40, "logprobs": 1}
     for given, whole in (("Hello", llm.generate), (np.arange(5), llm.generate), (HELLO, llm.chat)):
         chunks, result = list(llm.stream(given, **options)), whole(given, **options)
-        assert "".join(it.text for it in chunks) == result.text
-        assert [token for it in chunks for token in it.token_ids] == result.token_ids
-        assert [it.finish_reason for it in chunks] == [None] * (len(chunks) - 1) + ["length"]
-        sources = [source for it in chunks for source in it.sources]
+        assert "".join(chunk.text for chunk in chunks) == result.text
+        assert [token for chunk in chunks for token in chunk.token_ids] == result.token_ids
+        assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+        sources = [source for chunk in chunks for source in chunk.sources]
         assert sources.count(str(draft)) == chunks[-1].stats.accepted_tokens > 0
         assert set(sources) == {str(draft), "corrected", "target"}
 
 
 def test_streams_may_interleave_and_threads_share_a_model(target, draft, plain):
     llm, prompts = LLM(target, draft=draft, tree_nodes=4), ["abc", "abd", "xyz", "abc"]
-    expected = [plain.generate(it, max_tokens=40) for it in prompts]
+    expected = [plain.generate(prompt, max_tokens=40) for prompt in prompts]
     waiting = llm.stream("abc", max_tokens=40)
     first = next(waiting)
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda it: llm.generate(it, max_tokens=40), prompts)) == expected
-    assert [token for it in (first, *waiting) for token in it.token_ids] == expected[0].token_ids
+        assert (
+            list(pool.map(lambda prompt: llm.generate(prompt, max_tokens=40), prompts)) == expected
+        )
+    assert [token for chunk in (first, *waiting) for token in chunk.token_ids] == expected[
+        0
+    ].token_ids
 
 
 def test_an_abandoned_stream_frees_its_request(target, draft, plain):

@@ -45,7 +45,7 @@ def test_a_full_disk(name, tmp_path):
     write_text(tmp_path / name, "earlier")
     done = run(WRITERS[name] + FILL, tmp_path / name)
     assert done.returncode == 1 and "make room" in done.stderr and "Traceback" not in done.stderr
-    assert [it.read_text() for it in tmp_path.iterdir()] == ["earlier"]
+    assert [entry.read_text() for entry in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_a_kill(tmp_path):
@@ -58,4 +58,4 @@ with storage.replacing(path) as partial:
     assert run(program, tmp_path / "file").returncode == -9
     assert (tmp_path / "file").read_text() == "earlier"
     remove_partial_files(tmp_path)
-    assert [it.name for it in tmp_path.iterdir()] == ["file"]
+    assert [entry.name for entry in tmp_path.iterdir()] == ["file"]

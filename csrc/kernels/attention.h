@@ -1,7 +1,7 @@
 // Attention for a tile of queries, so that each key and value is read once for all of them.
 //
 // A score does not depend on the slot that holds its key. Scores are then put in order of position,
-// and values are summed in that order, so a row gets the same result in a chain and in a tree.
+// and values are summed in that order, so a token gets the same result in a chain and in a tree.
 
 INLINE uint16_t* keys_of(const HeadView& head, int page) { return head.pages[page] + head.offset; }
 
@@ -88,11 +88,11 @@ void accumulate(const HeadView& head, const float* weights, size_t stride, int c
 }
 
 // The same for one query and positions [first, last), wherever they lie.
-void accumulate_lineage(const HeadView& head, const Lineage& lineage, const float* weights,
+void accumulate_path(const HeadView& head, const SlotPath& path, const float* weights,
                         int first, int last, float* sums) {
-    accumulate(head, weights + first, 0, 1, first, lesser(last, lineage.straight), sums);
-    for (int position = greater(first, lineage.straight); position < last; position++) {
-        int slot = lineage.branch[position - lineage.straight];
+    accumulate(head, weights + first, 0, 1, first, lesser(last, path.straight), sums);
+    for (int position = greater(first, path.straight); position < last; position++) {
+        int slot = path.branch[position - path.straight];
         accumulate(head, weights + position, 0, 1, slot, slot + 1, sums);
     }
 }
@@ -118,12 +118,12 @@ void attend(const HeadView& head, const Query* queries, int count, int window, f
     int first_slot = INT32_MAX, last_slot = 0, shared_first = 0, shared_last = INT32_MAX;
     float* vectors = scratch;
     for (int q = 0; q < count; q++) {
-        const Lineage& lineage = *queries[q].lineage;
-        firsts[q] = window ? greater(0, lineage.position + 1 - window) : 0;
+        const SlotPath& path = *queries[q].path;
+        firsts[q] = window ? greater(0, path.position + 1 - window) : 0;
         first_slot = lesser(first_slot, firsts[q]);
-        last_slot = greater(last_slot, lineage.slot + 1);
+        last_slot = greater(last_slot, path.slot + 1);
         shared_first = greater(shared_first, firsts[q]);
-        shared_last = lesser(shared_last, lineage.straight);
+        shared_last = lesser(shared_last, path.straight);
         __builtin_memcpy(vectors + q * head.padded_dim, queries[q].vector, head.dim * sizeof(float));
     }
     if (shared_last <= shared_first) shared_first = shared_last = 0;
@@ -136,19 +136,19 @@ void attend(const HeadView& head, const Query* queries, int count, int window, f
     __builtin_memset(sums, 0, count * head.padded_dim * sizeof(float));
     float totals[kTileRows];
     for (int q = 0; q < count; q++) {
-        const Lineage& lineage = *queries[q].lineage;
+        const SlotPath& path = *queries[q].path;
         float* row = scores + q * stride;
-        for (int position = greater(firsts[q], lineage.straight); position <= lineage.position; position++)
-            row[position] = row[lineage.branch[position - lineage.straight]];
-        totals[q] = exponentiate(row + firsts[q], lineage.position + 1 - firsts[q]);
-        accumulate_lineage(head, lineage, row, firsts[q], shared_first, sums + q * head.padded_dim);
+        for (int position = greater(firsts[q], path.straight); position <= path.position; position++)
+            row[position] = row[path.branch[position - path.straight]];
+        totals[q] = exponentiate(row + firsts[q], path.position + 1 - firsts[q]);
+        accumulate_path(head, path, row, firsts[q], shared_first, sums + q * head.padded_dim);
     }
     accumulate(head, scores + shared_first, stride, count, shared_first, shared_last, sums);
     for (int q = 0; q < count; q++) {
-        const Lineage& lineage = *queries[q].lineage;
+        const SlotPath& path = *queries[q].path;
         float* sum = sums + q * head.padded_dim;
-        accumulate_lineage(head, lineage, scores + q * stride, greater(firsts[q], shared_last),
-                           lineage.position + 1, sum);
+        accumulate_path(head, path, scores + q * stride, greater(firsts[q], shared_last),
+                           path.position + 1, sum);
         for (int i = 0; i < head.dim; i += kPanel)
             store_first(queries[q].out + i, head.dim - i, load(sum + i) / splat(totals[q]));
     }

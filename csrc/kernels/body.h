@@ -2,11 +2,19 @@
 // The including file defines Lanes, Int8Dot, ByteDot, the shapes of its tiles and kFetchThroughL2.
 
 #include "attention.h"
-#include "multiply.h"
-#include "pack.h"
-#include "prepare.h"
-#include "rowwise.h"
+#include "elementwise.h"
+#include "gemm/multiply.h"
+#include "gemm/pack.h"
+
+template <class Format>
+constexpr Gemm gemm_for() {
+    using Activations = typename Format::Activations;
+    return {Format::kName, Format::kSliceBytes, Format::kScaled, Activations::kBits,
+            pack<Format>, unpack<Format>, Activations::prepare, multiply<Format>};
+}
+
+#include "quant/formats.h"
 
 constexpr Kernels kernel_table(const char* name) {
-    return {name, pack, unpack, prepare, multiply, add, rms_norm, scale, activate, rotate, store_kv, attend};
+    return {name, kGemms, sizeof kGemms / sizeof *kGemms, add, rms_norm, scale, activate, rotate, store_kv, attend};
 }

@@ -9,7 +9,7 @@
 
 namespace draftline {
 
-enum class Format { f32, f16, bf16, int8, int4, w8a8 };   // the integer formats come last
+enum class Dtype { f32, f16, bf16 };   // of weights as a checkpoint stores them
 enum class Activation { silu, gelu_tanh };
 
 // Weights lie in panels of kPanel outputs, interleaved along the input. Each vector lane owns one
@@ -31,22 +31,7 @@ constexpr int kPageSlots = 64;
 constexpr int kPlanes = 4;
 constexpr int kSlice = kBlock / kPlanes;
 
-// Bytes in a slice, by Format. f32 and f16 are [kSlice][kPanel]; for bf16 see lanes.h.
-constexpr size_t kSliceBytes[] = {512, 256, 256, 128, 64, 128};
-// Two neighbouring inputs for each output.
-using Int8Slice = int8_t[kSlice / 2][kPanel][2];
-// Four for each output, as weight + 128.
-using W8a8Slice = uint8_t[kSlice / 4][kPanel][4];
-// The same as weight + 8. Outputs 0-7 are the low nibbles and 8-15 the high.
-using Int4Slice = uint8_t[kSlice / 4][kPanel / 2][4];
-
-// AVX2 sums each half of a block in 16 bits: one half has the first two of every four inputs, and
-// the other the last two. For w8a8, weights and inputs are both scaled so that a half's Euclidean
-// length is at most this. Rounding 16 values adds at most 2, and by Cauchy-Schwarz the sum is then
-// within 181^2 = 32761.
-constexpr float kLongestHalf = 179;
-
-// One block of an input row, as int4 and w8a8 read it. A float follows a row's last block,
+// One block of a row of 8-bit activations. A float follows a row's last block,
 // and an input is value * step * that float. Each instruction set reads one form of step and offset.
 struct InputBlock {
     int8_t values[kBlock];
@@ -58,14 +43,13 @@ struct InputBlock {
 
 // The order of the blocks is up to the kernels that packed them.
 struct MatrixView {
-    Format format;
     int inputs;   // a multiple of kBlock
     size_t plane_bytes;
     uint8_t* planes;    // [kPlanes][block] slices
     uint16_t* scales;   // [block][kPanel] f16, for the integer formats
 };
 
-// Rows as `prepare` leaves them for one weight format.
+// Rows of activations, as `prepare` leaves them.
 struct Inputs {
     int rows;
     size_t stride;   // bytes
@@ -81,9 +65,9 @@ struct HeadView {
     int padded_dim;
 };
 
-// The slots that one row attends to, in order of position: position p is in slot p below
+// The slots that one token attends to, in order of position: position p is in slot p below
 // `straight`, and in slot branch[p - straight] from there on.
-struct Lineage {
+struct SlotPath {
     int slot;
     int position;
     int straight;
@@ -91,33 +75,46 @@ struct Lineage {
 };
 
 struct Query {
-    const Lineage* lineage;
+    const SlotPath* path;
     const float* vector;   // [dim], already scaled
     float* out;            // [dim]
+};
+
+// Matrix multiplication for one instruction set, one weight format and the activation format that
+// goes with it. A matrix is bound to one at load.
+struct Gemm {
+    const char* format;
+    size_t slice_bytes;
+    bool scaled;   // whether each block has an f16 scale
+    int activation_bits;
+
+    // Packs `outputs` (at most kPanel) rows of `width` stored weights into one panel.
+    // The panels of a band must be packed in order.
+    void (*pack)(const MatrixView&, int panel, const void* source, Dtype, int outputs, int width);
+    // Reads the first `width` weights of one output back.
+    void (*unpack)(const MatrixView&, int output, float* out, int width);
+
+    // Converts one row of `width` values, padded with zeros to `padded`, into what `multiply` reads.
+    // Weight formats that have the same function here can share its result.
+    void (*prepare)(const float* row, int width, int padded, uint8_t* out);
+    // out[row][output] for all rows and the outputs of bands [first, last).
+    void (*multiply)(const MatrixView&, int first, int last, const Inputs&, float* out,
+                     size_t out_stride);
 };
 
 struct Kernels {
     const char* name;
 
-    // Packs `outputs` (at most kPanel) rows of `width` f32, f16 or bf16 weights into one panel.
-    // The panels of a band must be packed in order.
-    void (*pack)(const MatrixView&, int panel, const void* source, Format source_format,
-                 int outputs, int width);
-    // Reads the first `width` weights of one output back.
-    void (*unpack)(const MatrixView&, int output, float* out, int width);
-
-    // Converts one row of `width` values into what `multiply` reads.
-    void (*prepare)(const MatrixView&, const float* row, int width, uint8_t* out);
-    // out[row][output] for all rows and the outputs of bands [first, last).
-    void (*multiply)(const MatrixView&, int first, int last, const Inputs&, float* out,
-                     size_t out_stride);
+    // One for each row of quant/formats.h.
+    const Gemm* gemms;
+    int formats;
 
     void (*add)(float* sum, const float* term, int width);
     void (*rms_norm)(const float* row, const float* weight, float epsilon, float* out, int width);
     void (*scale)(float* row, float factor, int width);
     // gate = activation(gate) * up
     void (*activate)(Activation, float* gate, const float* up, int width);
-    // Turns the pairs (i, i + pairs) of a head.
+    // RoPE: rotates the pairs (i, i + pairs) of a head.
     void (*rotate)(float* head, const float* cos, const float* sin, int pairs);
 
     void (*store_kv)(const HeadView&, int slot, const float* key, const float* value);

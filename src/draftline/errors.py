@@ -1,6 +1,6 @@
 """Every error that draftline raises on purpose. A message is one line: cause, then remedy."""
 
-INSTALL_TORCH = "install the torch extra with `pip install '.[torch]'` in draftline's folder"
+USE_ORIGINAL = "use the original safetensors checkpoint (--weights int8 or int4 quantises it)"
 
 
 class DraftlineError(Exception):

@@ -1,59 +1,18 @@
 """The public face: load a model, then generate, chat or stream."""
 
 import os
-import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from copy import copy
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
-from draftline import checks
-from draftline.backends.model import Model
-from draftline.backends.selection import Backends
-from draftline.engine import streams
-from draftline.engine.engine import Engine
-from draftline.engine.input_processor import InputProcessor, Vocabulary
-from draftline.engine.kv_budget import KvBudget
-from draftline.engine.request import Request
-from draftline.engine.results import Chunk, Result, collect
-from draftline.engine.scheduler import MAX_RUNNING, Scheduler
-from draftline.errors import UsageError
-from draftline.sampling.params import SamplingParams
-from draftline.spec_decode.guard import name_of
-from draftline.spec_decode.planner.fixed import FixedChain, FixedTree
-from draftline.spec_decode.planner.planner import Planner
-from draftline.spec_decode.planner.policy import Policy
-from draftline.spec_decode.protocol import Drafter
-from draftline.spec_decode.registry import Draft, DraftLoader
+from draftline.engine.results import Chunk, Result
+from draftline.runtime import EngineArgs, Input, Runtime
+from draftline.sampling.params import GenerateOptions, SamplingParams, params_from
+from draftline.spec_decode.registry import Draft
 from draftline.text.chat import Message
 
 if TYPE_CHECKING:
     from torch.nn import Module
-
-
-class GenerateOptions(TypedDict, total=False):
-    """The options of `LLM.generate`, which `chat` and `stream` take too."""
-
-    max_tokens: int
-    temperature: float
-    top_k: int | None
-    top_p: float
-    min_p: float
-    seed: int | None
-    stop: str | Sequence[str]
-    logprobs: int | None
-    logit_bias: Mapping[int, float] | None
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    speculate: bool
-    prediction: str | Sequence[int] | None
-    response_format: Mapping[str, Any] | None
-    cache_salt: str
-
-
-Input = str | Sequence[int] | Sequence[Message]
 
 
 class LLM:
@@ -105,46 +64,22 @@ class LLM:
         kv_memory: int | str | None = None,
         max_context: int | None = None,
     ) -> None:
-        kv_memory = None if kv_memory is None else checks.size("kv_memory", kv_memory)
-        max_context = None if max_context is None else checks.whole("max_context", max_context, 2)
-        fixed = _fixed_policy(draft_tokens, tree_nodes)
-        checks.choice("verifier", verifier, ("auto", "coupled", "rejection"))
-        self._backends = backends = Backends(
-            backend=backend,
-            device=device,
-            dtype=dtype,
-            weights=weights,
-            draft_weights=draft_weights,
-            threads=threads,
-            trust_remote_code=trust_remote_code,
-        )
-        self._files, text_files, load = backends.open_target(model, tokenizer)
-        text = Vocabulary(text_files)
-        target = load()
-        self._drafts = DraftLoader(text_files, text.tokenizer, backends, target, self._files)
-        self._kv_memory = kv_memory
-        budget = self._use(target, self._drafts.load(draft), fixed, max_context)
-        self._intake = InputProcessor(text, target.info, budget.context_length, verifier)
+        given = locals()
+        args = EngineArgs(**{field.name: given[field.name] for field in fields(EngineArgs)})
+        self._runtime = Runtime.load(args)
 
     @property
     def drafters(self) -> list[str]:
         """The names of the drafters in use."""
-        return [name_of(drafter) for drafter in self._engine.drafters]
+        return [drafter.name for drafter in self._runtime.engine.drafters]
 
     @property
     def has_chat_template(self) -> bool:
-        return self._intake.text.template.exists
+        return self._runtime.inputs.chat_template.exists
 
     def describe(self) -> dict[str, Any]:
         """What was loaded and how it runs, as JSON values, for the record of an experiment."""
-        return {
-            "model": {"name": self._files.name, "revision": self._files.revision},
-            "drafters": [
-                {"name": name_of(drafter), "revision": getattr(drafter, "revision", None)}
-                for drafter in self._engine.drafters
-            ],
-            "context_length": self._intake.context_length,
-        } | self._backends.describe(self._engine.target)
+        return self._runtime.describe()
 
     def generate(
         self,
@@ -177,7 +112,7 @@ class LLM:
             min_p: Sample among tokens at least this share as likely as the best.
             seed: Makes sampling repeatable, with or without a draft.
             stop: Strings that end the answer. They are left out of its text.
-            logprobs: Report each token's logprob and this many of the best, before any rule.
+            logprobs: Report each token's logprob and this many of the best, from the raw logits.
             logit_bias: What to add to the logits of some token ids, from -100 to 100.
             repetition_penalty: Above 1, discourages tokens in the prompt or the answer.
             presence_penalty: Taken from the logit of each token in the answer.
@@ -189,10 +124,10 @@ class LLM:
             cache_salt: Only requests with the same salt share cached prefixes.
         """
         given = locals()
-        options = SamplingParams(
-            **{option.name: given[option.name] for option in fields(SamplingParams)}
+        params = SamplingParams(
+            **{field.name: given[field.name] for field in fields(SamplingParams)}
         )
-        return self._answer(self._request(prompt, options, chat=False))
+        return self._runtime.run(self._runtime.request(prompt, params, chat=False))
 
     def chat(
         self,
@@ -205,9 +140,10 @@ class LLM:
 
         `chat_template_kwargs` are variables for the template. The options are `generate`'s.
         """
-        return self._answer(
-            self._request(messages, _options(options), chat_template_kwargs, chat=True)
+        request = self._runtime.request(
+            messages, params_from(options), chat_template_kwargs, chat=True
         )
+        return self._runtime.run(request)
 
     def generate_batch(
         self,
@@ -217,20 +153,9 @@ class LLM:
         **options: Unpack[GenerateOptions],
     ) -> list[Result]:
         """Answers many prompts together, each as `stream` would alone. Results are in order."""
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-            raise UsageError("prompts must be a list of prompts; for one, use generate")
-        checked, requests, results = _options(options), [], {}
-        for index, prompt in enumerate(prompts):
-            try:
-                requests.append((index, self._request(prompt, checked, chat_template_kwargs)))
-            except UsageError as error:
-                raise UsageError(f"prompt {index}: {error}") from error
-        with closing(streams.as_completed(self._scheduler, requests, MAX_RUNNING)) as answers:
-            for index, result in answers:
-                if isinstance(result, Exception):
-                    raise result
-                results[index] = result
-        return [results[index] for index in sorted(results)]
+        return self._runtime.generate_batch(
+            prompts, chat_template_kwargs=chat_template_kwargs, **options
+        )
 
     def stream(
         self,
@@ -243,73 +168,10 @@ class LLM:
 
         Text and token ids are continued as by `generate`, and messages answered as by `chat`.
         """
-        request = self._request(prompt_or_messages, _options(options), chat_template_kwargs)
-        return streams.stream(self._scheduler, request)
+        return self._runtime.stream(
+            prompt_or_messages, chat_template_kwargs=chat_template_kwargs, **options
+        )
 
     def clear_cache(self) -> None:
         """Frees the KV caches that are kept so that later requests can reuse their prefixes."""
-        self._scheduler.clear_cache()
-
-    def _use(
-        self,
-        target: Model,
-        drafters: Sequence[Drafter],
-        fixed: Policy | None,
-        context: int | None = None,
-        clock: Callable[[], float] = time.perf_counter,
-    ) -> KvBudget:
-        policy = fixed or Planner(target.info, drafters, clock)
-        self._engine = Engine(target, drafters, policy, clock)
-        budget = KvBudget(self._engine, self._kv_memory, context)
-        self._scheduler = Scheduler(self._engine, budget)
-        return budget
-
-    def _redrafted(self, drafters: Sequence[Drafter], fixed: Policy | None = None) -> "LLM":
-        """The same target, with other drafters and an engine of its own."""
-        other = copy(self)
-        other._use(self._engine.target, drafters, fixed)
-        return other
-
-    def _request(
-        self,
-        given: Any,
-        options: SamplingParams,
-        variables: Mapping[str, Any] | None = None,
-        *,
-        chat: bool | None = None,
-    ) -> Request:
-        if chat is None:
-            chat = isinstance(given, list | tuple) and any(isinstance(it, Mapping) for it in given)
-        if variables is not None and not chat:
-            raise UsageError("chat_template_kwargs needs a list of messages, not a raw prompt")
-        prompt = self._intake.encode_chat(given, variables) if chat else self._intake.encode(given)
-        return self._intake.requests(prompt, options, chat=chat)[0]
-
-    def _answer(self, request: Request) -> Result:
-        return collect(streams.stream(self._scheduler, request))
-
-
-def as_input(llm: LLM, content: Input, raw: bool = False) -> Input:
-    """Text goes through the chat template where the model has one."""
-    if isinstance(content, str) and llm.has_chat_template and not raw:
-        return [{"role": "user", "content": content}]
-    return content
-
-
-def _fixed_policy(draft_tokens: int | str, tree_nodes: int | None) -> Policy | None:
-    if draft_tokens == "auto":
-        return (
-            None
-            if tree_nodes is None
-            else FixedTree(checks.whole("tree_nodes", tree_nodes, 1, 128))
-        )
-    if tree_nodes is not None:
-        raise UsageError("draft_tokens gives a chain and tree_nodes a tree; set only one of them")
-    return FixedChain(checks.whole("draft_tokens, unless it is auto,", draft_tokens, 0, 128))
-
-
-def _options(given: GenerateOptions) -> SamplingParams:
-    known = GenerateOptions.__annotations__
-    if unknown := sorted(given.keys() - known.keys()):
-        raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
-    return SamplingParams(**given)
+        self._runtime.clear_cache()

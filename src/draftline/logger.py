@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 Progress = Callable[[str, float], None]
-"""Hears what is being done, and the share of that which is."""
+"""A callback for the name of a stage, and the share of it that is done."""
 
 
 class _UnlessConfigured(logging.Handler):

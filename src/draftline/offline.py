@@ -14,8 +14,8 @@ from draftline.engine.request import Request
 from draftline.engine.results import Result, result_record
 from draftline.engine.streams import as_completed
 from draftline.errors import UsageError
-from draftline.llm import LLM, GenerateOptions, as_input
-from draftline.sampling.params import SamplingParams
+from draftline.runtime import Runtime
+from draftline.sampling.params import GenerateOptions, SamplingParams
 from draftline.text.prompts import Prompt
 
 FORMAT_VERSION = 1
@@ -122,16 +122,23 @@ class ResultsFile:
             )
 
 
-def request_for(llm: LLM, prompt: Prompt, options: GenerateOptions, raw: bool) -> Request:
+def request_for(runtime: Runtime, prompt: Prompt, options: GenerateOptions, raw: bool) -> Request:
     """The row's own options take the place of these."""
-    own = {name: it for name, it in prompt.record.items() if name in _ROW_OPTIONS}
+    own = {name: value for name, value in prompt.record.items() if name in _ROW_OPTIONS}
     given: dict[str, Any] = dict(options) | {k: v for k, v in own.items() if v is not None}
     variables = given.pop("chat_template_kwargs", None)
-    return llm._request(as_input(llm, prompt.content, raw), SamplingParams(**given), variables)
+    return runtime.request(
+        runtime.as_input(prompt.content, raw), SamplingParams(**given), variables
+    )
 
 
 def answer(
-    llm: LLM, rows: Mapping[str, Prompt], options: GenerateOptions, *, raw: bool, at_once: int
+    runtime: Runtime,
+    rows: Mapping[str, Prompt],
+    options: GenerateOptions,
+    *,
+    raw: bool,
+    concurrency: int,
 ) -> Generator[tuple[str, Result | Exception], None, None]:
     """Each row's result or error, as it comes."""
     refused: list[tuple[str, Exception]] = []
@@ -139,11 +146,11 @@ def answer(
     def requests() -> Iterator[tuple[str, Request]]:
         for key, prompt in rows.items():
             try:
-                yield key, request_for(llm, prompt, options, raw)
+                yield key, request_for(runtime, prompt, options, raw)
             except UsageError as error:
                 refused.append((key, error))
 
-    with closing(as_completed(llm._scheduler, requests(), at_once)) as results:
+    with closing(as_completed(runtime.scheduler, requests(), concurrency)) as results:
         for result in results:
             while refused:
                 yield refused.pop(0)

@@ -10,9 +10,9 @@ from support.reference import save
 from support.tiny import VOCAB, load
 
 from draftline.backends.model import COMMITTED, SequenceInput, prefill
+from draftline.backends.torch.backend import TorchBackend
 from draftline.backends.torch.chains import ChainModel
-from draftline.backends.torch.loader import TorchBackend
-from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.registry import open_checkpoint
 from draftline.sampling.arrays import to_host
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
@@ -21,7 +21,7 @@ TOKENS = np.random.default_rng(0).integers(VOCAB, size=700).tolist()
 
 
 def through_torch(folder, device="cpu"):
-    return TorchBackend(device, None, False).load(ModelFiles(folder))
+    return TorchBackend(device, None, False).load(open_checkpoint(folder))
 
 
 def in_chains(folder, **changes):
@@ -91,7 +91,7 @@ def test_a_text_in_chunks(case, chunk, length):
         rows = SequenceInput.chain(cache, TOKENS[first : first + chunk], range(chunk))
         logits.append(case.model.forward([rows])[0].logits)  # later passes leave these alone
         cache.keep(range(chunk))
-    case.check(np.concatenate([to_host(it) for it in logits]), TOKENS[:length])
+    case.check(np.concatenate([to_host(values) for values in logits]), TOKENS[:length])
     assert cache.nbytes >= length * 2 * 2 * 24 * 2
 
 
@@ -128,10 +128,10 @@ def test_a_tree_grown_over_two_passes_and_any_path_kept(case, size, prefix):
             logits += list(case.model.forward([rows])[0].logits)
     assert (cache.length, cache.pending) == (len(prefix), size)
     for row, path in enumerate(paths):
-        case.check(logits[row][None], prefix + [tokens[it] for it in path])
+        case.check(logits[row][None], prefix + [tokens[index] for index in path])
     path = paths[random.integers(size)]
     cache.keep(path)
-    case.check_next(cache, prefix + [tokens[it] for it in path])
+    case.check_next(cache, prefix + [tokens[index] for index in path])
 
 
 def test_a_batch_of_unequal_sequences(case):

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 from support.reference import greedy, on_torch, save
 from support.tiny import edit_json
 
-from draftline import LLM, ModelError, UsageError
-from draftline.backends import machine, selection
+from draftline import LLM, ModelError, UsageError, extras
+from draftline.backends import machine
 from draftline.backends.native.model import NativeModel
-from draftline.backends.torch import loader
+from draftline.backends.torch import backend as loader
+from draftline.checkpoint.registry import open_checkpoint
 
 PROMPT = list(range(60, 70))
 
@@ -43,7 +44,7 @@ def test_auto_is_native_where_it_can_be(target, neox):
 def test_target_and_draft_may_be_on_different_back_ends(target, neox, plain):
     llm = LLM(target, draft=neox, draft_tokens=2)
     assert answer(llm) == answer(plain)
-    assert isinstance(LLM(neox, draft=target)._engine.drafters[0].model, NativeModel)
+    assert isinstance(LLM(neox, draft=target)._runtime.engine.drafters[0].model, NativeModel)
 
 
 def test_the_native_back_end_imports_no_pytorch(target, draft):
@@ -56,7 +57,7 @@ def test_the_native_back_end_imports_no_pytorch(target, draft):
 
 
 def test_without_the_extra_it_is_named(target, neox, monkeypatch, caplog):
-    monkeypatch.setattr(selection, "find_spec", lambda name: None)
+    monkeypatch.setattr(extras, "find_spec", lambda name: None)
     for model, arguments in [(neox, {}), (target, {"backend": "torch"}), (target, {"draft": neox})]:
         with pytest.raises(ModelError, match=r"(GPTNeoX|PyTorch).*\[torch\]"):
             LLM(model, **arguments)
@@ -113,7 +114,7 @@ def test_a_truncated_file_and_too_little_memory(folder, monkeypatch):
 
 
 def test_a_model_too_large_for_one_gpu_is_left_to_accelerate(target, monkeypatch):
-    backend, files = loader.TorchBackend("cpu", None, False), selection.ModelFiles(target)
+    backend, files = loader.TorchBackend("cpu", None, False), open_checkpoint(target)
     backend.device = torch.device("cuda")
     for free, place in [(10**9, {"": backend.device}), (1000, "auto")]:
         monkeypatch.setattr(loader, "_free_gpu_memory", lambda free=free: free)
@@ -182,7 +183,7 @@ def test_a_loaded_model_with_a_lora_adapter(tmp_path):
     small = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     llm = LLM(tuned, tokenizer=tokenizer, draft=[small, "lookup"], tree_nodes=5)
     assert answer(llm) == greedy(tuned.base_model, PROMPT, 20) != without
-    assert llm._engine.target.info.supports_trees
+    assert llm._runtime.engine.target.info.supports_trees
     assert llm.chat([{"role": "user", "content": "hi"}], max_tokens=30).stats.accepted_tokens
 
 

@@ -9,22 +9,26 @@ PROMPT = Prompt("1", "all", "one prompt, five times")
 
 def test_every_timed_run_starts_cold(target, draft):
     llm = LLM(target, draft=[draft, "lookup"], draft_tokens=3)
-    runs = [compare(llm, PROMPT, {"max_tokens": limit}) for limit in (30, 30, 30, 30, 30, 1)]
-    assert all(it.identical for it in runs)
+    runs = [
+        compare(llm._runtime, PROMPT, {"max_tokens": limit}) for limit in (30, 30, 30, 30, 30, 1)
+    ]
+    assert all(run.identical for run in runs)
     assert not any(
-        it.plain.stats.cached_tokens or it.speculative.stats.cached_tokens for it in runs
+        run.plain.stats.cached_tokens or run.speculative.stats.cached_tokens for run in runs
     )
-    assert len({it.speculative.stats.target_passes for it in runs[:5]}) == 1
-    assert not any(it.plain.stats.drafted_tokens for it in runs)
+    assert len({run.speculative.stats.target_passes for run in runs[:5]}) == 1
+    assert not any(run.plain.stats.drafted_tokens for run in runs)
     assert summarise(runs[-1:])["decode_speedup"] is None
 
 
 def test_a_difference_is_noticed(target, monkeypatch):
     llm = LLM(target)
-    stream = llm.stream
-    monkeypatch.setattr(llm, "stream", lambda _, **it: stream(str(it["speculate"]), **it))
-    assert compare(llm, PROMPT, {"max_tokens": 9}).identical is False
-    assert compare(llm, PROMPT, {"max_tokens": 9, "temperature": 1}).identical is None
+    stream = llm._runtime.stream
+    monkeypatch.setattr(
+        llm._runtime, "stream", lambda _, **options: stream(str(options["speculate"]), **options)
+    )
+    assert compare(llm._runtime, PROMPT, {"max_tokens": 9}).identical is False
+    assert compare(llm._runtime, PROMPT, {"max_tokens": 9, "temperature": 1}).identical is None
 
 
 def test_rates_are_total_tokens_over_total_time():

@@ -36,7 +36,7 @@ def test_the_page_is_whole_and_text_stays_text(bench, draft, tmp_path):
     status, output, _ = bench(*flags, "--report", tmp_path / "r.html")
     result, page = json.loads(output), Page((tmp_path / "r.html").read_text())
     (prompt,) = result["prompts"]
-    assert status == 0 and [it["draft_tokens"] for it in result["sweep"]] == [1, 2, 3, 4, 6, 8]
+    assert status == 0 and [row["draft_tokens"] for row in result["sweep"]] == [1, 2, 3, 4, 6, 8]
     assert result["sweep"][1]["tokens_per_pass"] == result["overall"]["tokens_per_pass"]
     assert "".join(prompt["pieces"]) == prompt["speculative"]["text"]
     assert str(draft) in prompt["sources"] and HOSTILE in page.text

@@ -11,7 +11,7 @@ from draftline import LLM
 from draftline.bench.pass_costs import PassTimer, PassTimes
 from draftline.bench.replay import Replay, record
 from draftline.engine.results import total
-from draftline.spec_decode.planner.fixed import FixedTree
+from draftline.spec_decode.planner.policy import FixedTree
 
 QUICK = ["--limit=2", "--max-tokens=40", "--threads=1", f"--logit-bias={EOS}=-100"]
 
@@ -44,11 +44,11 @@ def test_a_replay_drafts_as_the_real_run_does(method, sampling, tmp_path):
     if hasattr(heads, method):
         getattr(heads, method)(named := tmp_path / "head")
     llm = LLM(write_model(tmp_path / "t", num_hidden_layers=8), draft=named, tree_nodes=12)
-    prompts, drafters = ["abc abc abc ab", "hello there"], llm._engine.drafters
+    prompts, drafters = ["abc abc abc ab", "hello there"], llm._runtime.engine.drafters
     options = {"max_tokens": 40, "logit_bias": {EOS: -100}} | sampling
-    real = total([llm.generate(it, **options).stats for it in prompts])
-    recordings = record(llm, prompts, options, drafters, lambda: None)
-    replay = Replay(llm, recordings, options, PassTimes({1: 100, 32: 100}, 0))
+    real = total([llm.generate(prompt, **options).stats for prompt in prompts])
+    recordings = record(llm._runtime, prompts, options, drafters, lambda: None)
+    replay = Replay(llm._runtime, recordings, options, PassTimes({1: 100, 32: 100}, 0))
     outcome = replay.run(drafters, FixedTree(12))
     replayed = outcome.stats
     assert outcome.rate(PassTimes({1: 50, 32: 50}, 0)) == pytest.approx(
@@ -77,17 +77,23 @@ def test_it_ranks_explains_and_gives_flags_that_work(command, target, tmp_path, 
     given = [good, foreign, tmp_path / "head", tmp_path / "unfit", tmp_path / "missing/model/x"]
     (tmp_path / "prompts").write_text("one\ntwo")
     flags = ["advise", "-m", target, *QUICK, "--raw", "--prompts", tmp_path / "prompts"]
-    flags += [f"--candidate={it}" for it in given]
+    flags += [f"--candidate={name}" for name in given]
     status, output, errors = command(*flags, "--json")
     advice = json.loads(output)
-    rows = {it["drafts"][0]: it for it in advice["candidates"] if len(it["drafts"]) == 1}
+    rows = {
+        candidate["drafts"][0]: candidate
+        for candidate in advice["candidates"]
+        if len(candidate["drafts"]) == 1
+    }
     assert status == 0 and "replaying" in errors and advice["format_version"] == 1
     assert rows.keys() == {*map(str, given), "lookup", "skip", "self:int4", "someone/small"}
     assert advice["drafts"][0] == str(good) and advice["speedup"] > 2
     assert rows[str(good)]["acceptance"] > 0.8 and rows[str(good)]["extra_bytes"] > 0
     assert "hidden size of 48" in rows[str(given[3])]["note"]
-    assert [it for it, row in rows.items() if not row["compatible"]] == [*map(str, given[3:])]
-    assert all(it in " ".join(advice["warnings"]) for it in ("another family", "large for a"))
+    assert [name for name, row in rows.items() if not row["compatible"]] == [*map(str, given[3:])]
+    assert all(
+        phrase in " ".join(advice["warnings"]) for phrase in ("another family", "large for a")
+    )
 
     status, output, _ = command(*flags, "--search-minutes=0")
     assert status == 0 and "not compatible" in output and "self:int4" not in output

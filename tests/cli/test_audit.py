@@ -21,7 +21,7 @@ def audit(command, target):
         status, output, _ = command("audit", "-m", model, "--json", *QUICK, *more)
         result = json.loads(output)
         assert status == (not result["passed"])
-        return result["passed"], {it["name"]: it for it in result["checks"]}
+        return result["passed"], {check["name"]: check for check in result["checks"]}
 
     return run
 
@@ -40,7 +40,7 @@ def test_every_drafter_passes(method, audit, tmp_path):
         getattr(heads, method)(named := tmp_path / "head")
     passed, checks = audit("--draft", named, model=model)
     assert passed and list(checks) == ["greedy", "seeded", "unseeded"]
-    assert all(it["drafts_checked"] for it in checks.values())
+    assert all(check["drafts_checked"] for check in checks.values())
     assert checks["unseeded"]["tokens"] >= 300 and 0 < checks["unseeded"]["detectable_shift"] < 0.2
 
 
@@ -98,8 +98,8 @@ def test_rounding_on_pytorch_is_told_from_a_fault(audit, draft, monkeypatch):
     monkeypatch.setattr(Network, "output", rounds_by_rows)
     flags = ["--draft", draft, "--dtype=bfloat16", "--samples=0"]
     passed, checks = audit(*flags)
-    found = [it for check in checks.values() for it in check["differences"]]
-    assert passed and found and all(it["cause"] == "rounding" for it in found)
+    found = [difference for check in checks.values() for difference in check["differences"]]
+    assert passed and found and all(difference["cause"] == "rounding" for difference in found)
 
     keep = SlotCache.keep
 
@@ -129,11 +129,11 @@ def test_the_stated_bias_is_seen_and_exact_sampling_is_not_accused():
     def trial(shift):
         test = BiasTest(random)
         for probabilities in rows:
-            moved = random.random() < shift / np.mean([1 - it.max() for it in rows[:50]])
+            moved = random.random() < shift / np.mean([1 - row.max() for row in rows[:50]])
             token = probabilities.argmax() if moved else random.choice(12, p=probabilities)
             test.add(probabilities, np.zeros(12, bool), token)
         return test.result()
 
     exact = [trial(0) for _ in range(5)]
-    assert not any(it["biased"] for it in exact)
+    assert not any(test["biased"] for test in exact)
     assert sum(trial(exact[0]["detectable_shift"])["biased"] for _ in range(10)) >= 7

@@ -28,14 +28,14 @@ def job(target, tmp_path):
 
         def rows(self):
             rows = map(json.loads, self.output.read_bytes().splitlines())
-            return sorted(rows, key=lambda it: it["line"])
+            return sorted(rows, key=lambda row: row["line"])
 
     return Job()
 
 
 def test_a_job_that_is_killed_and_run_again_gives_every_row_once(job, plain):
     prompts = [f"row {index % 50}" for index in range(60)]
-    job.prompts.write_text("".join(json.dumps({"prompt": it}) + "\n" for it in prompts))
+    job.prompts.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     flags = ["--max-tokens=150", "--temperature=1", "--seed=3", "--concurrency=4"]
     process = subprocess.Popen(job.command(*flags), stderr=subprocess.DEVNULL, env=ENVIRONMENT)
     eventually(lambda: job.output.exists() and job.output.read_bytes().count(b"\n") > 2)
@@ -47,9 +47,10 @@ def test_a_job_that_is_killed_and_run_again_gives_every_row_once(job, plain):
 
     assert job.run(*flags).returncode == 0
     expected = [
-        plain.generate(it, max_tokens=150, temperature=1, seed=3).token_ids for it in prompts
+        plain.generate(prompt, max_tokens=150, temperature=1, seed=3).token_ids
+        for prompt in prompts
     ]
-    assert [(it["line"], it["token_ids"]) for it in job.rows()] == list(enumerate(expected, 1))
+    assert [(row["line"], row["token_ids"]) for row in job.rows()] == list(enumerate(expected, 1))
     finished = job.output.read_bytes()
     assert "loading" not in job.run(*flags).stderr
     assert job.output.read_bytes() == finished
@@ -70,7 +71,14 @@ def test_bad_rows_are_named_and_can_be_mended(job, plain):
     job.prompts.write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
     done = job.run("--max-tokens=5")
     assert done.returncode == 1
-    assert [it for it in range(1, 10) if f"line {it}:" in done.stderr] == [2, 4, 5, 6, 7, 8]
+    assert [number for number in range(1, 10) if f"line {number}:" in done.stderr] == [
+        2,
+        4,
+        5,
+        6,
+        7,
+        8,
+    ]
     first, last = job.rows()
     assert (first["id"], first["text"], last["line"]) == (
         7,
@@ -79,7 +87,7 @@ def test_bad_rows_are_named_and_can_be_mended(job, plain):
     )
     job.prompts.write_bytes(b"\n".join([lines[0], lines[1] + b"}", lines[-1]]))
     assert job.run("--max-tokens=5").returncode == 0
-    assert [it["line"] for it in job.rows()] == [1, 2, 9]
+    assert [row["line"] for row in job.rows()] == [1, 2, 9]
 
 
 def test_a_file_that_is_not_this_jobs_is_left_alone(job, tmp_path):
@@ -87,10 +95,10 @@ def test_a_file_that_is_not_this_jobs_is_left_alone(job, tmp_path):
     (tmp_path / "schema.json").write_text('{"type": "boolean"}')
     assert job.run("--response-format", tmp_path / "schema.json").returncode == 0
     assert job.rows()[0]["text"] in ("true", "false")
-    ours = job.output.read_bytes()
-    later = ours.replace(b'"format_version": 1', b'"format_version": 2')
+    written = job.output.read_bytes()
+    later = written.replace(b'"format_version": 1', b'"format_version": 2')
     for content, cause in [
-        (ours, "other options"),
+        (written, "other options"),
         (later, "upgrade"),
         (b'{"prompt": "a"}', "not a result"),
         (b"notes", "not a result"),

@@ -34,7 +34,9 @@ def test_the_answer_goes_to_standard_output_and_the_rest_to_standard_error(targe
     bias = dict.fromkeys(range(64, 90), 100)
     expected = plain.chat([{"role": "user", "content": "héllo"}], max_tokens=20, logit_bias=bias)
     assert (done.returncode, done.stdout) == (0, expected.text + "\n")
-    assert all(it in done.stderr for it in ("loading", "tokens/s", "per target pass", "acceptance"))
+    assert all(
+        phrase in done.stderr for phrase in ("loading", "tokens/s", "per target pass", "acceptance")
+    )
 
 
 def test_json_with_sampling_flags_and_a_prediction(target, plain, tmp_path):
@@ -77,7 +79,9 @@ def test_chat_reuses_the_cache(target):
 
 def test_bench(target, draft, tmp_path):
     table = run("bench", "-m", target, "--draft", draft, "--max-tokens=12", "--tree-nodes=3").stdout
-    assert all(it in table for it in ("code", "overall", "8/8", "Acceptance by draft position"))
+    assert all(
+        phrase in table for phrase in ("code", "overall", "8/8", "Acceptance by draft position")
+    )
 
     (tmp_path / "mine.py").write_text(
         "from draftline.spec_decode.drafters.lookup import LookupDrafter as Mine"
@@ -88,7 +92,7 @@ def test_bench(target, draft, tmp_path):
         run("bench", "-m", target, "--draft", draft, *flags.split(), cwd=tmp_path).stdout
     )
     assert (record["format_version"], record["overall"]["identical"]) == (1, 2)
-    assert [it["name"] for it in record["loaded"]["drafters"]] == [str(draft), "lookup"]
+    assert [drafter["name"] for drafter in record["loaded"]["drafters"]] == [str(draft), "lookup"]
     assert (record["settings"]["seed"], len(record["prompts"])) == (1, 2)
     assert record["versions"]["draftline"]
     assert record["hardware"]["processor"]

@@ -68,7 +68,7 @@ def test_every_drafter_format_and_option(target, draft, weights, policy):
 @pytest.mark.parametrize("sampling", SAMPLING)
 def test_options_and_logprobs_under_an_oracle(target, length, sampling):
     result = check(target, length, wrongs=[None, *range(length)], **SAMPLING[sampling])
-    assert all(it.logprob < 0 and len(it.top) == 5 for it in result.logprobs)
+    assert all(token.logprob < 0 and len(token.top) == 5 for token in result.logprobs)
 
 
 def test_logprobs_come_before_the_rules(plain):

@@ -31,10 +31,10 @@ ASKS = [
 
 def together(llm, asks):
     requests = [
-        (index, llm._request(it, SamplingParams(**options)))
-        for index, (it, options) in enumerate(asks)
+        (index, llm._runtime.request(prompt, SamplingParams(**options)))
+        for index, (prompt, options) in enumerate(asks)
     ]
-    return [result for _, result in sorted(as_completed(llm._scheduler, requests, 99))]
+    return [result for _, result in sorted(as_completed(llm._runtime.scheduler, requests, 99))]
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def passes(monkeypatch):
     forward, seen = NativeModel.forward, []
 
     def watched(self, batch, *more):
-        seen.append((self, [len(rows.tokens) for rows in batch]))
+        seen.append((self, [len(seq.tokens) for seq in batch]))
         return forward(self, batch, *more)
 
     monkeypatch.setattr(NativeModel, "forward", watched)
@@ -56,17 +56,21 @@ def passes(monkeypatch):
 def test_sixteen_mixed_requests(target, draft, backend, kv_memory, policy, monkeypatch, caplog):
     arguments = {"backend": backend, "device": "cpu", "kv_memory": kv_memory}
     llm, used = LLM(target, draft=[draft, "lookup"], **arguments, **policy), []
-    step = llm._engine.step
+    step = llm._runtime.engine.step
     monkeypatch.setattr(
-        llm._engine, "step", lambda it: (step(it), used.append(llm._scheduler._budget.used))[0]
+        llm._runtime.engine,
+        "step",
+        lambda batch: (step(batch), used.append(llm._runtime.budget.used))[0],
     )
-    results, load = together(llm, ASKS), llm._scheduler.load
+    results, load = together(llm, ASKS), llm._runtime.scheduler.load
     assert (load.preemptions > 0) == bool(kv_memory)
     assert max(used) <= load.kv_budget_bytes
-    assert len(used) < sum(len(it.token_ids) for it in results) / (1.5 if kv_memory else 6)
+    assert len(used) < sum(len(result.token_ids) for result in results) / (1.5 if kv_memory else 6)
     llm.clear_cache()
-    assert llm._scheduler.load.kv_bytes == 0
-    assert results == [llm.generate(it, **options | {"speculate": False}) for it, options in ASKS]
+    assert llm._runtime.scheduler.load.kv_bytes == 0
+    assert results == [
+        llm.generate(prompt, **options | {"speculate": False}) for prompt, options in ASKS
+    ]
     assert "failed" not in caplog.text
 
 
@@ -92,25 +96,25 @@ def test_threads_share_passes(target, plain, passes):
         stream = llm.stream(prompt, max_tokens=200)
         first = next(stream)
         started.wait()
-        return [token for it in (first, *stream) for token in it.token_ids]
+        return [token for chunk in (first, *stream) for token in chunk.token_ids]
 
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(tokens, "abcd"))
     assert len(passes) < 600
-    assert answers == [plain.generate(it, max_tokens=200).token_ids for it in "abcd"]
+    assert answers == [plain.generate(prompt, max_tokens=200).token_ids for prompt in "abcd"]
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(target, passes):
     llm, order = LLM(target, draft=None), []
     for name, prompt in [("running", "a"), ("long", "b" * 900), ("short", "c" * 20)]:
-        llm._scheduler.submit(
+        llm._runtime.scheduler.submit(
             RequestHandle(
-                llm._request(prompt, SamplingParams(max_tokens=60)),
-                lambda _, it=name: order.append(it),
+                llm._runtime.request(prompt, SamplingParams(max_tokens=60)),
+                lambda _, label=name: order.append(label),
             )
         )
-        llm._scheduler.run_until(lambda: order)
-    llm._scheduler.run_until(lambda: "long" in order)
+        llm._runtime.scheduler.run_until(lambda: order)
+    llm._runtime.scheduler.run_until(lambda: "long" in order)
     assert max(sum(rows) for _, rows in passes) <= 32 + 2
     assert order.index("short") < 5
     assert order.count("running") == len(passes)
@@ -118,10 +122,10 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(target, pass
 
 def test_a_prompt_that_several_share_is_read_once(target, passes):
     results = LLM(target, draft=None).generate_batch(
-        [f"{'x' * 500}{it}" for it in "abcd"], max_tokens=1
+        [f"{'x' * 500}{letter}" for letter in "abcd"], max_tokens=1
     )
     assert sum(sum(rows) for _, rows in passes) < 560
-    assert min(it.stats.cached_tokens for it in results[1:]) > 480
+    assert min(result.stats.cached_tokens for result in results[1:]) > 480
 
 
 def test_side_requests_leave_a_conversation_cached_in_both_models(target, draft, passes):
@@ -134,7 +138,7 @@ def test_side_requests_leave_a_conversation_cached_in_both_models(target, draft,
     assert max(sum(rows) for _, rows in passes) <= 3
     passes.clear()
     assert llm.generate(system + "x" * 200, max_tokens=9, cache_salt="b").stats.cached_tokens == 0
-    assert sum(sum(rows) for model, rows in passes if model is not llm._engine.target) > 230
+    assert sum(sum(rows) for model, rows in passes if model is not llm._runtime.engine.target) > 230
 
 
 def test_lookup_knows_nothing_of_other_requests(target):
@@ -148,8 +152,8 @@ def test_a_stream_that_nobody_reads_gives_way(target, plain):
     idle = llm.stream("a" * 400, max_tokens=30)
     first = next(idle)
     assert llm.generate("b" * 400, max_tokens=30) == plain.generate("b" * 400, max_tokens=30)
-    assert llm._scheduler.load.preemptions == 1
-    assert [t for it in (first, *idle) for t in it.token_ids] == plain.generate(
+    assert llm._runtime.scheduler.load.preemptions == 1
+    assert [t for chunk in (first, *idle) for t in chunk.token_ids] == plain.generate(
         "a" * 400, max_tokens=30
     ).token_ids
 
@@ -159,7 +163,7 @@ def test_a_request_that_breaks_a_pass_fails_alone(target, draft, plain, monkeypa
 
     def failing(self, batch, *more):
         outputs = forward(self, batch, *more)
-        if self is llm._engine.target and any(rows.cache.length > 110 for rows in batch):
+        if self is llm._runtime.engine.target and any(seq.cache.length > 110 for seq in batch):
             raise ModelError("no memory")
         return outputs
 
@@ -177,13 +181,13 @@ def test_an_interrupt_in_one_thread_spares_the_others(target, plain):
             return super().start(context)
 
     llm, chunks = LLM(target, draft=Interrupts(), draft_tokens=2), []
-    llm._scheduler.submit(
-        RequestHandle(llm._request("a", SamplingParams(max_tokens=20)), chunks.append)
+    llm._runtime.scheduler.submit(
+        RequestHandle(llm._runtime.request("a", SamplingParams(max_tokens=20)), chunks.append)
     )
     with pytest.raises(KeyboardInterrupt):
         llm.generate([9])
-    llm._scheduler.run_until(lambda: llm._scheduler.idle)
-    assert [t for it in chunks for t in it.token_ids] == plain.generate(
+    llm._runtime.scheduler.run_until(lambda: llm._runtime.scheduler.idle)
+    assert [t for chunk in chunks for t in chunk.token_ids] == plain.generate(
         "a", max_tokens=20
     ).token_ids
 
@@ -194,7 +198,7 @@ def test_limits_on_the_context(target, caplog):
     context = llm.describe()["context_length"]
     assert f"limits the context to {context}" in caplog.text
     assert len(llm.generate("abc", max_tokens=999).token_ids) == context - 3
-    assert llm._scheduler.load.kv_bytes <= 100_000
+    assert llm._runtime.scheduler.load.kv_bytes <= 100_000
     for arguments in (
         {"max_context": 2000},
         {"max_context": 900, "kv_memory": "0.1MB"},

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <map>
 #include <numeric>
 #include <random>
 #include <string>
 #include <thread>
 
-#include "dispatch.h"
-#include "trial.h"
+#include "kernels/dispatch.h"
+#include "runtime/self_check.h"
 
 using namespace draftline;
 
@@ -31,29 +32,32 @@ Vector normal(size_t count) {
 }
 
 // Against sums in double precision, of the weights that the matrix says it holds.
-void test_products(const Kernels& kernels, Format format, int outputs, int inputs) {
-    constexpr double kWeightError[] = {0, 2e-3, 2e-2, 3e-2, 0.6, 3e-2};
-    constexpr double kInputError[] = {1e-6, 1e-6, 1e-6, 2e-4, 3e-2, 3e-2};
+void test_products(const Kernels& kernels, int format, int outputs, int inputs) {
+    const std::map<std::string, double> kWeightErrors{{"f32", 0}, {"f16", 2e-3}, {"bf16", 2e-2},
+                                                      {"int8", 3e-2}, {"int4", 0.6}, {"w8a8", 3e-2}};
+    const std::map<int, double> kInputErrors{{32, 1e-6}, {16, 2e-4}, {8, 3e-2}};
+    double weight_error = kWeightErrors.at(kernels.gemms[format].format);
+    double input_error = kInputErrors.at(kernels.gemms[format].activation_bits);
     constexpr int kRows = 25;
     Arena arena;
-    auto matrix = std::make_shared<Matrix>(arena, kernels, format, outputs, inputs);
+    auto matrix = std::make_shared<Matrix>(arena, kernels.gemms[format], outputs, inputs);
     Vector weights = normal(outputs * inputs), held(inputs), rows = normal(kRows * inputs), bias = normal(outputs);
-    matrix->fill(0, outputs, weights.data(), Format::f32);
-    Projection projection({matrix, bias}, kernels, std::make_shared<Pool>(2));
+    matrix->fill(0, outputs, weights.data(), Dtype::f32);
+    Projection projection({{matrix}, bias}, kernels, std::make_shared<Pool>(2));
     auto all = projection.apply(rows.data(), kRows);
-    size_t stride = projection.out_stride();
+    size_t stride = projection.linear().padded_outputs();
     bool kept = true, right = true;
     for (int o = 0; o < outputs; o++) {
-        kernels.unpack(matrix->view(), o, held.data(), inputs);
-        for (int k = 0; k < inputs; k++) kept &= std::abs(held[k] - weights[o * inputs + k]) <= kWeightError[int(format)];
+        matrix->read(o, held.data());
+        for (int k = 0; k < inputs; k++) kept &= std::abs(held[k] - weights[o * inputs + k]) <= weight_error;
         for (int r = 0; r < kRows; r++) {
             double sum = bias[o];
             for (int k = 0; k < inputs; k++) sum += double(held[k]) * rows[r * inputs + k];
-            right &= std::abs(all[r * stride + o] - sum) <= 1e-5 + 2 * kInputError[int(format)] * std::sqrt(inputs);
+            right &= std::abs(all[r * stride + o] - sum) <= 1e-5 + 2 * input_error * std::sqrt(inputs);
         }
     }
-    expect(kept, kernels, "weights are stored faithfully", int(format));
-    expect(right, kernels, "products are right", int(format));
+    expect(kept, kernels, "weights are stored faithfully", format);
+    expect(right, kernels, "products are right", format);
     for (int count = 1; count < kRows; count++) {
         auto some = projection.apply(rows.data(), count);
         expect(std::equal(&some[0], &some[count * stride - 1], &all[0]), kernels, "rows are independent", count);
@@ -62,7 +66,7 @@ void test_products(const Kernels& kernels, Format format, int outputs, int input
 
 // Sums are largest where a row is a multiple of an output's weights, and a pair's product where
 // both are at the top of their range. An overflow of 16 bits would be a gross error.
-void test_aligned_products(const Kernels& kernels, Format format) {
+void test_aligned_products(const Kernels& kernels, int format) {
     constexpr int kCases = 2 * 9 * kBlock;
     Vector weights;
     for (float size : {1.f, -1.f})
@@ -72,64 +76,94 @@ void test_aligned_products(const Kernels& kernels, Format format) {
     // The small sizes have subnormal f16 scales, which round coarsely.
     for (float size : {1.f, 0.37f, 2.9e-4f, 1.1e-4f}) {
         Arena arena;
-        auto matrix = std::make_shared<Matrix>(arena, kernels, format, kCases, kBlock);
+        auto matrix = std::make_shared<Matrix>(arena, kernels.gemms[format], kCases, kBlock);
         Vector scaled = weights, held(kBlock);
         for (float& weight : scaled) weight *= size;
-        matrix->fill(0, kCases, scaled.data(), Format::f32);
-        Projection projection({matrix, {}}, kernels, std::make_shared<Pool>(1));
+        matrix->fill(0, kCases, scaled.data(), Dtype::f32);
+        Projection projection({{matrix}, {}}, kernels, std::make_shared<Pool>(1));
         auto all = projection.apply(weights.data(), kCases);
         bool right = true;
         for (int o = 0; o < kCases; o++) {
-            kernels.unpack(matrix->view(), o, held.data(), kBlock);
+            matrix->read(o, held.data());
             for (int r = 0; r < kCases; r++) {
                 float sum = std::inner_product(held.begin(), held.end(), &weights[r * kBlock], 0.f);
-                right &= std::abs(all[r * projection.out_stride() + o] - sum) <= 0.02 * std::abs(sum);
+                right &= std::abs(all[r * projection.linear().padded_outputs() + o] - sum) <= 0.02 * std::abs(sum);
             }
         }
-        expect(right, kernels, "aligned products do not overflow", int(format));
+        expect(right, kernels, "aligned products do not overflow", format);
     }
 }
 
-void test_passes(const Kernels& kernels, Format format) {
-    constexpr int kTokens = 140;
-    Model alone = trial_model(kernels, format, 1), crowded = trial_model(kernels, format, 5);
-    std::vector<float> expected = trial_logits(alone, kTokens, 1, 0), found[3];
-    std::vector<std::thread> callers;
-    for (int i = 0; i < 3; i++)
-        callers.emplace_back([&, i] { found[i] = trial_logits(crowded, kTokens, 1 + 30 * i, 2); });
-    for (auto& caller : callers) caller.join();
-    for (auto& each : found) expect(each == expected, kernels, "threads and pass sizes change nothing", int(format));
+// A segment of each format, most of which end inside a band, against each one alone.
+void test_mixed_formats(const Kernels& kernels) {
+    constexpr int kInputs = 70, kRows = 9;
+    Arena arena;
+    auto pool = std::make_shared<Pool>(3);
+    std::vector<std::shared_ptr<Matrix>> segments;
+    for (int format = 0; format < kernels.formats; format++) {
+        int outputs = 32 + 23 * format;
+        segments.push_back(std::make_shared<Matrix>(arena, kernels.gemms[format], outputs, kInputs));
+        segments.back()->fill(0, outputs, normal(outputs * kInputs).data(), Dtype::f32);
+    }
+    Vector rows = normal(kRows * kInputs);
+    Projection fused({segments, {}}, kernels, pool);
+    auto all = fused.apply(rows.data(), kRows);
+    int first = 0;
+    for (const auto& segment : segments) {
+        Projection alone({{segment}, {}}, kernels, pool);
+        auto expected = alone.apply(rows.data(), kRows);
+        for (int r = 0; r < kRows; r++) {
+            const float* found = &all[r * fused.linear().padded_outputs() + first];
+            expect(std::equal(found, found + segment->outputs(), &expected[r * alone.linear().padded_outputs()]),
+                   kernels, "a segment gives what it does alone", first);
+        }
+        first += segment->outputs();
+    }
 }
 
-// Each row of a tree against its own path read as a chain.
-void test_trees(const Kernels& kernels, Format format) {
-    Model model = trial_model(kernels, format, 2);
-    Rows tree{model.new_cache(), {}, {}, {}, nullptr};
+void test_passes(const Kernels& kernels, int format) {
+    constexpr int kTokens = 140;
+    Model alone = sample_model(kernels, format, 1), crowded = sample_model(kernels, format, 5);
+    std::vector<float> expected = sample_logits(alone, kTokens, 1, 0), found[3];
+    std::vector<std::thread> callers;
+    for (int i = 0; i < 3; i++)
+        callers.emplace_back([&, i] { found[i] = sample_logits(crowded, kTokens, 1 + 30 * i, 2); });
+    for (auto& caller : callers) caller.join();
+    for (auto& logits : found) expect(logits == expected, kernels, "threads and pass sizes change nothing", format);
+}
+
+// Each token of a tree against its own path as a chain.
+void test_trees(const Kernels& kernels, int format) {
+    Model model = sample_model(kernels, format, 2);
+    SequenceInput tree{model.new_cache(), {}, {}, {}, nullptr};
     for (int row = 0; row < 80; row++) {
         tree.tokens.push_back(generator() % model.vocab_size());
         tree.parents.push_back(row < 58 ? row - 1 : row - 1 - generator() % 4);
-        tree.wanted.push_back(row);
+        tree.logits_indices.push_back(row);
     }
     Outputs all = model.forward({tree}, {}, {});
     for (int row = 56; row < 80; row++) {
-        Rows chain{model.new_cache(), {}, {}, {}, nullptr};
+        SequenceInput chain{model.new_cache(), {}, {}, {}, nullptr};
         for (int at = row; at >= 0; at = tree.parents[at]) {
             chain.parents.push_back(int(chain.tokens.size()) - 1);
             chain.tokens.insert(chain.tokens.begin(), tree.tokens[at]);
         }
-        chain.wanted = {int(chain.tokens.size()) - 1};
+        chain.logits_indices = {int(chain.tokens.size()) - 1};
         Outputs one = model.forward({chain}, {}, {});
         expect(std::equal(&one.logits[0], &one.logits[model.vocab_size()], &all.logits[row * all.logits_stride]),
-               kernels, "a tree's row is as in a chain", row);
+               kernels, "a tree's token is as in a chain", row);
     }
 }
 
 void test_that_the_self_check_can_fail() {
     Kernels broken = kPortableKernels;
-    broken.multiply = [](const MatrixView& matrix, int first, int last, const Inputs& inputs, float* out, size_t stride) {
-        kPortableKernels.multiply(matrix, first, last, inputs, out, stride);
-        if (matrix.format == Format::int8 && inputs.rows == 7) out[6 * stride + first * kBand] *= 1.001f;
-    };
+    std::vector<Gemm> gemms(broken.gemms, broken.gemms + broken.formats);
+    broken.gemms = gemms.data();
+    gemms[&gemm_named(broken, "int8") - broken.gemms].multiply =
+        [](const MatrixView& matrix, int first, int last, const Inputs& inputs, float* out, size_t stride) {
+            gemm_named(kPortableKernels, "int8").multiply(matrix, first, last, inputs, out, stride);
+            if (inputs.rows == 7) out[6 * stride + first * kBand] *= 1.001f;
+        };
     expect(!agrees_with_portable(broken), broken, "a fault in one tile is caught");
     broken = kPortableKernels;
     broken.rotate = [](float* head, const float* cos, const float* sin, int pairs) {
@@ -146,13 +180,14 @@ int main(int count, char** arguments) {
         std::printf("testing %s\n", kernels->name);
         missing.erase(std::remove(missing.begin(), missing.end(), kernels->name), missing.end());
         expect(agrees_with_portable(*kernels), *kernels, "it agrees with the portable kernels");
-        for (Format format : kFormats) {
+        for (int format = 0; format < kernels->formats; format++) {
             for (auto [outputs, inputs] : {std::pair{1, 1}, {17, 31}, {33, 65}, {64, 96}, {70, 131}})
                 test_products(*kernels, format, outputs, inputs);
-            if (format >= Format::int8) test_aligned_products(*kernels, format);
+            if (kernels->gemms[format].scaled) test_aligned_products(*kernels, format);
             test_passes(*kernels, format);
             test_trees(*kernels, format);
         }
+        test_mixed_formats(*kernels);
     }
     test_that_the_self_check_can_fail();
     for (const std::string& name : missing) std::printf("FAILED: %s was not tested\n", name.c_str());

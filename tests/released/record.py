@@ -26,7 +26,7 @@ from draftline.training.loop import Loop
 def step(self, shared, optimiser, batch, step=Loop._step):
     if self.checkpoint.batches == 150:
         self._save(optimiser)
-        self._try("at step 150")
+        self._evaluate("at step 150")
         raise KeyboardInterrupt
     return step(self, shared, optimiser, batch)
 

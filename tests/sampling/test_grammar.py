@@ -53,14 +53,16 @@ def test_sampled_trees_stay_valid(target, draft, verifier, caplog):
 def test_all_nodes_at_once_as_on_a_gpu(target, draft, sampling):
     llm = on_torch(target, draft=[draft, "lookup"], tree_nodes=9)
     expected = llm.generate("a", speculate=False, **formatted(), **sampling)
-    as_on_a_gpu(llm._engine.target)
+    as_on_a_gpu(llm._runtime.engine.target)
     assert llm.generate("a", **formatted(), **sampling) == expected
 
 
 def test_forced_tokens_are_drafts_that_never_miss(target):
     llm = LLM(target, draft=None, draft_tokens=8)
     chunks = list(llm.stream("a", **formatted({"const": {"fixed": "a long and settled value"}})))
-    assert json.loads("".join(it.text for it in chunks)) == {"fixed": "a long and settled value"}
+    assert json.loads("".join(chunk.text for chunk in chunks)) == {
+        "fixed": "a long and settled value"
+    }
     assert chunks[-1].stats.acceptance == 1
     assert chunks[-1].stats.tokens_per_pass > 7
     assert "grammar" in chunks[1].sources

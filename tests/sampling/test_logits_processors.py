@@ -32,7 +32,7 @@ def test_sampling_rules_match_transformers(top_k, top_p, min_p, array):
         ]
     )
     logits, paths = np.stack([LOGITS, LOGITS[::-1]]), [(7, 3), (49 - seen[0], 9)]
-    expected = processors(torch.tensor([[*seen, *it] for it in paths]), torch.tensor(logits))
+    expected = processors(torch.tensor([[*seen, *path] for path in paths]), torch.tensor(logits))
     scores = LogitsProcessors(options, seen).apply(array(logits), paths)
     np.testing.assert_allclose(scores, expected - expected.amax(1, keepdim=True), atol=1e-5)
 
@@ -69,8 +69,10 @@ def test_logprobs():
     expected = torch.tensor(LOGITS).log_softmax(0)
     token, logprob, top = logprob_of(4, LOGITS, 3)
     assert (token, logprob) == (4, pytest.approx(expected[4].item(), abs=1e-5))
-    assert [it for it, _ in top] == expected.topk(3).indices.tolist()
-    assert [it for _, it in top] == pytest.approx(expected.topk(3).values.tolist(), abs=1e-5)
+    assert [token for token, _ in top] == expected.topk(3).indices.tolist()
+    assert [logprob for _, logprob in top] == pytest.approx(
+        expected.topk(3).values.tolist(), abs=1e-5
+    )
     assert logprob_of(4, LOGITS, 0).top == ()
     assert len(logprob_of(4, LOGITS, 99).top) == 50
 

@@ -13,7 +13,7 @@ from draftline import Pick
 from draftline.sampling.noise import GumbelNoise
 from draftline.sampling.verifiers import CoupledVerifier, Draw, RejectionVerifier
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
-from draftline.spec_decode.planner.fixed import FixedChain, FixedTree
+from draftline.spec_decode.planner.policy import FixedChain, FixedTree
 
 VOCAB, TOP_K, LENGTH, SAMPLES = 16, 4, 4, 4000
 SIGNIFICANCE = 0.001
@@ -25,7 +25,7 @@ DRAFTS = TARGET + _random.normal(size=(2, VOCAB, VOCAB)) * 0.7
 
 def chances_after(token):
     weights = np.exp(TARGET[token]) * (TARGET[token] >= np.sort(TARGET[token])[-TOP_K])
-    return {it: weights[it] / weights.sum() for it in np.flatnonzero(weights).tolist()}
+    return {token: weights[token] / weights.sum() for token in np.flatnonzero(weights).tolist()}
 
 
 def exact_chances():
@@ -48,7 +48,7 @@ class Picker:
 
     def propose(self, paths):
         rows = [DRAFTS[0][(self.last, *path)[-1]] for path in paths]
-        return [[Pick(it, 0.3) for it in row.argsort()[-2:]] for row in rows]
+        return [[Pick(token, 0.3) for token in row.argsort()[-2:]] for row in rows]
 
     def commit(self, tokens):
         self.last = tokens[-1]
@@ -70,13 +70,16 @@ def sample(verifiers, policy=None, mixed=False, array=np.asarray):
         run(engine, [0], verifier, max_tokens=LENGTH, temperature=1, top_k=TOP_K)
         for verifier in itertools.islice(verifiers, SAMPLES)
     ]
-    counts, exact = Counter(tuple(it.token_ids) for it in results), exact_chances()
+    counts, exact = Counter(tuple(result.token_ids) for result in results), exact_chances()
     assert counts.keys() <= exact.keys()
     common = [text for text in exact if exact[text] * SAMPLES >= 5]
-    seen, expected = [counts[it] for it in common], [exact[it] * SAMPLES for it in common]
+    seen, expected = (
+        [counts[sequence] for sequence in common],
+        [exact[sequence] * SAMPLES for sequence in common],
+    )
     rare = [SAMPLES - sum(seen)], [SAMPLES - sum(expected)]
-    accepted = sum(it.stats.accepted_tokens for it in results)
-    assert SAMPLES / 2 < accepted < sum(it.stats.drafted_tokens for it in results)
+    accepted = sum(result.stats.accepted_tokens for result in results)
+    assert SAMPLES / 2 < accepted < sum(result.stats.drafted_tokens for result in results)
     return stats.chisquare(seen + rare[0], expected + rare[1]).pvalue
 
 
@@ -122,7 +125,7 @@ class RatioTestOnPicks(RejectionVerifier):
 
 class DropsUnlikelyDraws(RejectionVerifier):
     def _try(self, target, draws):
-        return super()._try(target, [it for it in draws if it.draft[it.token] > 0.25])
+        return super()._try(target, [draw for draw in draws if draw.draft[draw.token] > 0.25])
 
 
 @pytest.mark.simulation

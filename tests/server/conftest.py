@@ -7,8 +7,8 @@ from support.tiny import write_model
 def server(target, draft):
     with Server(
         target, "--draft", draft, "--draft=lookup", "--tree-nodes=4", "--served-name=any"
-    ) as it:
-        yield it
+    ) as running:
+        yield running
 
 
 @pytest.fixture(scope="package")

@@ -40,17 +40,20 @@ def test_chat_is_the_librarys_answer_with_its_figures(server, plain):
     )
     assert reply.speculation["accepted_tokens"] > 0
     assert reply.speculation["accepted_tokens"] == sum(
-        it["accepted_tokens"] for it in reply.speculation["by_drafter"].values()
+        counts["accepted_tokens"] for counts in reply.speculation["by_drafter"].values()
     )
     off = server.chat(**GREEDY, extra_body={"speculate": False})
     assert (off.choices, off.speculation["drafted_tokens"]) == (reply.choices, 0)
-    assert [it.id for it in server.client.models.list()] == ["any"]
+    assert [model.id for model in server.client.models.list()] == ["any"]
     assert server.client.models.retrieve("any").object == "model"
 
 
 def test_the_ways_that_clients_spell_a_conversation(server, plain):
     messages = [
-        {"role": "developer", "content": [{"type": "text", "text": it} for it in ("Be ", "brief")]},
+        {
+            "role": "developer",
+            "content": [{"type": "text", "text": text} for text in ("Be ", "brief")],
+        },
         {"role": "assistant", "content": None, "refusal": None, "annotations": []},
         *HELLO,
     ]
@@ -59,7 +62,7 @@ def test_the_ways_that_clients_spell_a_conversation(server, plain):
         {"role": "assistant", "content": ""},
         *HELLO,
     ]
-    stops = [f"never {it}" for it in range(14)]
+    stops = [f"never {number}" for number in range(14)]
     reply = server.chat(
         messages, temperature=0, max_completion_tokens=9, stop=stops, user="x", seed=None
     )
@@ -90,30 +93,35 @@ def test_a_chat_stream(server, include_usage):
     chunks = list(
         server.chat(stream=True, stream_options={"include_usage": include_usage}, **options)
     )
-    assert [bool(it.usage) for it in chunks] == [False] * (len(chunks) - 1) + [include_usage]
+    assert [bool(chunk.usage) for chunk in chunks] == [False] * (len(chunks) - 1) + [include_usage]
     if include_usage:
         last = chunks.pop()
         assert (last.choices, last.usage.completion_tokens) == ([], 50)
     assert chunks[-1].speculation["target_passes"]
-    assert len({it.id for it in chunks}) == 1
+    assert len({chunk.id for chunk in chunks}) == 1
     for choice in whole.choices:
-        *own, last = [it.choices[0] for it in chunks if it.choices[0].index == choice.index]
-        assert [it.delta.role for it in own] == ["assistant"] + [None] * (len(own) - 1)
-        assert "".join(it.delta.content or "" for it in own) == choice.message.content
-        assert [entry for it in own[1:] for entry in it.logprobs.content] == choice.logprobs.content
+        *own, last = [
+            chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index
+        ]
+        assert [choice.delta.role for choice in own] == ["assistant"] + [None] * (len(own) - 1)
+        assert "".join(choice.delta.content or "" for choice in own) == choice.message.content
+        assert [
+            entry for choice in own[1:] for entry in choice.logprobs.content
+        ] == choice.logprobs.content
         assert (last.finish_reason, last.delta.content) == ("length", None)
-        assert not any(it.finish_reason for it in own)
+        assert not any(choice.finish_reason for choice in own)
 
 
 def test_logprobs(server, plain):
     expected = plain.chat(HELLO, logprobs=3, **GREEDY)
     entries = server.chat(logprobs=True, top_logprobs=3, **GREEDY).choices[0].logprobs.content
-    assert [it.logprob for it in entries] == [it.logprob for it in expected.logprobs]
-    assert [it.logprob for it in entries[0].top_logprobs] == [
-        it for _, it in expected.logprobs[0].top
+    assert [entry.logprob for entry in entries] == [token.logprob for token in expected.logprobs]
+    assert [entry.logprob for entry in entries[0].top_logprobs] == [
+        logprob for _, logprob in expected.logprobs[0].top
     ]
     assert (
-        bytes(byte for it in entries for byte in it.bytes).decode(errors="replace") == expected.text
+        bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace")
+        == expected.text
     )
     (choice,) = server.complete("abc", logprobs=2, logit_bias=LETTERS, **GREEDY).choices
     assert "".join(choice.logprobs.tokens) == choice.text
@@ -125,7 +133,7 @@ def test_logprobs(server, plain):
 
 
 def test_completions_take_every_form_of_prompt(server, plain):
-    abc, ids = (plain.generate(it).text for it in ("abc", [1, 2]))
+    abc, ids = (plain.generate(prompt).text for prompt in ("abc", [1, 2]))
     for prompt, texts in [
         ("abc", [abc]),
         ([1, 2], [ids]),
@@ -133,11 +141,13 @@ def test_completions_take_every_form_of_prompt(server, plain):
         ([[1, 2]], [ids]),
     ]:
         reply = server.complete(prompt, temperature=0, max_tokens=512, n=2)
-        assert [it.text for it in reply.choices] == [it for it in texts for _ in range(2)]
+        assert [choice.text for choice in reply.choices] == [
+            text for text in texts for _ in range(2)
+        ]
     assert reply.usage.prompt_tokens == 2
     assert server.complete("abc").usage.completion_tokens == 16
     chunks = server.complete("abc", stream=True, echo=True, temperature=0, max_tokens=512)
-    assert "".join(it.choices[0].text for it in chunks) == "abc" + abc
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "abc" + abc
 
 
 def test_parse_with_a_pydantic_model(server):
@@ -159,7 +169,7 @@ def test_tools_that_are_forced_work_on_any_model(server):
     assert isinstance(call.function.parsed_arguments, Weather)
 
     chunks = list(server.chat(tools=TOOLS, tool_choice="required", stream=True))
-    (delta,) = [call for it in chunks for call in it.choices[0].delta.tool_calls or ()]
+    (delta,) = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
     assert (delta.index, delta.type, delta.id[:5]) == (0, "function", "call_")
     assert (delta.function.name, len(json.loads(delta.function.arguments))) in [
         ("now", 0),
@@ -223,7 +233,7 @@ def test_a_salt_separates_cached_prefixes(server):
         reply = server.complete("salted " * 20, max_tokens=2, extra_body={"cache_salt": salt})
         return reply.usage.prompt_tokens_details.cached_tokens
 
-    assert [cached(it) for it in "aaba"] == [0, 139, 0, 139]
+    assert [cached(letter) for letter in "aaba"] == [0, 139, 0, 139]
 
 
 def test_sixteen_at_once_under_a_small_budget_equal_their_solo_answers(target, draft, plain):
@@ -236,10 +246,10 @@ def test_sixteen_at_once_under_a_small_budget_equal_their_solo_answers(target, d
     ]
     with Server(target, "--draft", draft, "--draft=lookup", "--kv-memory=1MB") as server:
         with ThreadPoolExecutor(16) as pool:
-            replies = list(pool.map(lambda it: server.complete(it[0], **it[1]), asks))
+            replies = list(pool.map(lambda ask: server.complete(ask[0], **ask[1]), asks))
         assert server.metric("pauses") > 0
-    assert [it.choices[0].text for it in replies] == [
-        plain.generate(it, **options).text for it, options in asks
+    assert [reply.choices[0].text for reply in replies] == [
+        plain.generate(prompt, **options).text for prompt, options in asks
     ]
 
 
@@ -281,9 +291,9 @@ def test_reasoning_content_and_a_call_that_the_model_chooses(fluent):
         "It rains.",
         "Let me see.",
     )
-    assert [(it.function.name, it.function.arguments) for it in choice.message.tool_calls] == [
-        ("now", "{}")
-    ]
+    assert [
+        (call.function.name, call.function.arguments) for call in choice.message.tool_calls
+    ] == [("now", "{}")]
     assert choice.finish_reason == "tool_calls"
     with fluent.client.chat.completions.stream(
         model=fluent.model, messages=HELLO, **saying(258, 259), tools=TOOLS[:1]

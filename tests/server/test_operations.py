@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support.serving import ENVIRONMENT, HELLO, Server, eventually
 
 from draftline.server import listener
-from draftline.server.schema import Chat, Completion
+from draftline.server.api.openai_schema import Chat, Completion
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 JSON = {"Content-Type": "application/json"}
@@ -34,8 +34,10 @@ def ask(server, route, body, **more):
     return response.status, response.read().decode()
 
 
-def schema(it):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": it}}}
+def schema(value):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}
+    }
 
 
 def nested(depth):
@@ -73,7 +75,7 @@ def nested(depth):
         (schema({"enum": ["x" * 300_000]}), "schemas take over"),
         (schema(nested(70)), "nested"),
     ],
-    ids=lambda it: str(it)[:40],
+    ids=lambda value: str(value)[:40],
 )
 def test_bad_requests(server, changes, cause):
     status, text = ask(server, CHAT, {"messages": HELLO} | changes)
@@ -101,7 +103,7 @@ def test_bad_requests(server, changes, cause):
         (TEXT, None, {"method": "GET"}, 405),
         ("/v1/embeddings", {}, {}, 404),
     ],
-    ids=lambda it: str(it)[:30],
+    ids=lambda value: str(value)[:30],
 )
 def test_bad_bodies_and_routes(server, route, body, more, status):
     answer, text = ask(server, route, body, **more)
@@ -164,7 +166,7 @@ def test_a_stream_on_the_wire(server):
     *events, done, end = text.split("\n\n")
     assert (status, done, end) == (200, "data: [DONE]", "")
     assert all(
-        json.loads(it.removeprefix("data: "))["object"] == "text_completion" for it in events
+        json.loads(event.removeprefix("data: "))["object"] == "text_completion" for event in events
     )
 
 
@@ -173,7 +175,7 @@ def test_clients_that_leave_or_stall_and_a_full_queue(endless):
         expected = server.complete("abc", temperature=0).choices
         forever = {"prompt": "a", "max_tokens": 190_000}
         bodies = [forever, forever | {"stream": True}, {"prompt": "b" * 190_000, "stream": True}]
-        stalled = [send(server, TEXT, it) for it in bodies[:2]]
+        stalled = [send(server, TEXT, body) for body in bodies[:2]]
         assert server.complete("abc", temperature=0).choices == expected
         stalled.append(send(server, TEXT, bodies[2]))
         eventually(lambda: server.metric("running_requests") == 3)
@@ -278,7 +280,7 @@ def test_bench_under_load(server, target, remote):
         [*command, *where], capture_output=True, env=ENVIRONMENT, check=True, timeout=60
     )
     rows = json.loads(done.stdout)["concurrency"]
-    assert [(it["clients"], it["requests"], it["identical"]) for it in rows] == [
+    assert [(row["clients"], row["requests"], row["identical"]) for row in rows] == [
         (1, 8, 8),
         (3, 9, 9),
     ]

@@ -29,7 +29,7 @@ def browser():
 
 def test_a_race(browser, server, plain, draft):
     page, requested = browser.new_page(), []
-    page.on("request", lambda it: requested.append(it.url))
+    page.on("request", lambda request: requested.append(request.url))
     page.goto(server.url)
     page.fill("#prompt", "Hello")
     page.fill("#tokens", "40")
@@ -41,7 +41,7 @@ def test_a_race(browser, server, plain, draft):
     assert page.eval_on_selector_all("#speculative .text span", colours) >= 3
     assert page.eval_on_selector_all("#plain .text span", colours) == 1
     expect(page.locator("#legend")).to_contain_text(f"drafted by {draft}")
-    assert all(it.startswith(server.url) for it in requested)
+    assert all(url.startswith(server.url) for url in requested)
 
 
 def test_markup_stays_text_and_a_key_is_asked_for(browser, tmp_path):
@@ -53,7 +53,8 @@ def test_markup_stays_text_and_a_key_is_asked_for(browser, tmp_path):
         page = browser.new_page()
         biased = {"logit_bias": {"258": 100}}
         page.route(
-            "**/completions", lambda it: it.continue_(post_data=it.request.post_data_json | biased)
+            "**/completions",
+            lambda route: route.continue_(post_data=route.request.post_data_json | biased),
         )
         page.goto(server.url)
         expect(page.locator("#error")).to_contain_text("API key")

@@ -12,7 +12,10 @@ from draftline import LLM
 
 
 def replicas(server, name="running_requests"):
-    return {int(it.labels["replica"].rpartition(":")[2]): it.value for it in server.samples(name)}
+    return {
+        int(sample.labels["replica"].rpartition(":")[2]): sample.value
+        for sample in server.samples(name)
+    }
 
 
 def test_two_replicas(endless):
@@ -27,7 +30,7 @@ def test_two_replicas(endless):
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(answer, range(12))) == [expected] * 12
         chunks = server.chat(temperature=0, max_tokens=20, stream=True)
-        assert "".join(it.choices[0].delta.content or "" for it in chunks) == expected
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
         with pytest.raises(openai.BadRequestError, match="temperature"):
             server.chat(temperature=-1)
         assert server.metric("generated_tokens_total") == 13 * 20
@@ -45,7 +48,7 @@ def test_two_replicas(endless):
 
         stream = server.chat(stream=True)
         (busy,) = eventually(lambda: [pid for pid, count in replicas(server).items() if count])
-        next(it for it in family if it.pid == busy).kill()
+        next(member for member in family if member.pid == busy).kill()
         with pytest.raises(openai.APIError, match="replica"):
             list(stream)
         assert [answer() for _ in range(6)] == [expected] * 6
@@ -54,5 +57,9 @@ def test_two_replicas(endless):
     assert server.process.returncode == 0
     assert "Traceback" not in server.log
     eventually(
-        lambda: not any(it.is_running() and it.status() != psutil.STATUS_ZOMBIE for it in family)
+        lambda: (
+            not any(
+                member.is_running() and member.status() != psutil.STATUS_ZOMBIE for member in family
+            )
+        )
     )

@@ -11,10 +11,9 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from draftline import LLM, DraftContext
 from draftline.backends.model import Output
-from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.registry import open_checkpoint
 from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
 from draftline.text.token_bytes import TokenBytes
-from draftline.text.tokenizer import Tokenizer
 
 TEXTS = {
     "prose": "In 1987 the photosynthesis of cyanobacteria was unexpectedly reinterpreted. " * 3,
@@ -34,10 +33,10 @@ def tokenizers(smollm, tmp_path_factory):
     inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     write_json(folder / "config.json", {})
     (folder / "tokenizer.json").write_text(inner.to_str())
-    saved = ModelFiles(folder).read_json("tokenizer.json")
+    saved = open_checkpoint(folder).read_json("tokenizer.json")
     write_json(folder / "tokenizer.json", saved | {"added_tokens": []})
     sources = {"smollm": smollm, "gpt2": "distilbert/distilgpt2", "sentencepiece": folder}
-    return {name: Tokenizer(ModelFiles(source)) for name, source in sources.items()}
+    return {name: open_checkpoint(source).tokenizer for name, source in sources.items()}
 
 
 @pytest.fixture(scope="module", params=["gpt2", "sentencepiece"])
@@ -59,13 +58,13 @@ def knowing(text, token_bytes, vocab_size):
     usual, at = {}, 0
     for token in token_bytes.split(text):
         usual[at], at = token, at + len(token_bytes.of([token]))
-    model = TableModel(lambda *_: [0] * vocab_size, vocab_size, Clock(), lambda rows: 0)
+    model = TableModel(lambda *_: [0] * vocab_size, vocab_size, Clock(), lambda seq: 0)
 
     def forward(batch, hidden_layers=()):
-        (rows,), first = batch, batch[0].cache.pending
+        (seq,), first = batch, batch[0].cache.pending
         logits = TableModel.forward(model, batch)[0].logits
-        for row, wanted in zip(logits, rows.logits_indices, strict=True):
-            read = token_bytes.of([*rows.cache.tokens, *rows.cache.paths[first + wanted]])
+        for row, wanted in zip(logits, seq.logits_indices, strict=True):
+            read = token_bytes.of([*seq.cache.tokens, *seq.cache.paths[first + wanted]])
             if text.startswith(read) and (rest := text[len(read) :]):
                 row[usual.get(len(read), token_bytes.split(rest[:30], read[-4:])[0])] = 30
         return [Output(logits, None)]
@@ -95,8 +94,10 @@ def test_a_draft_that_knows_the_text_finds_the_targets_tokens(tokenizers, own, t
     for first in range(2, len(tokens) - 3, 3):
         for depth in range(3):
             (picks,) = session.propose([tuple(tokens[first : first + depth])])
-            right.append(max(picks, key=lambda it: it.confidence).token == tokens[first + depth])
-        session.commit(tokens[first : first + 3])
+            right.append(
+                max(picks, key=lambda pick: pick.confidence).token == tokens[first + depth]
+            )
+        session.observe(tokens[first : first + 3])
     assert sum(right) / len(right) > 0.9
 
 

@@ -5,11 +5,10 @@ from support.tiny import VOCAB, edit_json, load, write_model
 from draftline import LLM, DraftContext
 from draftline.backends.model import SequenceInput
 from draftline.backends.native.model import NativeModel
-from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.registry import open_checkpoint
 from draftline.spec_decode import registry
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
 from draftline.spec_decode.siblings import sibling_of
-from draftline.text.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize("verifier", ["coupled", "rejection"])
@@ -33,7 +32,7 @@ def test_its_cache_follows_the_accepted_branch(draft):
                     [SequenceInput.chain(model.new_cache(), text, [len(text) - 1])]
                 )
                 np.testing.assert_array_equal(logits, cold.logits[0])
-        session.commit(committed)
+        session.observe(committed)
         tokens += committed
 
 
@@ -82,10 +81,10 @@ def test_both_models_reuse_a_prefix(target, draft, plain, monkeypatch, length):
 
 def test_siblings_are_known_by_shape_and_tokenizer(folder, smollm):
     edit_json(folder / "config.json", hidden_size=2048, num_hidden_layers=24)
-    fine_tune, small = ModelFiles(folder), ModelFiles(smollm)
-    assert sibling_of(fine_tune, Tokenizer(small)) == smollm
-    assert sibling_of(fine_tune, Tokenizer(fine_tune)) is None
-    assert sibling_of(small, Tokenizer(small)) is None
+    fine_tune, small = open_checkpoint(folder), open_checkpoint(smollm)
+    assert sibling_of(fine_tune.config, small.tokenizer) == smollm
+    assert sibling_of(fine_tune.config, fine_tune.tokenizer) is None
+    assert sibling_of(small.config, small.tokenizer) is None
 
 
 def test_auto_says_what_it_chose(target, draft, monkeypatch, caplog):

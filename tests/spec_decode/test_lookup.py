@@ -16,7 +16,7 @@ def best(session, path=()):
 def test_the_longest_match_leads_and_others_follow():
     session = LookupSession(b"abcX bcY cZ abc")
     (picks,) = session.propose([()])
-    assert bytes(token for token, _ in sorted(picks, key=lambda it: -it.confidence)) == b"XYZ"
+    assert bytes(token for token, _ in sorted(picks, key=lambda pick: -pick.confidence)) == b"XYZ"
     assert sum(confidence for _, confidence in picks) < 1
 
 
@@ -24,7 +24,7 @@ def test_it_follows_paths_and_learns_the_answer():
     session = LookupSession(b"hello world")
     assert best(session, b" hel") == ord("l")
     assert best(session, b"?") is None
-    session.commit(b"?! ")
+    session.observe(b"?! ")
     assert best(session, b"?") == ord("!")
 
 
@@ -62,7 +62,7 @@ def test_a_prediction_finds_its_place_among_lines_that_look_alike(answer, new_to
     session, misses = PredictionSession(FILE), 0
     for token in answer:
         misses += best(session) != token
-        session.commit([token])
+        session.observe([token])
     assert misses <= (0 if answer == FILE else new_tokens + 5)
 
 

@@ -5,7 +5,7 @@ import pytest
 from support.simulation import Clock, TableModel, engine_for, run, run_many
 
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
-from draftline.spec_decode.planner.fixed import FixedChain
+from draftline.spec_decode.planner.policy import FixedChain
 
 VOCAB, PROMPT = 1500, [0] * 40
 MACHINES = {
@@ -27,7 +27,12 @@ class World:
     chance `skill(last token, confidence)`."""
 
     def __init__(
-        self, machine="memory-bound", skill=lambda _, it: it, size=0.05, policy=None, seed=0
+        self,
+        machine="memory-bound",
+        skill=lambda _, confidence: confidence,
+        size=0.05,
+        policy=None,
+        seed=0,
     ):
         random, self.clock, self.load = np.random.default_rng(seed), Clock(), 1.0
         luck = random.random(VOCAB)
@@ -127,14 +132,16 @@ def test_the_first_pass_is_the_prompt_and_none_is_for_calibration():
 @pytest.mark.parametrize("machine", MACHINES)
 def test_drafts_shrink_as_load_grows_and_throughput_never_falls(machine):
     def throughput(world, clients, speculate):
-        prompts, start = [[it] * 5 for it in range(clients)], world.clock()
+        prompts, start = [[token] * 5 for token in range(clients)], world.clock()
         results = run_many(world.engine, prompts, clients, max_tokens=150, speculate=speculate)
         stats = results[0].stats
         return clients * 150 / (world.clock() - start), stats.drafted_tokens / stats.target_passes
 
     world, gains, drafted = World(machine), [], []
     for clients in (1, 2, 4, 8, 16, 48):
-        (plain, _), (rate, rows) = (throughput(world, clients, it) for it in (False, True))
+        (plain, _), (rate, rows) = (
+            throughput(world, clients, speculate) for speculate in (False, True)
+        )
         gains.append(rate / plain)
         drafted.append(rows)
     assert min(gains) > 0.97

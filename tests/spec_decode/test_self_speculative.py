@@ -13,6 +13,7 @@ from draftline import LLM, ModelError, UsageError
 from draftline.backends.model import SequenceInput
 from draftline.engine.engine import Engine
 from draftline.spec_decode.drafters import skip_search
+from draftline.spec_decode.registry import load_drafters
 
 METHODS = ["exit:5", "skip", "self:int4", "eagle1", "eagle3", "medusa"]
 PROMPTS = ["one two three " * 8, "abcabcabc", "x", "the quick brown fox"]
@@ -27,7 +28,7 @@ def deep(tmp_path_factory):
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
-            tensor *= 0 if any(it in name for it in IDLE) else 0.6 ** int(name.split(".")[2])
+            tensor *= 0 if any(block in name for block in IDLE) else 0.6 ** int(name.split(".")[2])
     save_file(tensors, folder / "model.safetensors")
     return folder
 
@@ -47,9 +48,9 @@ def trees(monkeypatch):
 
     def spy(self, work, *more):
         draft(self, work, *more)
-        for it in work:
-            if it.candidates:
-                seen[tuple(it.running.request.tokens)] = it.tree.tokens[1:]
+        for item in work:
+            if item.candidates:
+                seen[tuple(item.sequence.request.tokens)] = item.tree.tokens[1:]
 
     monkeypatch.setattr(Engine, "_draft", spy)
     return seen
@@ -67,7 +68,7 @@ def test_output_is_plain(method, lookup, policy, deep, drafts, caplog):
         again = llm.generate(PROMPTS[0], **options)
         assert again == expected[0] and again.stats.cached_tokens
         assert not policy or again.stats.drafted_tokens
-    assert not [it for it in caplog.records if it.levelno >= logging.WARNING]
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -78,7 +79,7 @@ def test_drafts_after_a_cache_hit_or_a_pause_are_those_of_a_cold_start(
     llm = LLM(deep, draft=drafts[method], draft_tokens=3, backend=backend)
     result = llm.generate(PROMPTS[0], **LONG)
     cold = dict(trees)
-    assert len({tuple(it) for it in cold.values()}) > 3
+    assert len({tuple(tokens) for tokens in cold.values()}) > 3
 
     trees.clear()
     assert llm.generate(PROMPTS[0], **LONG).stats.cached_tokens
@@ -90,7 +91,7 @@ def test_drafts_after_a_cache_hit_or_a_pause_are_those_of_a_cold_start(
     for index, chunk in enumerate(stream):
         tokens += chunk.token_ids
         if index in (1, 3):
-            assert llm._scheduler._preempt_one([])
+            assert llm._runtime.scheduler._preempt_one([])
             if index == 3:  # so that all is read again
                 llm.clear_cache()
     assert tokens == result.token_ids
@@ -103,11 +104,13 @@ def test_drafts_after_a_cache_hit_or_a_pause_are_those_of_a_cold_start(
 def test_on_pytorch_as_on_a_gpu(method, deep, drafts, caplog):
     llm = LLM(deep, draft=None, backend="torch", tree_nodes=5)
     expected = llm.generate_batch(PROMPTS[:2], **LONG)
-    as_on_a_gpu(llm._engine.target)
-    drafted = llm._redrafted(llm._drafts.load(drafts[method]), llm._engine.policy)
+    as_on_a_gpu(llm._runtime.engine.target)
+    drafted = llm._runtime.with_drafters(
+        load_drafters(drafts[method], llm._runtime.target), llm._runtime.engine.policy
+    )
     results = drafted.generate_batch(PROMPTS[:2], **LONG)
-    assert results == expected and all(it.stats.drafted_tokens for it in results)
-    assert not [it for it in caplog.records if it.levelno >= logging.WARNING]
+    assert results == expected and all(result.stats.drafted_tokens for result in results)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
@@ -118,8 +121,8 @@ def test_an_exit_is_the_model_cut_short(backend, deep, tmp_path):
     save_file(kept, cut / "model.safetensors")
     llm = LLM(deep, draft="exit:5", backend=backend)
     logits = [
-        it.forward([SequenceInput.chain(it.new_cache(), [5, 6, 7], [2])])[0].logits
-        for it in (llm._engine.drafters[0].model, load(cut))
+        model.forward([SequenceInput.chain(model.new_cache(), [5, 6, 7], [2])])[0].logits
+        for model in (llm._runtime.engine.drafters[0].model, load(cut))
     ]
     np.testing.assert_allclose(*logits, atol=0 if backend == "native" else 0.02)
 
@@ -134,22 +137,22 @@ def test_parts_and_copies_are_often_right(method, backend, deep):
 @pytest.mark.parametrize("method", METHODS[:2])
 def test_parts_share_the_weights_and_the_cache(method, deep):
     llm, plain = LLM(deep, draft=method, draft_tokens=2), LLM(deep, draft=None)
-    assert llm._engine.drafters[0].model.matrices is llm._engine.target.matrices
-    for it in (llm, plain):
-        it.generate(PROMPTS[3], **LONG)
-    assert llm._scheduler.load.kv_bytes == plain._scheduler.load.kv_bytes
+    assert llm._runtime.engine.drafters[0].model.matrices is llm._runtime.engine.target.matrices
+    for engine in (llm, plain):
+        engine.generate(PROMPTS[3], **LONG)
+    assert llm._runtime.scheduler.load.kv_bytes == plain._runtime.scheduler.load.kv_bytes
 
 
 def test_the_search_finds_idle_blocks_and_is_remembered(deep, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    found = LLM(deep, draft="skip")._engine.drafters[0].model._skipped
+    found = LLM(deep, draft="skip")._runtime.engine.drafters[0].model._skipped
     assert {6, 9} <= set(found) and 0 not in found
     (stored,) = (tmp_path / "draftline/skip").iterdir()
     with monkeypatch.context() as patch:
         patch.delattr(skip_search, "_search")
-        assert LLM(deep, draft="skip")._engine.drafters[0].model._skipped == found
+        assert LLM(deep, draft="skip")._runtime.engine.drafters[0].model._skipped == found
     stored.write_text('{"format_version": 1, "blocks": [99]}')
-    assert LLM(deep, draft="skip")._engine.drafters[0].model._skipped == found
+    assert LLM(deep, draft="skip")._runtime.engine.drafters[0].model._skipped == found
 
 
 def test_the_int4_copy_of_a_loaded_model(tmp_path):
@@ -161,7 +164,10 @@ def test_the_int4_copy_of_a_loaded_model(tmp_path):
     result = llm.generate(PROMPTS[3], **LONG)
     assert result == llm.generate(PROMPTS[3], speculate=False, **LONG)
     assert result.stats.acceptance > 0.4
-    assert llm._engine.drafters[0].model.info.pass_bytes < llm._engine.target.info.pass_bytes / 2
+    assert (
+        llm._runtime.engine.drafters[0].model.info.pass_bytes
+        < llm._runtime.engine.target.info.pass_bytes / 2
+    )
 
 
 @pytest.mark.parametrize("entry", ["exit:0", "exit:2", "exit:", "exit:-1", "exit:two", "self:int3"])

@@ -35,7 +35,9 @@ def _write(folder, config, tensors, name="model.safetensors"):
     if name.endswith(".safetensors"):
         save_file(tensors, folder / name)
     else:
-        torch.save({key: torch.from_numpy(it) for key, it in tensors.items()}, folder / name)
+        torch.save(
+            {key: torch.from_numpy(tensor) for key, tensor in tensors.items()}, folder / name
+        )
 
 
 def _layer_shapes(prefix, width, bias=False):
@@ -71,10 +73,10 @@ def _decoder_layer(w, prefix, read, residual, theta):
         turned = (x[..., : DIM // 2] + 1j * x[..., DIM // 2 :]) * np.exp(1j * angles)
         return np.concatenate([turned.real, turned.imag], -1)
 
-    q, k, v = (linear(f"self_attn.{it}", read).reshape(len(read), -1, DIM) for it in "qkv")
+    q, k, v = (linear(f"self_attn.{part}", read).reshape(len(read), -1, DIM) for part in "qkv")
     q = turn(norm(q, w.get(f"{prefix}self_attn.q_norm.weight")))
     k = turn(norm(k, w.get(f"{prefix}self_attn.k_norm.weight")))
-    k, v = (np.repeat(it, HEADS // KV_HEADS, axis=1) for it in (k, v))
+    k, v = (np.repeat(states, HEADS // KV_HEADS, axis=1) for states in (k, v))
     weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", q, k) / DIM**0.5))
     attended = np.einsum("hij,jhd->ihd", weights / weights.sum(-1, keepdims=True), v)
     x = residual + linear("self_attn.o", attended.reshape(len(read), -1))
@@ -111,12 +113,12 @@ def eagle3(folder, speculators=None, embedding=False, file="model.safetensors"):
     layer = LAYER | {"rope_theta": 500.0} | flags.get("transformer_layer_config", {})
     shapes = {"fc.weight": (H, len(layers) * H), "lm_head.weight": (REDUCED, H)}
     norms = ["norm", f"{prefix}hidden_norm", f"{prefix}input_layernorm"]
-    norms += [f"fc_norm.{it}" for it in range(len(layers)) if flags.get("fc_norm")]
-    shapes |= {f"{it}.weight": (H,) for it in norms} | _layer_shapes(prefix, 2 * H)
+    norms += [f"fc_norm.{index}" for index in range(len(layers)) if flags.get("fc_norm")]
+    shapes |= {f"{norm_name}.weight": (H,) for norm_name in norms} | _layer_shapes(prefix, 2 * H)
     shapes |= {"input_norm.weight": (len(layers) * H,)} if flags.get("norm_before_fc") else {}
     shapes |= {"embed_tokens.weight": (VOCAB, H)} if embedding else {}
     if layer["model_type"] == "qwen3":
-        shapes |= {f"{prefix}self_attn.{it}_norm.weight": (DIM,) for it in "qk"}
+        shapes |= {f"{prefix}self_attn.{part}_norm.weight": (DIM,) for part in "qk"}
     w = _random(shapes)
     w |= {"d2t": KEPT - np.arange(REDUCED), "t2d": np.isin(np.arange(VOCAB), KEPT)}
     config = layer | {"architectures": ["LlamaForCausalLM"]}
@@ -125,7 +127,9 @@ def eagle3(folder, speculators=None, embedding=False, file="model.safetensors"):
     _write(folder, config | {"draft_vocab_size": REDUCED}, w, file)
 
     def logits(target, states, tokens, path):
-        parts = [norm(states[it], w.get(f"fc_norm.{at}.weight")) for at, it in enumerate(layers)]
+        parts = [
+            norm(states[layer], w.get(f"fc_norm.{at}.weight")) for at, layer in enumerate(layers)
+        ]
         h = norm(np.hstack(parts), w.get("input_norm.weight")) @ w["fc.weight"].T
         table = w.get("embed_tokens.weight", target["model.embed_tokens.weight"])
         for _ in range(len(path) + 1):
@@ -147,7 +151,7 @@ def medusa(folder, file="medusa_lm_head.safetensors", prefix="", outputs=True):
         shapes |= {f"{block}.weight": (H, H), f"{block}.bias": (H,)}
     w = _random(shapes)
     config = {"medusa_num_heads": 2, "medusa_num_layers": 2, "base_model_name_or_path": "tiny"}
-    _write(folder, config, {prefix + name: it for name, it in w.items()}, file)
+    _write(folder, config, {prefix + name: tensor for name, tensor in w.items()}, file)
 
     def logits(target, states, tokens, path):
         x, i = states[-1][-1], len(path)

@@ -82,8 +82,13 @@ class Server:
         with urllib.request.urlopen(f"{self.url}/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
         return [
-            it for family in families for it in family.samples if it.name == f"draftline_{name}"
+            sample
+            for family in families
+            for sample in family.samples
+            if sample.name == f"draftline_{name}"
         ]
 
     def metric(self, name, **labels):
-        return sum(it.value for it in self.samples(name) if labels.items() <= it.labels.items())
+        return sum(
+            sample.value for sample in self.samples(name) if labels.items() <= sample.labels.items()
+        )

@@ -9,6 +9,7 @@ from draftline.engine.request import Request
 from draftline.engine.scheduler import Scheduler
 from draftline.engine.streams import as_completed
 from draftline.sampling.params import SamplingParams
+from draftline.sampling.sampler import Sampler
 from draftline.sampling.verifiers import CoupledVerifier
 from draftline.spec_decode.planner.planner import Planner
 
@@ -44,7 +45,7 @@ class ListCache:
 
 
 class TableModel:
-    """`logits_at(length, last token)` gives the logits, and `cost(rows)` the seconds for a pass."""
+    """`logits_at(length, last token)` gives the logits, and `cost(tokens)` a pass's seconds."""
 
     def __init__(self, logits_at, vocab_size, clock, cost, size=1.0):
         self.logits_at, self.clock, self.cost, self.passes = logits_at, clock, cost, []
@@ -57,15 +58,15 @@ class TableModel:
     kv_bytes = 0
 
     def forward(self, batch, hidden_layers=()):
-        self.passes.append(sum(len(rows.tokens) for rows in batch))
+        self.passes.append(sum(len(seq.tokens) for seq in batch))
         self.clock.now += self.cost(self.passes[-1])
-        return [self._read(rows) for rows in batch]
+        return [self._output(seq) for seq in batch]
 
-    def _read(self, rows):
-        cache, first = rows.cache, rows.cache.pending
-        for token, parent in zip(rows.tokens, rows.parents, strict=True):
+    def _output(self, seq):
+        cache, first = seq.cache, seq.cache.pending
+        for token, parent in zip(seq.tokens, seq.parents, strict=True):
             cache.paths.append((*(() if parent == COMMITTED else cache.paths[parent]), token))
-        paths = [cache.paths[first + row] for row in rows.logits_indices]
+        paths = [cache.paths[first + index] for index in seq.logits_indices]
         logits = [self.logits_at(cache.length + len(path), path[-1]) for path in paths]
         return Output(self.array(np.array(logits, np.float32)), None)
 
@@ -94,10 +95,12 @@ def run_many(engine, prompts, clients, verifier=None, **options):
         (
             None,
             Request(
-                it, SamplingParams(**options), verifier=verifier or CoupledVerifier(None), **fixed
+                prompt,
+                Sampler(SamplingParams(**options), prompt, verifier or CoupledVerifier(None)),
+                **fixed,
             ),
         )
-        for it in prompts
+        for prompt in prompts
     )
     scheduler = Scheduler(engine, KvBudget(engine, 1, None))
     results = [result for _, result in as_completed(scheduler, requests, clients)]

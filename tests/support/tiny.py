@@ -7,8 +7,8 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from draftline.backends.model import SequenceInput
-from draftline.backends.native.loader import NativeBackend
-from draftline.checkpoint.files import ModelFiles
+from draftline.backends.native.backend import NativeBackend
+from draftline.checkpoint.registry import open_checkpoint
 
 BOS, EOS, VOCAB = 256, 257, 258
 TEMPLATE = (
@@ -83,7 +83,7 @@ def write_model(folder, *, seed=0, blur=0.0, **changes):
 
 
 def load(folder, weights="stored", threads=2):
-    return NativeBackend(threads).load(ModelFiles(folder), weights)
+    return NativeBackend(threads).load(open_checkpoint(folder), weights)
 
 
 def native_logits(model, tokens, skipped_blocks=()):

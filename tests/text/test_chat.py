@@ -6,9 +6,7 @@ from support.tiny import BOS, edit_json, write_json
 from transformers import AutoTokenizer
 
 from draftline import LLM, DraftlineError
-from draftline.checkpoint.files import ModelFiles
-from draftline.text.chat import ChatTemplate
-from draftline.text.tokenizer import Tokenizer
+from draftline.checkpoint.registry import open_checkpoint
 
 MESSAGES = [
     {"role": "system", "content": "Be <brief> & 친절"},
@@ -28,12 +26,12 @@ TEMPLATES = {
 
 
 def compare(model, **variables):
-    files = ModelFiles(model)
+    files = open_checkpoint(model)
     expected = AutoTokenizer.from_pretrained(model).apply_chat_template(
         MESSAGES, add_generation_prompt=True, **variables
     )["input_ids"]
-    tokenizer = Tokenizer(files)
-    assert tokenizer.encode(ChatTemplate(files, tokenizer).render(MESSAGES, variables)) == expected
+    tokenizer = files.tokenizer
+    assert tokenizer.encode(files.chat_template.render(MESSAGES, variables)) == expected
     return expected
 
 
@@ -63,7 +61,9 @@ def test_tokens_that_only_the_config_adds(folder):
 @pytest.mark.parametrize("legacy", [True, False])
 def test_a_sentencepiece_tokenizer(folder, legacy):
     pieces = ["<unk>", "<s>", "</s>", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
-    model = tokenizers.models.BPE({it: i for i, it in enumerate(pieces)}, [], byte_fallback=True)
+    model = tokenizers.models.BPE(
+        {piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True
+    )
     tokenizer, normalizers = tokenizers.Tokenizer(model), tokenizers.normalizers
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
@@ -85,7 +85,7 @@ def test_bos_comes_exactly_once(folder):
     llm = LLM(folder)
     results = [llm.generate(text, max_tokens=1) for text in ("abc", "<s>abc")]
     results.append(llm.chat([{"role": "user", "content": "abc"}], max_tokens=1))
-    assert [it.stats.prompt_tokens for it in results] == [4, 4, 4]
+    assert [result.stats.prompt_tokens for result in results] == [4, 4, 4]
 
 
 @pytest.mark.parametrize(

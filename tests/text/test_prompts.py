@@ -22,8 +22,8 @@ LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 def test_json(tmp_path, text, encoding):
     (tmp_path / "prompts").write_bytes(text.encode(encoding))
     prompts = read_prompts(tmp_path / "prompts")
-    assert [it.content for it in prompts] == ["Ça va?", "two\u2028lines", USER]
-    assert [it.category for it in prompts] == ["qa", "all", "all"]
+    assert [prompt.content for prompt in prompts] == ["Ça va?", "two\u2028lines", USER]
+    assert [prompt.category for prompt in prompts] == ["qa", "all", "all"]
     assert prompts[0].id == "81"
 
 
@@ -36,8 +36,11 @@ def test_tables(tmp_path, encoding, delimiter, name):
         rows = [["id", "Prompt", "max_tokens"], ["007", texts[0], 5], [], ["", "", ""], ["b", 12]]
         csv.writer(file, delimiter=delimiter).writerows(rows)
     prompts = read_prompts(tmp_path / name)
-    assert [(it.id, it.content) for it in prompts] == [("007", texts[0]), ("b", texts[1])]
-    assert [it.place for it in prompts] == ["line 2", "line 6"]
+    assert [(prompt.id, prompt.content) for prompt in prompts] == [
+        ("007", texts[0]),
+        ("b", texts[1]),
+    ]
+    assert [prompt.place for prompt in prompts] == ["line 2", "line 6"]
     assert prompts[0].record["max_tokens"] == 5
 
 
@@ -60,7 +63,7 @@ def test_a_table_with_no_prompt_column(tmp_path):
 )
 def test_files_that_could_be_misread(tmp_path, name, text, expected):
     (tmp_path / name).write_text(text)
-    assert [it.content for it in read_prompts(tmp_path / name)] == expected
+    assert [prompt.content for prompt in read_prompts(tmp_path / name)] == expected
 
 
 def test_sharegpt(tmp_path):
@@ -68,13 +71,18 @@ def test_sharegpt(tmp_path):
     record = {"id": "x", "conversations": [{"from": who, "value": text} for who, text in turns]}
     (tmp_path / "p.json").write_text(json.dumps([record], indent=1))
     (prompt,) = read_prompts(tmp_path / "p.json")
-    assert [it["role"] for it in prompt.content] == ["system", "user", "assistant", "user"]
+    assert [message["role"] for message in prompt.content] == [
+        "system",
+        "user",
+        "assistant",
+        "user",
+    ]
     assert prompt.content[-1]["content"] == "c"
 
 
 def test_plain_text(tmp_path):
     (tmp_path / "p.txt").write_bytes(b"[urgent] first\r\n\r\n second \r\n{x} third")
-    assert [it.content for it in read_prompts(tmp_path / "p.txt")] == [
+    assert [prompt.content for prompt in read_prompts(tmp_path / "p.txt")] == [
         "[urgent] first",
         "second",
         "{x} third",
@@ -109,4 +117,4 @@ def test_bad_files(tmp_path, data, cause):
 
 
 def test_the_built_in_prompts():
-    assert len({it.category for it in read_prompts()}) >= 5
+    assert len({prompt.category for prompt in read_prompts()}) >= 5

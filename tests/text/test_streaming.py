@@ -6,19 +6,18 @@ from support.drafters import Oracle
 from support.simulation import Clock, TableModel
 
 from draftline import LLM
-from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.registry import open_checkpoint
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.stops import StopStrings
-from draftline.text.tokenizer import Tokenizer
 
 TEXT = "안녕하세요 👩‍👩‍👧 café 🌍!"
 
 
 @pytest.mark.parametrize("length", range(8))
 def test_characters_are_not_torn_in_runs_of_any_length(target, length):
-    tokens = Tokenizer(ModelFiles(target)).encode(TEXT)
+    tokens = open_checkpoint(target).tokenizer.encode(TEXT)
     llm = LLM(target, draft=Oracle(tokens), draft_tokens=length)
-    llm._engine.target = TableModel(
+    llm._runtime.engine.target = TableModel(
         lambda at, _: [token == tokens[at - 1] for token in range(258)], 258, Clock(), float
     )
     chunks = list(llm.stream([0], max_tokens=len(tokens)))
@@ -29,7 +28,7 @@ def test_characters_are_not_torn_in_runs_of_any_length(target, length):
 
 def test_any_bytes_give_the_one_shot_text(target, plain):
     result = plain.generate("abc", temperature=2, seed=0, max_tokens=400)
-    assert result.text == Tokenizer(ModelFiles(target)).decode(result.token_ids)
+    assert result.text == open_checkpoint(target).tokenizer.decode(result.token_ids)
 
 
 def test_sentencepiece_keeps_the_space_after_a_prompt(folder):
@@ -37,7 +36,7 @@ def test_sentencepiece_keeps_the_space_after_a_prompt(folder):
     tokenizer.decoder = tokenizers.decoders.Metaspace()
     tokenizer.save(str(folder / "tokenizer.json"))
     for preceding, expected in (([0], [" b", " a"]), ([], ["b", " a"])):
-        detokenizer = Detokenizer(Tokenizer(ModelFiles(folder)), preceding)
+        detokenizer = Detokenizer(open_checkpoint(folder).tokenizer, preceding)
         assert [detokenizer.push(token) for token in (1, 0)] == expected
 
 

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from support.tiny import write_model
 
 from draftline import LLM
-from draftline.training.checkpoint import Checkpoint
+from draftline.training.checkpoint import TrainingState
 from draftline.training.loop import Loop
 
 SIZE = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4}
@@ -65,9 +65,10 @@ def accepted(place, draft):
     """By position, on prompts that it has not seen."""
     llm = LLM(place / "target", draft=draft, draft_tokens=2)
     results = llm.generate_batch(prompts(12, 1), max_tokens=24)
-    passes = sum(it.stats.target_passes for it in results)
+    passes = sum(result.stats.target_passes for result in results)
     return [
-        sum([*it.stats.accepted_by_position, 0][at] for it in results) / passes for at in (0, 1)
+        sum([*result.stats.accepted_by_position, 0][at] for result in results) / passes
+        for at in (0, 1)
     ]
 
 
@@ -77,13 +78,13 @@ def test_acceptance_rises(kind, place, train, tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         caplog.clear()
         assert train(kind, tmp_path / "trained", "--epochs", 16) == 0
-    before, after = (accepted(place, tmp_path / it) for it in ("untrained", "trained"))
+    before, after = (accepted(place, tmp_path / name) for name in ("untrained", "trained"))
     assert before[0] < 0.15 and after[0] > 0.6 and after[1] > 0.4
 
-    losses = [float(it) for it in re.findall(r"loss ([\d.]+)", caplog.text)]
-    held_out = [float(it) for it in re.findall(r"held-out .*: ([\d.]+)%", caplog.text)]
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", caplog.text)]
+    held_out = [float(share) for share in re.findall(r"held-out .*: ([\d.]+)%", caplog.text)]
     assert losses[-1] < losses[0] and held_out[-1] > held_out[0] + 25
-    left = {it.name for it in (tmp_path / "trained").rglob("*") if "token" not in it.name}
+    left = {path.name for path in (tmp_path / "trained").rglob("*") if "token" not in path.name}
     assert left - {"generation_config.json"} == {
         "config.json",
         "model.safetensors",
@@ -108,7 +109,7 @@ def test_answers_are_shared_and_the_disk_is_bounded(place, train, tmp_path, capl
     assert train("eagle3", tmp_path / "second", *flags) == 0
     assert (tmp_path / "data/answers-0.jsonl").read_text() == answers
     assert len(answers.splitlines()) == 48
-    assert 50e3 < sum(it.stat().st_size for it in tmp_path.glob("data/*/*/*")) < 102e3
+    assert 50e3 < sum(path.stat().st_size for path in tmp_path.glob("data/*/*/*")) < 102e3
 
 
 def test_it_goes_on_after_a_kill(place, train, tmp_path, caplog):
@@ -142,7 +143,7 @@ def test_a_run_that_goes_on_ends_as_one_that_never_stopped(place, train, tmp_pat
         assert train("eagle3", tmp_path / "broken", "--epochs", 2) == 130
     assert train("eagle3", tmp_path / "broken", "--epochs", 2) == 0
     whole, broken = (
-        (tmp_path / it / "model.safetensors").read_bytes() for it in ("whole", "broken")
+        (tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken")
     )
     assert whole == broken
 
@@ -155,9 +156,11 @@ def test_two_processes(place, tmp_path):
     command = [*launcher, *arguments(place, "eagle3", tmp_path, "--epochs", 24)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    files = [(tmp_path / f"data/answers-{it}.jsonl").read_text().splitlines() for it in (0, 1)]
-    assert [len(it) for it in files] == [24, 24]
-    assert len({json.loads(row)["key"] for it in files for row in it}) == 48
+    files = [
+        (tmp_path / f"data/answers-{index}.jsonl").read_text().splitlines() for index in (0, 1)
+    ]
+    assert [len(lines) for lines in files] == [24, 24]
+    assert len({json.loads(row)["key"] for lines in files for row in lines}) == 48
     assert accepted(place, tmp_path)[0] > 0.6
 
 
@@ -176,5 +179,5 @@ def test_mistakes(place, train, tmp_path):
     refused("remove it to start", "medusa", tmp_path)
     torch.save({"format_version": 2}, tmp_path / "checkpoint.pt")
     refused("later draftline", "medusa", tmp_path)
-    Checkpoint("another job", [], 0).write(tmp_path / "checkpoint.pt")
+    TrainingState("another job", [], 0).write(tmp_path / "checkpoint.pt")
     refused("another kind, model or prompts", "medusa", tmp_path)

@@ -10,20 +10,20 @@ from numpy.typing import NDArray
 from draftline.sampling.arrays import Array
 
 COMMITTED = -1
-"""The parent of a row that directly follows a cache's committed rows."""
+"""The parent of a token that directly follows a cache's committed tokens."""
 
 States = NDArray[np.float32]
 
 
 class Cache(Protocol):
-    """One sequence's keys and values: a committed run of rows, then a tree of pending ones.
+    """One sequence's keys and values: a committed run of tokens, then a tree of pending ones.
 
-    Pending rows are numbered from 0 in the order they were added, across passes.
+    Pending tokens are numbered from 0 in the order they were added, across passes.
     """
 
     @property
     def length(self) -> int:
-        """How many rows are committed."""
+        """How many tokens are committed."""
 
     @property
     def pending(self) -> int: ...
@@ -32,40 +32,40 @@ class Cache(Protocol):
     def nbytes(self) -> int: ...
 
     def fork(self, length: int) -> "Cache":
-        """A cache of the first `length` committed rows, or of none if the model cannot rewind.
+        """A cache of the first `length` committed tokens, or of none if the model has no rollback.
         The two share memory where they can, and neither is changed by what the other does."""
 
     def keep(self, path: Sequence[int]) -> None:
-        """Commits one path of pending rows, parent first, and drops all other pending rows."""
+        """Commits one path of pending tokens, parent first, and drops all other pending tokens."""
 
     def truncate(self, length: int) -> None:
-        """Drops everything after the first `length` committed rows, or all of them if the model
-        cannot rewind."""
+        """Drops everything after the first `length` committed tokens, or all of them if the model
+        has no rollback."""
 
 
 @dataclass(frozen=True, slots=True)
 class SequenceInput:
-    """New rows for one sequence."""
+    """New tokens for one sequence."""
 
     cache: Cache
     tokens: Sequence[int]
     parents: Sequence[int]
-    """For each token an earlier pending row, which may be one of these, or COMMITTED."""
+    """For each token an earlier pending token, which may be one of these, or COMMITTED."""
     logits_indices: Sequence[int]
     """The indices into `tokens` that need logits, in rising order."""
-    inputs: States | None = None
+    hidden_states: States | None = None
     """For an EAGLE head: [tokens, hidden size] states to start from."""
 
     @classmethod
     def chain(cls, cache: Cache, tokens: Sequence[int], logits_indices: Sequence[int] = ()) -> Self:
-        """Rows that follow one another, for a cache with nothing pending."""
+        """Tokens that follow one another, for a cache with nothing pending."""
         return cls(cache, tokens, range(COMMITTED, len(tokens) - 1), logits_indices)
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    logits: Array  # [wanted rows, vocabulary] float32; on a GPU, perhaps not yet computed
-    hidden: States  # [hidden layers asked for, rows, hidden size]
+    logits: Array  # [logits indices, vocabulary] float32; on a GPU, perhaps not yet computed
+    hidden: States  # [hidden layers asked for, tokens, hidden size]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,21 +77,26 @@ class ModelInfo:
     pass_bytes: int
     """The weights that one pass reads."""
     parameters: int
-    """The weights that each row is multiplied by, the output matrix aside."""
+    """The weights that each token is multiplied by, the output matrix aside."""
     own_bytes: int = 0
     """The weights that it holds and shares with no other model."""
     kv_bytes_per_token: int = 0
-    """Of a cache, for each row."""
+    """In its KV cache."""
     page_size: int = 1
-    """A cache grows by this many rows at a time."""
+    """A cache grows by this many tokens at a time."""
     free_tokens: float = 5
-    """About how many rows a pass takes before arithmetic, and not memory, sets its cost."""
+    """About how many tokens a pass takes before arithmetic, and not memory, sets its cost."""
     prefill_chunk: int = 96
-    """Rows of a prompt to read in one pass. More are no faster, and would keep Ctrl-C waiting."""
+    """Prompt tokens to prefill in one pass. More are no faster, and would keep Ctrl-C waiting."""
     supports_trees: bool = True
     """If not, each branch of a tree costs a pass of its own."""
     supports_rollback: bool = True
-    """If not, dropping any row costs reading the whole text again."""
+    """If not, dropping any token costs a prefill of the whole text."""
+    batch_invariant: bool = False
+    """Whether a token's logits are the same bits whatever else is in its pass."""
+
+    def kv_bytes_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size) * self.page_size * self.kv_bytes_per_token
 
 
 class CacheOwner(Protocol):
@@ -110,14 +115,14 @@ class Model(CacheOwner, Protocol):
         """Where its caches live."""
 
     def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "Model":
-        """The same weights and caches, less some blocks: 2i is layer i's attention and 2i + 1 its
-        MLP. Rows that it leaves pending must not be kept. One that is used `briefly` sets
-        nothing up for later passes."""
+        """The same weights and caches, less some blocks: 2i is layer i's mixer and 2i + 1 its
+        feed-forward block. Tokens that it leaves pending must not be kept. One that is used
+        `briefly` sets nothing up for later passes."""
 
     def forward(
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
     ) -> list[Output]:
-        """Runs one pass, and leaves the rows pending in their caches.
+        """Runs one pass, and leaves the tokens pending in their caches.
 
         Hidden layer i is the input of layer i; `info.layers` is the output of the final norm.
         """
@@ -138,11 +143,11 @@ def prefill(
 
 
 class EagleModel(CacheOwner, Protocol):
-    def merge(self, features: States) -> States:
-        """Inputs for rows, from the target's states for them joined end to end."""
+    def fuse(self, features: States) -> States:
+        """Hidden states to start from, out of the target's for each token, joined end to end."""
 
-    def step(self, batch: Sequence[SequenceInput]) -> list[Output]:
-        """One pass. The one hidden layer holds, for each wanted row, its children's input."""
+    def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
+        """The one hidden layer holds, for each token with logits, the state for its children."""
 
 
 class MedusaModel(Protocol):

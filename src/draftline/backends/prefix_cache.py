@@ -1,4 +1,4 @@
-"""Keeps the caches of finished requests, so that later ones read only what differs."""
+"""Keeps the caches of finished requests, so that later ones prefill only what differs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ class PrefixCache(Generic[State]):
         self, salt: str, text: Sequence[int], others: Iterable[Prefix[State]] = ()
     ) -> tuple[State | None, int]:
         """The state to fork, here or among `others`, and how many of its tokens begin `text`. The
-        last token is never among them, since reading it is what gives the first logits."""
+        last token is never among them, since computing it is what gives the first logits."""
         best, longest, text = None, 0, text[:-1]
         for entry in (*reversed(self.entries), *others):
             if entry.salt == salt and (shared := shared_length(entry.tokens, text)) > longest:

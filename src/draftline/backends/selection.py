@@ -1,40 +1,40 @@
 """Chooses a back end for the target and for each draft. PyTorch is imported only if chosen."""
 
-import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
-from importlib.util import find_spec
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from draftline import checks
 from draftline.backends import machine
-from draftline.backends.heads.eagle import Eagle
-from draftline.backends.heads.medusa import Medusa
-from draftline.backends.model import EagleModel, MedusaModel, Model
-from draftline.backends.native.config import read_config
-from draftline.backends.native.heads import load_eagle, load_medusa
-from draftline.backends.native.loader import WEIGHT_FORMATS, NativeBackend, format_named
-from draftline.backends.native.model import NativeModel
-from draftline.checkpoint.files import ModelFiles
-from draftline.errors import INSTALL_TORCH, ModelError, UnsupportedError, UsageError, one_line
+from draftline.backends.backend import Backend
+from draftline.backends.model import Model
+from draftline.backends.native.backend import NativeBackend
+from draftline.backends.native.layout import WEIGHT_FORMATS
+from draftline.checkpoint.protocol import Checkpoint
+from draftline.checkpoint.registry import open_checkpoint
+from draftline.errors import ModelError, UnsupportedError, UsageError, one_line
+from draftline.extras import INSTALL_TORCH, has_torch_extra, is_module
 from draftline.logger import log
 
 if TYPE_CHECKING:
-    from draftline.backends.torch.loader import TorchBackend
+    from draftline.backends.torch.backend import TorchBackend
 
 _DTYPES = {"auto": "stored", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-_INTEGERS = ("int8", "w8a8", "int4")
+_NATIVE_ONLY = set(WEIGHT_FORMATS) - set(_DTYPES.values())
 
 
-def is_module(model: object) -> bool:
-    """Whether it is a model that is already loaded."""
-    return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))
+@dataclass(frozen=True)
+class Target:
+    checkpoint: Checkpoint
+    model: Model
+    backend: Backend[Any]
+    selector: "BackendSelector"
+    """For loading its drafts."""
 
 
 @dataclass(kw_only=True)
-class Backends:
+class BackendSelector:
     """The arguments of `LLM` that say how models run."""
 
     backend: str
@@ -64,105 +64,82 @@ class Backends:
         }
         for_native = {
             "the backend native": self.backend == "native",
-            f"{self.weights} weights": self.weights in _INTEGERS,
+            f"{self.weights} weights": self.weights in _NATIVE_ONLY,
         }
-        self._for_torch = next((it for it, given in for_torch.items() if given), None)
-        self._for_native = next((it for it, given in for_native.items() if given), None)
+        self._for_torch = next(filter(for_torch.get, for_torch), None)
+        self._for_native = next(filter(for_native.get, for_native), None)
         if self._for_torch and self._for_native:
             raise UsageError(
                 f"{self._for_torch} and {self._for_native} ask for different back ends; drop one"
             )
-        self._target: NativeBackend | TorchBackend | None = None
 
-    def open_target(
-        self, model: Any, tokenizer: Any
-    ) -> tuple[ModelFiles, ModelFiles, Callable[[], Model]]:
-        """The target's files, those that hold its tokenizer, and a function that loads it. A model
-        that cannot run is refused from its config, before anything else is fetched."""
+    def open(self, source: Any) -> Checkpoint:
+        return open_checkpoint(source, trust_remote_code=self.trust_remote_code)
+
+    def load_target(self, model: Any, tokenizer: Any) -> Target:
         if is_module(model):
             return self._adopt(model, tokenizer)
         if tokenizer is not None:
             raise UsageError("tokenizer is for a model that is already loaded; leave it out")
-        files = ModelFiles(model)
+        checkpoint = self.open(model)
+        backend: Backend[Any]
         if self._for_torch:
-            self._target = self._torch_for(f"{self._for_torch} needs PyTorch")
+            backend = self._torch_for(f"{self._for_torch} needs PyTorch")
         elif not self._for_native and self.device == "auto" and self._has_gpu():
-            self._target = self._torch
+            backend = self._torch
         else:
-            self._target = self._native_if_it_can(files, self._for_native)
-        if not isinstance(self._target, NativeBackend):
-            self._target.check(files)
+            backend = self._native_if_it_can(checkpoint, self._for_native)
+        backend.check(checkpoint)
+        if backend.on_cpu:
+            self.device = "cpu"  # for its drafts
+        _ = checkpoint.chat_template, checkpoint.eos_token_ids  # any fault shows before a download
         weights = self.weights if self.dtype == "auto" else _DTYPES[self.dtype]
-        return files, self.text_files(files), partial(self._target.load, files, weights)
+        return Target(checkpoint, backend.load(checkpoint, weights), backend, self)
 
-    def load_draft(self, files: ModelFiles) -> Model:
+    def load_draft(self, checkpoint: Checkpoint, target: Target) -> Model:
         """A draft follows its target onto a GPU. On a CPU the native kernels are much quicker."""
-        backend = self._target
-        if backend is None or isinstance(backend, NativeBackend) or backend.device.type == "cpu":
-            backend = self._native_if_it_can(files, None)
-        if isinstance(backend, NativeBackend) or self.draft_weights not in _INTEGERS:
-            return backend.load(files, self.draft_weights)
-        return backend.load(files, _DTYPES[self.dtype])
+        backend = target.backend
+        if backend.on_cpu:
+            backend = self._native_if_it_can(checkpoint, None)
+        supported = self.draft_weights in backend.weight_formats
+        model: Model = backend.load(
+            checkpoint, self.draft_weights if supported else _DTYPES[self.dtype]
+        )
+        return model
 
-    def load_int4_copy(self, files: ModelFiles, target: Any) -> Model:
-        if isinstance(target, NativeModel):
-            return self._native.load(files, "int4")
-        if target.network.device.type == "cpu":
+    def load_int4_copy(self, target: Target) -> Model:
+        if target.backend.on_cpu and "int4" not in target.backend.weight_formats:
             with suppress(ModelError):  # another architecture, or a model with no files
-                return self._native.load(files, "int4")
+                return self._native.load(target.checkpoint, "int4")
+        return target.backend.load_int4_copy(target.checkpoint, target.model)
+
+    def adopt_draft(self, module: Any) -> tuple[str, Model, Checkpoint | None]:
+        """A loaded model's name, the model, and its checkpoint if it says where it came from."""
         from draftline.backends.torch.capabilities import adapt
-        from draftline.backends.torch.int4 import int4_copy
+        from draftline.checkpoint.in_memory import checkpoint_of, name_of_module
 
-        return adapt(int4_copy(target.network), files.name)
+        name = name_of_module(module)
+        model, has_source = adapt(module, name), getattr(module, "name_or_path", "")
+        return (
+            name,
+            model,
+            checkpoint_of(module, None, self.trust_remote_code) if has_source else None,
+        )
 
-    def load_eagle(self, name: str, head: Eagle, target: Any) -> EagleModel:
-        """A head may share its target's tables, so it runs where the target does."""
-        if isinstance(target, NativeModel):
-            return load_eagle(self._native, name, head, target, format_named(self.draft_weights))
-        from draftline.backends.torch.heads import TorchEagle
-
-        return TorchEagle(head, target.network)
-
-    def load_medusa(self, name: str, head: Medusa, target: Any) -> MedusaModel:
-        if isinstance(target, NativeModel):
-            return load_medusa(self._native, name, head, target, format_named(self.draft_weights))
-        from draftline.backends.torch.heads import TorchMedusa
-
-        return TorchMedusa(head, target.network, target.info)
-
-    def text_files(self, files: ModelFiles) -> ModelFiles:
-        """`files`, or if they hold no tokenizer.json, what transformers converts for them."""
-        if files.find("tokenizer.json") or not _has_extra():
-            return files
-        files.raise_if_unreachable()
-        from draftline.backends.torch.staging import stage_tokenizer
-
-        return stage_tokenizer(files, self.trust_remote_code)
-
-    def describe(self, target: Model) -> dict[str, Any]:
-        assert self._target
-        return self._target.describe(target)
-
-    def _adopt(
-        self, module: Any, tokenizer: Any
-    ) -> tuple[ModelFiles, ModelFiles, Callable[[], Model]]:
+    def _adopt(self, module: Any, tokenizer: Any) -> Target:
         from draftline.backends.torch.capabilities import adapt
-        from draftline.backends.torch.staging import stage_module
+        from draftline.checkpoint.in_memory import checkpoint_of
 
-        if self._for_native or (self.weights, self.dtype, self.device) != (
-            "stored",
-            "auto",
-            "auto",
-        ):
+        given = self.weights, self.dtype, self.device
+        if self._for_native or given != ("stored", "auto", "auto"):
             raise UsageError(
                 "a model that is already loaded runs on PyTorch as it is; leave out backend, "
                 "weights, dtype and device, and convert or move it with .to()"
             )
-        files = stage_module(module, tokenizer, self.trust_remote_code)
-        model = adapt(module, files.name)
+        checkpoint = checkpoint_of(module, tokenizer, self.trust_remote_code)
+        model = adapt(module, checkpoint.name)
         self.device = str(model.network.device)
-        self._target = self._torch
-        return files, files, lambda: model
+        return Target(checkpoint, model, self._torch, self)
 
     @cached_property
     def _native(self) -> NativeBackend:
@@ -171,28 +148,26 @@ class Backends:
     @cached_property
     def _torch(self) -> "TorchBackend":
         try:
-            from draftline.backends.torch.loader import TorchBackend
+            from draftline.backends.torch.backend import TorchBackend
         except (ImportError, OSError) as error:
             raise ModelError(
                 f"cannot import PyTorch ({one_line(error)}); {INSTALL_TORCH}"
             ) from error
-        device = "cpu" if isinstance(self._target, NativeBackend) else self.device
-        return TorchBackend(device, self.threads, self.trust_remote_code)
+        return TorchBackend(self.device, self.threads, self.trust_remote_code)
 
     def _torch_for(self, cause: str) -> "TorchBackend":
-        if not _has_extra():
+        if not has_torch_extra():
             raise ModelError(f"{cause}; {INSTALL_TORCH}")
         return self._torch
 
-    def _native_if_it_can(
-        self, files: ModelFiles, asked_by: str | None
-    ) -> "NativeBackend | TorchBackend":
+    def _native_if_it_can(self, checkpoint: Checkpoint, asked_by: str | None) -> Backend[Any]:
+        name = checkpoint.name
         try:
-            read_config(files)
-            if self.trust_remote_code and "auto_map" in files.config and not asked_by:
-                raise UnsupportedError(f"{files.name} comes with code, which needs PyTorch")
-            if not asked_by and _has_extra() and files.is_pickled:
-                raise UnsupportedError(f"{files.name} has only pickled weights, which need PyTorch")
+            NativeBackend.check(checkpoint)
+            if self.trust_remote_code and "auto_map" in checkpoint.config and not asked_by:
+                raise UnsupportedError(f"{name} comes with code, which needs PyTorch")
+            if not asked_by and has_torch_extra() and checkpoint.is_pickled:
+                raise UnsupportedError(f"{name} has only pickled weights, which need PyTorch")
         except UnsupportedError as error:
             if asked_by:
                 raise ModelError(f"{error}, by leaving out {asked_by}") from error
@@ -202,11 +177,7 @@ class Backends:
     def _has_gpu(self) -> bool:
         if not machine.may_have_gpu():
             return False
-        if not _has_extra():
+        if not has_torch_extra():
             log.info("running on the CPU; to use the GPU, %s", INSTALL_TORCH)
             return False
         return self._torch.device.type == "cuda"
-
-
-def _has_extra() -> bool:
-    return all(map(find_spec, ("torch", "transformers", "accelerate")))

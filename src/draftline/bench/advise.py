@@ -7,19 +7,16 @@ from dataclasses import asdict, dataclass, field, replace
 from statistics import median_low
 from typing import Any
 
-from draftline.backends.heads.reading import read_head
 from draftline.bench.pass_costs import PassTimer
 from draftline.bench.replay import Outcome, Replay, record
 from draftline.bench.shortlist import Entry, shortlist
-from draftline.checkpoint.files import ModelFiles
 from draftline.errors import DraftlineError
-from draftline.llm import LLM, GenerateOptions, Input
 from draftline.logger import Progress
-from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
+from draftline.runtime import Input, Runtime
+from draftline.sampling.params import GenerateOptions
+from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.drafters.lookup import LookupDrafter
-from draftline.spec_decode.drafters.network import NetworkDrafter
-from draftline.spec_decode.protocol import Drafter
-from draftline.spec_decode.registry import IMPORT_PATH
+from draftline.spec_decode.registry import IMPORT_PATH, load_checkpoint, load_drafter, load_head
 
 WORTHWHILE = 1.05
 
@@ -43,7 +40,7 @@ class Verdict:
 
 @dataclass
 class Adviser:
-    llm: LLM
+    runtime: Runtime
     progress: Progress
     verdicts: list[Verdict] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -56,27 +53,29 @@ class Adviser:
         search_seconds: float,
     ) -> dict[str, Any]:
         """Candidates that were not given are tried until `search_seconds` have passed."""
-        deadline, target = time.monotonic() + search_seconds, self.llm._engine.target
+        deadline, target = time.monotonic() + search_seconds, self.runtime.target.model
         if not target.info.supports_rollback:
             self.warnings.append("The model keeps a state that cannot be rewound after a guess.")
             return self._summary({})
-        named = (it.rstrip("/") or it for it in given if it not in ("auto", "none"))
-        entries = {it: Entry(it, "given") for it in named}
-        for entry in shortlist(self.llm._drafts) if search_seconds else ():
+        named = (name.rstrip("/") or name for name in given if name not in ("auto", "none"))
+        entries = {name: Entry(name, "given") for name in named}
+        for entry in shortlist(self.runtime.target) if search_seconds else ():
             entries.setdefault(entry.draft, entry)
-        self._small = {it: self._load_if_small(it) for it in entries.values()}
+        self._small = {entry: self._load_if_small(entry) for entry in entries.values()}
         if options.get("temperature") and options.get("seed") is None:
             options = options | {"seed": 0}
         advance = self._counter("answering the prompts", len(prompts))
         recordings = record(
-            self.llm, prompts, options, [*filter(None, self._small.values())], advance
+            self.runtime, prompts, options, [*filter(None, self._small.values())], advance
         )
         self.progress("timing the target's passes", 0)
-        self._length = median_low(it.cache.length for it in recordings)
-        typical = next(it.cache for it in recordings if it.cache.length == self._length)
+        self._length = median_low(recording.cache.length for recording in recordings)
+        typical = next(
+            recording.cache for recording in recordings if recording.cache.length == self._length
+        )
         self._timer, self._outcomes = PassTimer(target, typical), list[tuple[Verdict, Outcome]]()
         times = self._timer.measure(rounds=2)
-        self._replay = Replay(self.llm, recordings, options, times)
+        self._replay = Replay(self.runtime, recordings, options, times)
         self._plain = self._replay.run([])
         if times.of(1) < _CHEAP_SECONDS:
             self.warnings.append(
@@ -84,14 +83,14 @@ class Adviser:
                 "or a trained head is likely to cost little enough beside it."
             )
 
-        best: list[tuple[Verdict, Drafter]] = []
+        best: list[tuple[Verdict, BaseDrafter]] = []
         for entry in entries.values():
             if tried := self._try(entry, late=time.monotonic() > deadline):
-                best = sorted([*best, tried], key=lambda it: -(it[0].speedup or 0))[:_PAIRED]
+                best = sorted([*best, tried], key=lambda pair: -(pair[0].speedup or 0))[:_PAIRED]
         for verdict, drafter in best:
             if (verdict.speedup or 0) > max(WORTHWHILE, 0.85 * self._best()):
                 paired = replace(verdict, drafts=[*verdict.drafts, "lookup"])
-                self.verdicts.append(self._judge(paired, [drafter, LookupDrafter()]))
+                self.verdicts.append(self._replay_with(paired, [drafter, LookupDrafter()]))
         return self._summary(
             {
                 "prompts": len(recordings),
@@ -101,31 +100,30 @@ class Adviser:
             }
         )
 
-    def _load_if_small(self, entry: Entry) -> Drafter | None:
-        """Heads and the user's own drafters, which say what states of the target they need."""
+    def _load_if_small(self, entry: Entry) -> BaseDrafter | None:
+        """Heads and the user's own drafters, which may need the target's hidden states."""
+        target = self.runtime.target
         try:
             if os.path.isdir(entry.draft) or "/" in entry.draft:
-                files = ModelFiles(entry.folder or entry.draft, entry.draft)
-                return self._load(entry) if read_head(files, self.llm._drafts.model.info) else None
+                return load_head(entry.checkpoint or target.selector.open(entry.draft), target)
             own = IMPORT_PATH.fullmatch(entry.draft) and not entry.draft.startswith("self:")
             return self._load(entry) if own else None
         except DraftlineError:  # it is reported in its turn
             return None
 
-    def _load(self, entry: Entry) -> Drafter:
-        drafts = self.llm._drafts
-        if entry.folder:
-            return drafts.stored(ModelFiles(entry.folder, entry.draft))
-        return drafts.one(entry.draft)
+    def _load(self, entry: Entry) -> BaseDrafter:
+        if entry.checkpoint:
+            return load_checkpoint(entry.checkpoint, self.runtime.target)
+        return load_drafter(entry.draft, self.runtime.target)
 
-    def _try(self, entry: Entry, late: bool) -> tuple[Verdict, Drafter] | None:
+    def _try(self, entry: Entry, late: bool) -> tuple[Verdict, BaseDrafter] | None:
         """Returns it if it could be paired with lookup."""
         self.verdicts.append(verdict := Verdict([entry.draft], entry.origin))
-        if entry.origin == "Hub cache" or entry.least_share:
-            times, share = self._replay.times, entry.least_share
-            most = max((n + 1) / (times.of(n + 1) / times.of(1) + n * share) for n in range(9))
-            if most < self._best():
-                verdict.note = f"not tried: it could give {most:.1f}x if it were never wrong"
+        if entry.origin == "Hub cache" or entry.min_share:
+            times, share = self._replay.times, entry.min_share
+            best_case = max((n + 1) / (times.of(n + 1) / times.of(1) + n * share) for n in range(9))
+            if best_case < self._best():
+                verdict.note = f"not tried: it could give {best_case:.1f}x if it were never wrong"
             elif late:
                 verdict.note = "not tried, for lack of time: name it with --candidate"
             if verdict.note:
@@ -136,20 +134,23 @@ class Adviser:
         except DraftlineError as error:
             verdict.compatible, verdict.note = False, str(error)
             return None
-        self._weigh(verdict, drafter)
-        self._judge(verdict, [drafter])
-        return None if isinstance(drafter, LookupDrafter) else (verdict, drafter)
+        self._size_up(verdict, drafter)
+        self._replay_with(verdict, [drafter])
+        return None if entry.draft == LookupDrafter.name else (verdict, drafter)
 
-    def _weigh(self, verdict: Verdict, drafter: Drafter) -> None:
-        (name,), info = verdict.drafts, getattr(getattr(drafter, "model", None), "info", None)
-        if isinstance(drafter, LookupDrafter):
+    def _size_up(self, verdict: Verdict, drafter: BaseDrafter) -> None:
+        (name,), info = verdict.drafts, drafter.info
+        if name == LookupDrafter.name:
             verdict.share_of_target, verdict.extra_bytes = 0, 0
         if info is None:
             return
-        cached = isinstance(drafter, NetworkDrafter) and drafter.max_backlog
-        verdict.share_of_target = share = info.pass_bytes / self.llm._engine.target.info.pass_bytes
-        verdict.extra_bytes = info.own_bytes + bool(cached) * self._length * info.kv_bytes_per_token
-        if isinstance(drafter, CrossTokenizerDrafter):
+        verdict.share_of_target = share = (
+            info.pass_bytes / self.runtime.target.model.info.pass_bytes
+        )
+        verdict.extra_bytes = (
+            info.own_bytes + bool(drafter.max_backlog) * self._length * info.kv_bytes_per_token
+        )
+        if drafter.cross_tokenizer:
             verdict.note = "another tokenizer: translated through text"
             self.warnings.append(
                 f"{name} is of another family. Its drafts are translated, and right less often."
@@ -160,22 +161,22 @@ class Adviser:
                 "Aim for a tenth or less."
             )
 
-    def _judge(self, verdict: Verdict, drafters: list[Drafter]) -> Verdict:
+    def _replay_with(self, verdict: Verdict, drafters: list[BaseDrafter]) -> Verdict:
         label = f"replaying {' + '.join(verdict.drafts)}"
         advance = self._counter(label, len(self._replay.recordings))
         self._outcomes.append((verdict, outcome := self._replay.run(drafters, on_answer=advance)))
         # The machine's load drifts, so passes are timed all along, and all are priced alike.
         times, stats = self._timer.measure(rounds=1, seconds=1), outcome.stats
         self._replay = replace(self._replay, times=times)
-        for each, its in self._outcomes:
-            each.speedup = its.rate(times) / self._plain.rate(times)
+        for earlier, replayed in self._outcomes:
+            earlier.speedup = replayed.rate(times) / self._plain.rate(times)
         verdict.acceptance, verdict.tokens_per_pass = stats.acceptance, stats.tokens_per_pass
         if stats.acceptance is None and not verdict.note:
             verdict.note = "the planner never found it worth a draft"
         return verdict
 
     def _best(self) -> float:
-        return max((it.speedup or 0 for it in self.verdicts), default=0)
+        return max((verdict.speedup or 0 for verdict in self.verdicts), default=0)
 
     def _counter(self, label: str, count: int) -> Callable[[], None]:
         shares = (done / count for done in range(1, count + 1))
@@ -183,10 +184,12 @@ class Adviser:
         return lambda: self.progress(label, next(shares))
 
     def _summary(self, measured: dict[str, Any]) -> dict[str, Any]:
-        ranked = sorted(self.verdicts, key=lambda it: (not it.compatible, -(it.speedup or 0)))
+        ranked = sorted(
+            self.verdicts, key=lambda verdict: (not verdict.compatible, -(verdict.speedup or 0))
+        )
         helps = self._best() >= WORTHWHILE
         return measured | {
-            "candidates": [asdict(it) for it in ranked],
+            "candidates": [asdict(verdict) for verdict in ranked],
             "warnings": self.warnings,
             "drafts": ranked[0].drafts if helps else ["none"],
             "speedup": ranked[0].speedup if helps else 1.0,

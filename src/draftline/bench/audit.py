@@ -14,24 +14,23 @@ from draftline.bench.bias import BiasTest
 from draftline.bench.reference import Position, along
 from draftline.engine.results import Result, TokenLogprob, collect, total
 from draftline.errors import DraftlineError
-from draftline.llm import LLM, GenerateOptions, Input
 from draftline.logger import Progress
+from draftline.runtime import Input, Runtime
 from draftline.sampling.logits_processors import Distribution, softmax
-from draftline.sampling.params import SamplingParams
+from draftline.sampling.params import GenerateOptions, SamplingParams
 from draftline.sampling.verifiers import CoupledVerifier
-from draftline.spec_decode.planner.fixed import FixedChain, FixedTree
-from draftline.spec_decode.planner.planner import Planner
+from draftline.spec_decode.planner.policy import FixedChain, FixedTree
 
 _FP32_NOISE = 2e-3  # in a logit
-_AT_ONCE = 8
+_CONCURRENCY = 8
 
 
 @dataclass
 class Audit:
-    llm: LLM
+    runtime: Runtime
     prompts: dict[str, Input]
     progress: Progress
-    in_fp32: Callable[[], LLM]
+    in_fp32: Callable[[], Runtime]
     """Loads the same again, on PyTorch in float32."""
 
     def compare(self, name: str, options: GenerateOptions) -> dict[str, Any]:
@@ -39,13 +38,13 @@ class Audit:
         options, runs, differences = options | {"logprobs": 5}, list[Result](), []
         for done, (key, prompt) in enumerate(self.prompts.items()):
             self.progress(f"comparing {name} answers", done / len(self.prompts))
-            found, drafted = _first_difference(self.llm, prompt, options)
+            found, drafted = _first_difference(self.runtime, prompt, options)
             runs += drafted
             if found:
                 differences.append({"prompt": key} | found | self._explain(found, prompt, options))
         return {
             "name": name,
-            "passed": all(it["cause"] == "rounding" for it in differences),
+            "passed": all(difference["cause"] == "rounding" for difference in differences),
             "prompts": len(self.prompts),
             **_counts(runs),
             "differences": differences,
@@ -53,44 +52,44 @@ class Audit:
 
     def sample(self, options: GenerateOptions, tokens: int) -> dict[str, Any]:
         """Unseeded, drafted tokens against the target's probabilities."""
-        llm, test, runs, prompts = (
-            self.llm,
+        runtime, test, runs, prompts = (
+            self.runtime,
             BiasTest(),
             list[Result](),
             cycle(self.prompts.values()),
         )
-        if isinstance(llm._engine.policy, Planner):
-            llm = llm._redrafted(llm._engine.drafters, FixedChain(3))
+        if runtime.engine.policy.adaptive:
+            runtime = runtime.with_drafters(runtime.engine.drafters, FixedChain(3))
         for _ in range(tokens):  # it ends long before, unless answers are of one token
             self.progress("sampling", test.tokens / tokens)
-            wanted = -(-(tokens - test.tokens) // max(options["max_tokens"] - 1, 1))
-            batch = list(islice(prompts, min(max(wanted, 0), _AT_ONCE)))
-            if not batch or (len(runs) > 4 * _AT_ONCE and not test.tokens):
+            needed = -(-(tokens - test.tokens) // max(options["max_tokens"] - 1, 1))
+            batch = list(islice(prompts, min(max(needed, 0), _CONCURRENCY)))
+            if not batch or (len(runs) > 4 * _CONCURRENCY and not test.tokens):
                 break
-            for prompt, result in zip(batch, llm.generate_batch(batch, **options), strict=True):
+            for prompt, result in zip(batch, runtime.generate_batch(batch, **options), strict=True):
                 runs.append(result)
-                request, engine = llm._request(prompt, SamplingParams(**options)), llm._engine
+                request, engine = runtime.request(prompt, SamplingParams(**options)), runtime.engine
                 positions = along(engine.target, request, result.token_ids, engine.drafters)
-                for it in islice(positions, 1, None):  # the first token is never drafted
-                    probabilities = softmax(it.scores[0])
-                    test.add(probabilities, _favoured(probabilities, it), it.token)
+                for position in islice(positions, 1, None):  # the first token is never drafted
+                    probabilities = softmax(position.scores[0])
+                    test.add(probabilities, _favoured(probabilities, position), position.token)
         found = test.result()
         # Rounding can move a token across the edge of top-k or top-p.
-        allowed = test.tokens // 100 if _is_torch(llm) else 0
+        allowed = 0 if _is_exact(runtime) else test.tokens // 100
         passed = not found["biased"] and test.impossible <= allowed
         return {"name": "unseeded", "passed": passed, **_counts(runs), **found}
 
     @cached_property
-    def _wide(self) -> LLM:
+    def _wide(self) -> Runtime:
         self.progress("loading the model in float32", 0)
         return self.in_fp32()
 
     def _explain(
         self, found: dict[str, Any], prompt: Input, options: GenerateOptions
     ) -> dict[str, Any]:
-        if not _is_torch(self.llm):
+        if _is_exact(self.runtime):
             return {"cause": "fault"}
-        if self.llm.describe()["dtype"] == "float32":
+        if self.runtime.describe()["dtype"] == "float32":
             return {"cause": _cause_in_fp32(found)}
         try:
             again, _ = _first_difference(self._wide, prompt, options)
@@ -106,7 +105,7 @@ def _favoured(probabilities: Distribution, position: Position) -> NDArray[np.boo
         if not isinstance(proposal, list):
             favoured |= softmax(proposal[0]) > probabilities
         elif proposal:
-            favoured[max(proposal, key=lambda it: it.confidence).token] = True
+            favoured[max(proposal, key=lambda pick: pick.confidence).token] = True
     return favoured
 
 
@@ -115,38 +114,44 @@ def _cause_in_fp32(found: dict[str, Any]) -> str:
     return "rounding" if max(errors) < _FP32_NOISE else "fault"
 
 
-def _is_torch(llm: LLM) -> bool:
-    return bool(llm.describe()["backend"] == "torch")
+def _is_exact(runtime: Runtime) -> bool:
+    return runtime.target.model.info.batch_invariant
 
 
-def _forced(llm: LLM) -> list[LLM]:
+def _forced(runtime: Runtime) -> list[Runtime]:
     """The planner may decline to draft, and then nothing would be checked. So a fixed tree runs
     beside it."""
-    if not isinstance(llm._engine.policy, Planner):
-        return [llm]
-    return [llm, llm._redrafted(llm._engine.drafters, FixedTree(6))]
+    if not runtime.engine.policy.adaptive:
+        return [runtime]
+    return [runtime, runtime.with_drafters(runtime.engine.drafters, FixedTree(6))]
 
 
 def _first_difference(
-    llm: LLM, prompt: Input, options: GenerateOptions
+    runtime: Runtime, prompt: Input, options: GenerateOptions
 ) -> tuple[dict[str, Any] | None, list[Result]]:
-    llm.clear_cache()
-    plain = collect(llm.stream(prompt, **options | {"speculate": False, "cache_salt": "plain"}))
-    runs = [collect(it.stream(prompt, **options)) for it in _forced(llm)]
-    found = [it for run in runs if (it := _difference(llm, prompt, options, plain, run))]
+    runtime.clear_cache()
+    plain = collect(runtime.stream(prompt, **options | {"speculate": False, "cache_salt": "plain"}))
+    runs = [collect(variant.stream(prompt, **options)) for variant in _forced(runtime)]
+    found = [
+        difference
+        for run in runs
+        if (difference := _difference(runtime, prompt, options, plain, run))
+    ]
     return max(
-        found, key=lambda it: it["logprob_error"] + (it["logit_gap"] or 0), default=None
+        found,
+        key=lambda difference: difference["logprob_error"] + (difference["logit_gap"] or 0),
+        default=None,
     ), runs
 
 
 def _difference(
-    llm: LLM, prompt: Input, options: GenerateOptions, plain: Result, drafted: Result
+    runtime: Runtime, prompt: Input, options: GenerateOptions, plain: Result, drafted: Result
 ) -> dict[str, Any] | None:
     assert plain.logprobs and drafted.logprobs
     same = shared_length(plain.token_ids, drafted.token_ids)
     pairs = enumerate(zip(plain.logprobs[: same + 1], drafted.logprobs, strict=False))
-    errors = [_error(ours, theirs, at < same) for at, (ours, theirs) in pairs]
-    noise = _FP32_NOISE if _is_torch(llm) else 0
+    errors = [_error(expected, found, at < same) for at, (expected, found) in pairs]
+    noise = 0 if _is_exact(runtime) else _FP32_NOISE
     if plain == drafted or (noise and plain.token_ids == drafted.token_ids and max(errors) < noise):
         return None
     found: dict[str, Any] = {"logprob_error": max(errors), "tokens": None, "logit_gap": None}
@@ -154,22 +159,22 @@ def _difference(
         first = (at for at, error in enumerate(errors) if error > noise)
         return found | {"position": next(first, same)}
     tokens = plain.token_ids[same], drafted.token_ids[same]
-    request = llm._request(prompt, SamplingParams(**options))
-    assert isinstance(request.verifier, CoupledVerifier)
-    *_, there = along(llm._engine.target, request, plain.token_ids[: same + 1])
-    (scores,) = request.verifier.perturb(there.scores, [same])
-    gap = abs(float(scores[tokens[0]] - scores[tokens[1]])) * (request.options.temperature or 1)
-    texts = [llm._intake.text.tokenizer.decode([it]) for it in tokens]
+    request = runtime.request(prompt, SamplingParams(**options))
+    assert isinstance(request.sampler.verifier, CoupledVerifier)
+    *_, there = along(runtime.target.model, request, plain.token_ids[: same + 1])
+    (scores,) = request.sampler.verifier.perturb(there.scores, [same])
+    gap = abs(float(scores[tokens[0]] - scores[tokens[1]])) * (request.params.temperature or 1)
+    texts = [runtime.inputs.tokenizer.decode([token]) for token in tokens]
     return found | {"position": same, "tokens": texts, "logit_gap": min(gap, 1e9)}
 
 
-def _error(ours: TokenLogprob, theirs: TokenLogprob, same_token: bool) -> float:
-    tops = (abs(a - b) for (_, a), (_, b) in zip(ours.top, theirs.top, strict=True))
-    return max([abs(ours.logprob - theirs.logprob) * same_token, *tops])
+def _error(expected: TokenLogprob, found: TokenLogprob, same_token: bool) -> float:
+    tops = (abs(a - b) for (_, a), (_, b) in zip(expected.top, found.top, strict=True))
+    return max([abs(expected.logprob - found.logprob) * same_token, *tops])
 
 
 def _counts(runs: Sequence[Result]) -> dict[str, int]:
-    stats = total([it.stats for it in runs])
+    stats = total([run.stats for run in runs])
     return {
         "tokens": stats.generated_tokens,
         "drafts_checked": sum(stats.checked_by_position),

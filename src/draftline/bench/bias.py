@@ -58,7 +58,7 @@ class BiasTest:
         self._surprise.add(
             -np.log(np.maximum(probabilities, math.exp(-_MAX_SURPRISE))), probabilities, token
         )
-        # Its place among the tokens in order of chance, which should be uniform from 0 to 1.
+        # Its place among the tokens in order of probability, which should be uniform from 0 to 1.
         tied = probabilities[probabilities == own].sum()
         self._quantiles.append(
             probabilities[probabilities > own].sum() + self.random.random() * tied

@@ -10,8 +10,9 @@ import numpy as np
 from draftline.bench.pass_costs import PassTimer
 from draftline.engine.results import Chunk, Result, Stats, collect, result_record, total
 from draftline.errors import UsageError
-from draftline.llm import LLM, GenerateOptions, Input, as_input
-from draftline.spec_decode.planner.fixed import FixedChain
+from draftline.runtime import Input, Runtime
+from draftline.sampling.params import GenerateOptions
+from draftline.spec_decode.planner.policy import FixedChain
 from draftline.text.prompts import Prompt
 
 
@@ -27,20 +28,20 @@ class Comparison:
 
 
 def checked_inputs(
-    llm: LLM, prompts: Sequence[Prompt], options: GenerateOptions, raw: bool
+    runtime: Runtime, prompts: Sequence[Prompt], options: GenerateOptions, raw: bool
 ) -> list[Input]:
     """A stream checks its prompt at once, so a bad one fails before any runs."""
-    inputs = [as_input(llm, it.content, raw) for it in prompts]
+    inputs = [runtime.as_input(prompt.content, raw) for prompt in prompts]
     for prompt, given in zip(prompts, inputs, strict=True):
         try:
-            llm.stream(given, **options).close()
+            runtime.stream(given, **options).close()
         except UsageError as error:
             raise UsageError(f"prompt {prompt.id}: {error}") from error
     return inputs
 
 
 def compare(
-    llm: LLM,
+    runtime: Runtime,
     prompt: Prompt,
     options: GenerateOptions,
     *,
@@ -48,20 +49,20 @@ def compare(
     on_tokens: Callable[[int], None] = lambda count: None,
 ) -> Comparison:
     """Runs both from cold caches."""
-    given = as_input(llm, prompt.content, raw)
+    given = runtime.as_input(prompt.content, raw)
     plain_options = options | {"speculate": False, "cache_salt": "plain"}
     with (
-        closing(llm.stream(given, **plain_options)) as plain_stream,
-        closing(llm.stream(given, **options | {"speculate": True})) as speculative_stream,
+        closing(runtime.stream(given, **plain_options)) as plain_stream,
+        closing(runtime.stream(given, **options | {"speculate": True})) as speculative_stream,
     ):
-        chunks = in_turns([plain_stream, speculative_stream], llm.clear_cache, on_tokens)
+        chunks = interleave([plain_stream, speculative_stream], runtime.clear_cache, on_tokens)
     plain, speculative = map(collect, chunks)
     repeatable = not options.get("temperature") or options.get("seed") is not None
     identical = plain == speculative if repeatable else None
     return Comparison(prompt, plain, speculative, identical, chunks[1])
 
 
-def in_turns(
+def interleave(
     streams: Sequence[Iterator[Chunk]],
     before_start: Callable[[], None],
     on_tokens: Callable[[int], None] = lambda count: None,
@@ -87,21 +88,21 @@ class Sweep:
 
     LENGTHS = (1, 2, 3, 4, 6, 8)
 
-    def __init__(self, llm: LLM) -> None:
-        self._llm, self._stats = llm, {length: list[Stats]() for length in self.LENGTHS}
+    def __init__(self, runtime: Runtime) -> None:
+        self._llm, self._stats = runtime, {length: list[Stats]() for length in self.LENGTHS}
 
     def add(self, given: Input, options: GenerateOptions, on_run: Callable[[], None]) -> None:
         """Only decoding is compared, so the target reuses the prompt. Its drafters do not."""
-        prefixes = self._llm._engine.prefixes
+        prefixes = self._llm.engine.prefix_cache
         for length, stats in self._stats.items():
-            fixed = self._llm._redrafted(self._llm._engine.drafters, FixedChain(length))
-            fixed._engine.clear_drafters()
-            fixed._engine.prefixes = prefixes
+            fixed = self._llm.with_drafters(self._llm.engine.drafters, FixedChain(length))
+            fixed.engine.clear_drafters()
+            fixed.engine.prefix_cache = prefixes
             stats.append(collect(fixed.stream(given, **options)).stats)
             on_run()
 
     def report(self, comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
-        plain = total([it.plain.stats for it in comparisons])
+        plain = total([run.plain.stats for run in comparisons])
         return [
             {
                 "draft_tokens": length,
@@ -112,9 +113,9 @@ class Sweep:
         ]
 
 
-def pass_times(llm: LLM) -> dict[str, Any] | None:
+def pass_times(runtime: Runtime) -> dict[str, Any] | None:
     """After the text that the target read last."""
-    target, prefixes = llm._engine.target, llm._engine.prefixes.entries
+    target, prefixes = runtime.target.model, runtime.engine.prefix_cache.entries
     if not target.info.supports_rollback:
         return None
     cache = prefixes[-1].state[0] if prefixes else target.new_cache()
@@ -122,9 +123,9 @@ def pass_times(llm: LLM) -> dict[str, Any] | None:
 
 
 def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:
-    plain = total([it.plain.stats for it in comparisons])
-    speculative = total([it.speculative.stats for it in comparisons])
-    identical = [it.identical for it in comparisons if it.identical is not None]
+    plain = total([run.plain.stats for run in comparisons])
+    speculative = total([run.speculative.stats for run in comparisons])
+    identical = [run.identical for run in comparisons if run.identical is not None]
     positions = zip(speculative.accepted_by_position, speculative.checked_by_position, strict=True)
 
     def speeds(stats: Stats) -> dict[str, float | None]:
@@ -151,25 +152,25 @@ def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:
 
 
 def report(comparisons: Sequence[Comparison]) -> dict[str, Any]:
-    categories = dict.fromkeys(it.prompt.category for it in comparisons)
+    categories = dict.fromkeys(run.prompt.category for run in comparisons)
     return {
         "overall": summarise(comparisons),
         "categories": {
-            name: summarise([it for it in comparisons if it.prompt.category == name])
+            name: summarise([run for run in comparisons if run.prompt.category == name])
             for name in categories
         },
         "prompts": [
             {
-                "id": it.prompt.id,
-                "category": it.prompt.category,
-                "prompt": it.prompt.content,
-                "identical": it.identical,
-                "pieces": [piece for chunk in it.chunks for piece in chunk.pieces],
-                "sources": [source for chunk in it.chunks for source in chunk.sources],
-                "plain": result_record(it.plain),
-                "speculative": result_record(it.speculative),
+                "id": run.prompt.id,
+                "category": run.prompt.category,
+                "prompt": run.prompt.content,
+                "identical": run.identical,
+                "pieces": [piece for chunk in run.chunks for piece in chunk.pieces],
+                "sources": [source for chunk in run.chunks for source in chunk.sources],
+                "plain": result_record(run.plain),
+                "speculative": result_record(run.speculative),
             }
-            for it in comparisons
+            for run in comparisons
         ],
     }
 
@@ -182,7 +183,7 @@ def _decode_speedup(plain: Stats, speculative: Stats) -> float | None:
 
 def _interval(comparisons: Sequence[Comparison]) -> list[float] | None:
     """A 95% bootstrap interval over prompts."""
-    runs = [(it.plain.stats, it.speculative.stats) for it in comparisons]
+    runs = [(run.plain.stats, run.speculative.stats) for run in comparisons]
     table = np.array(  # [prompt, plain or speculative, tokens or seconds]
         [
             [(stats.decoded_tokens, stats.decode_seconds) for stats in pair]
@@ -195,4 +196,4 @@ def _interval(comparisons: Sequence[Comparison]) -> list[float] | None:
     sums = np.random.default_rng(0).multinomial(len(table), [1 / len(table)] * len(table), 2000)
     totals = np.tensordot(sums, table, 1)
     rates = totals[..., 0] / totals[..., 1]
-    return [float(it) for it in np.quantile(rates[:, 1] / rates[:, 0], [0.025, 0.975])]
+    return [float(bound) for bound in np.quantile(rates[:, 1] / rates[:, 0], [0.025, 0.975])]

@@ -17,7 +17,7 @@ def record() -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    names = [*_PACKAGES, *(it for it in ("torch", "transformers") if it in sys.modules)]
+    names = [*_PACKAGES, *(name for name in ("torch", "transformers") if name in sys.modules)]
     return {"python": platform.python_version()} | {name: version(name) for name in names}
 
 

@@ -12,16 +12,17 @@ from itertools import cycle, islice
 from typing import Any
 
 from draftline.errors import DraftlineError, UsageError, one_line
-from draftline.llm import LLM, GenerateOptions, as_input
+from draftline.runtime import Runtime
+from draftline.sampling.params import GenerateOptions
 from draftline.text.prompts import Prompt
 
 Client = Callable[[Prompt, GenerateOptions], tuple[str, int]]
 """Gives an answer's text and its number of tokens."""
 
 
-def in_process(llm: LLM, raw: bool) -> Client:
+def in_process(runtime: Runtime, raw: bool) -> Client:
     def ask(prompt: Prompt, options: GenerateOptions) -> tuple[str, int]:
-        (result,) = llm.generate_batch([as_input(llm, prompt.content, raw)], **options)
+        (result,) = runtime.generate_batch([runtime.as_input(prompt.content, raw)], **options)
         return result.text, len(result.token_ids)
 
     return ask

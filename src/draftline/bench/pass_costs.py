@@ -1,4 +1,4 @@
-"""What a target's pass costs on this machine, by its number of rows."""
+"""What a target's pass costs on this machine, by its number of tokens."""
 
 import time
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from draftline.backends.model import Cache, Model, SequenceInput
 from draftline.sampling.arrays import to_host
 
-_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
+_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
 _MAX_ROUNDS = 30
 
 
@@ -16,11 +16,11 @@ _MAX_ROUNDS = 30
 class PassTimes:
     seconds: dict[int, float]
     context: int
-    """The rows that were in the cache."""
+    """The tokens that were in the cache."""
 
-    def of(self, rows: int) -> float:
+    def of(self, tokens: int) -> float:
         sizes, times = list(self.seconds), list(self.seconds.values())
-        return float(np.interp(rows, sizes, times)) * max(rows / sizes[-1], 1)
+        return float(np.interp(tokens, sizes, times)) * max(tokens / sizes[-1], 1)
 
 
 class PassTimer:
@@ -28,31 +28,31 @@ class PassTimer:
 
     def __init__(self, target: Model, cache: Cache) -> None:
         """Passes follow all but the end of what `cache` holds."""
-        self._target, self._cache = target, cache.fork(max(cache.length - _ROWS[-1], 0))
+        self._target, self._cache = target, cache.fork(max(cache.length - _SIZES[-1], 0))
         room = target.info.context_length - self._cache.length
-        self._times = {rows: list[float]() for rows in _ROWS if rows <= room}
+        self._times = {tokens: list[float]() for tokens in _SIZES if tokens <= room}
 
     def measure(self, rounds: int = 3, seconds: float = 4) -> PassTimes:
         """At least so many more rounds of every size, and more while there is time."""
         sizes, end = list(self._times), time.perf_counter() + seconds
-        # Every figure is relative to one row, so that is timed most.
-        order = [it for at in range(1, len(sizes) + 1, 4) for it in (1, *sizes[at : at + 4])]
+        # Every figure is relative to one token, so that is timed most.
+        order = [size for at in range(1, len(sizes) + 1, 4) for size in (1, *sizes[at : at + 4])]
         for done in range(_MAX_ROUNDS):
             if done >= rounds and time.perf_counter() > end:
                 break
-            for rows in order:
-                self._times[rows].append(self._time(rows))
+            for tokens in order:
+                self._times[tokens].append(self._time(tokens))
         # A run's speed goes by the mean. Only a stall is cut short.
         means = {
-            rows: float(np.minimum(it, 2 * np.median(it)).mean())
-            for rows, it in self._times.items()
+            tokens: float(np.minimum(times, 2 * np.median(times)).mean())
+            for tokens, times in self._times.items()
         }
         return PassTimes(means, self._cache.length)
 
-    def _time(self, rows: int) -> float:
+    def _time(self, tokens: int) -> float:
         start = time.perf_counter()
         (output,) = self._target.forward(
-            [SequenceInput.chain(self._cache, [0] * rows, range(rows))]
+            [SequenceInput.chain(self._cache, [0] * tokens, range(tokens))]
         )
         to_host(output.logits[-1, :1])
         self._cache.keep([])

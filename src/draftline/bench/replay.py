@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -20,14 +19,12 @@ from draftline.engine.hidden_states import hidden_layers_of
 from draftline.engine.results import Stats, total
 from draftline.engine.streams import as_completed
 from draftline.errors import UsageError
-from draftline.llm import LLM, GenerateOptions, Input
+from draftline.runtime import Input, Runtime
 from draftline.sampling.arrays import to_device_of
-from draftline.sampling.params import SamplingParams
-from draftline.spec_decode.drafters.recorder import Watcher
-from draftline.spec_decode.drafters.self_speculative import SelfSpeculativeDrafter, SharingContext
-from draftline.spec_decode.planner.fixed import FixedChain
-from draftline.spec_decode.planner.policy import Policy
-from draftline.spec_decode.protocol import Drafter
+from draftline.sampling.params import GenerateOptions, SamplingParams
+from draftline.spec_decode.base import BaseDrafter, EngineContext
+from draftline.spec_decode.drafters.recorder import Recorder
+from draftline.spec_decode.planner.policy import FixedChain, Policy
 
 
 @dataclass(frozen=True)
@@ -40,29 +37,35 @@ class Recording:
 
 
 def record(
-    llm: LLM,
+    runtime: Runtime,
     prompts: Sequence[Input],
     options: GenerateOptions,
-    drafters: Sequence[Drafter],
+    drafters: Sequence[BaseDrafter],
     on_answer: Callable[[], None],
 ) -> list[Recording]:
     """One batch. The states that `drafters` need are kept. Sampling must be seeded."""
-    layers = sorted({*hidden_layers_of(drafters, llm._engine.target.info).values()})
+    layers = sorted({*hidden_layers_of(drafters, runtime.target.model.info).values()})
     found: dict[tuple[int, ...], tuple[list[int], dict[int, States], Cache]] = {}
 
-    def keep(tokens: list[int], context: SharingContext) -> None:
-        states = {it: context.hidden_states(it) for it in layers}
-        found[context.prompt] = tokens, states, context.cache.fork(context.cache.length)
+    def keep(tokens: list[int], context: EngineContext) -> None:
+        states = {layer: context.hidden_states(layer) for layer in layers}
+        found[context.prompt] = (
+            tokens,
+            states,
+            context.target_cache.fork(context.target_cache.length),
+        )
 
-    watched = llm._redrafted([Watcher(layers, keep)], FixedChain(0))
-    requests = [(it, watched._request(it, SamplingParams(**options))) for it in prompts]
-    with closing(as_completed(watched._scheduler, requests, 16)) as results:
+    recorded = runtime.with_drafters([Recorder(layers, keep)], FixedChain(0))
+    requests = [(prompt, recorded.request(prompt, SamplingParams(**options))) for prompt in prompts]
+    with closing(as_completed(recorded.scheduler, requests, 16)) as results:
         for _, result in results:
             if isinstance(result, Exception):
                 raise result
             on_answer()
     recordings = [
-        Recording(it, len(r.prompt), *found[r.prompt]) for it, r in requests if r.prompt in found
+        Recording(prompt, len(request.prompt), *found[request.prompt])
+        for prompt, request in requests
+        if request.prompt in found
     ]
     if not recordings:
         raise UsageError("every answer ends at its first token, so there is nothing to draft")
@@ -84,23 +87,23 @@ class _Clock:
 
 
 class _Positions:
-    """A cache that knows only where each row lies in the text."""
+    """A cache that knows only where each token lies in the text."""
 
     nbytes = 0
 
     def __init__(self) -> None:
-        self.length, self.rows = 0, list[int]()
+        self.length, self.positions = 0, list[int]()
         self.real: Cache | None = None  # for a drafter that shares the target's
 
     @property
     def pending(self) -> int:
-        return self.real.pending if self.real else len(self.rows)
+        return self.real.pending if self.real else len(self.positions)
 
     def keep(self, path: Sequence[int]) -> None:
         self.truncate(self.length + len(path))
 
     def truncate(self, length: int) -> None:
-        self.length, self.rows, self.real = length, [], None
+        self.length, self.positions, self.real = length, [], None
 
 
 class _RecordedTarget:
@@ -109,10 +112,10 @@ class _RecordedTarget:
 
     def __init__(self, real: Model, times: PassTimes) -> None:
         (trial,) = real.forward([SequenceInput.chain(real.new_cache(), [0], [0])])
-        self._near = trial.logits  # so that rules and noise run where they really would
+        self._near = trial.logits  # so that logits processors and noise run where they really would
         self.info, self.free_memory = real.info, real.free_memory
         self.clock, self._times = _Clock(), times
-        self.passes = Counter[int]()  # while decoding, by rows
+        self.passes = Counter[int]()  # while decoding, by tokens in the pass
 
     def new_cache(self) -> _Positions:
         return _Positions()
@@ -120,18 +123,20 @@ class _RecordedTarget:
     def forward(
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
     ) -> list[Output]:
-        (rows,), recording = batch, self.recording
-        cache = cast(_Positions, rows.cache)
-        self.passes[len(rows.tokens)] += cache.length >= recording.prompt_length
-        with self.clock.taking(self._times.of(len(rows.tokens))):
-            for parent in rows.parents:
-                cache.rows.append(cache.length if parent == COMMITTED else cache.rows[parent] + 1)
-            # Rows that leave the text get its values too, but verification never reaches them.
-            at = np.minimum(cache.rows, len(recording.tokens) - 2)
-            logits = np.full((len(rows.logits_indices), self.info.vocab_size), 0, np.float32)
-            for row, index in zip(logits, rows.logits_indices, strict=True):
+        (seq,), recording = batch, self.recording
+        cache = cast(_Positions, seq.cache)
+        self.passes[len(seq.tokens)] += cache.length >= recording.prompt_length
+        with self.clock.taking(self._times.of(len(seq.tokens))):
+            for parent in seq.parents:
+                cache.positions.append(
+                    cache.length if parent == COMMITTED else cache.positions[parent] + 1
+                )
+            # Tokens that leave the text get its values too, but verification never reaches them.
+            at = np.minimum(cache.positions, len(recording.tokens) - 2)
+            logits = np.full((len(seq.logits_indices), self.info.vocab_size), 0, np.float32)
+            for row, index in zip(logits, seq.logits_indices, strict=True):
                 row[recording.tokens[at[index] + 1]] = 1e9
-            states = np.array([recording.states[it][at] for it in hidden_layers])
+            states = np.array([recording.states[layer][at] for layer in hidden_layers])
             return [Output(to_device_of(self._near, logits), states)]
 
 
@@ -142,11 +147,11 @@ class _OnRecordedCache:
         self.info, self._part, self._target = part.info, part, target
 
     def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
-        (rows,) = batch
-        cache = cast(_Positions, rows.cache)
+        (seq,) = batch
+        cache = cast(_Positions, seq.cache)
         with self._target.clock.taking(0):
             cache.real = cache.real or self._target.recording.cache.fork(cache.length)
-        return self._part.forward([replace(rows, cache=cache.real)])
+        return self._part.forward([replace(seq, cache=cache.real)])
 
 
 @dataclass(frozen=True)
@@ -157,37 +162,37 @@ class Outcome:
 
     def rate(self, times: PassTimes) -> float:
         """Tokens a second while decoding, had the same passes taken these times."""
-        more = sum(n * (times.of(rows) - self.times.of(rows)) for rows, n in self.passes.items())
+        more = sum(
+            count * (times.of(size) - self.times.of(size)) for size, count in self.passes.items()
+        )
         return self.stats.decoded_tokens / (self.stats.decode_seconds + more)
 
 
 @dataclass(frozen=True)
 class Replay:
-    llm: LLM
+    runtime: Runtime
     recordings: Sequence[Recording]
     options: GenerateOptions
     times: PassTimes
 
     def run(
         self,
-        drafters: Sequence[Drafter],
+        drafters: Sequence[BaseDrafter],
         fixed: Policy | None = None,
         on_answer: Callable[[], None] = lambda: None,
     ) -> Outcome:
         """Each answer starts from cold caches, as in `draftline bench`."""
-        target: Any = _RecordedTarget(self.llm._engine.target, self.times)
-        replayed, stats = copy(self.llm), []
+        target: Any = _RecordedTarget(self.runtime.target.model, self.times)
         drafters = [
-            SelfSpeculativeDrafter(it.name, None, cast(Model, _OnRecordedCache(it.model, target)))
-            if isinstance(it, SelfSpeculativeDrafter)
-            else it
-            for it in drafters
+            drafter.on_recorded_cache(lambda part: cast(Model, _OnRecordedCache(part, target)))
+            for drafter in drafters
         ]
-        replayed._use(target, drafters, fixed, clock=target.clock)
+        replayed = self.runtime.with_drafters(drafters, fixed, model=target, clock=target.clock)
+        stats = []
         for target.recording in self.recordings:
             replayed.clear_cache()
-            request = replayed._request(target.recording.prompt, SamplingParams(**self.options))
-            stats.append(replayed._answer(request).stats)
+            request = replayed.request(target.recording.prompt, SamplingParams(**self.options))
+            stats.append(replayed.run(request).stats)
             assert request.tokens == target.recording.tokens, "the replay left the recording"
             on_answer()
         replayed.clear_cache()

@@ -13,9 +13,11 @@ _MAX_SAMPLES, _LONGEST_PROMPT = 16, 600
 def render(result: Mapping[str, Any]) -> str:
     """`result` is what `draftline bench --json` prints."""
     prompts = result["prompts"]
-    sources = Counter(source for it in prompts for source in it["sources"])
-    drafters = [it for it, _ in sources.most_common() if it not in ("target", "corrected")]
-    kinds = {it: f"d{index % 5}" for index, it in enumerate(drafters)}
+    sources = Counter(source for prompt in prompts for source in prompt["sources"])
+    drafters = [
+        source for source, _ in sources.most_common() if source not in ("target", "corrected")
+    ]
+    kinds = {name: f"d{index % 5}" for index, name in enumerate(drafters)}
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -28,7 +30,7 @@ def render(result: Mapping[str, Any]) -> str:
         kinds=kinds | {"corrected": "corrected", "target": "target"},
         samples=prompts[:: -(-len(prompts) // _MAX_SAMPLES)],
         spent={
-            side: _time_spent([it[side]["stats"] for it in prompts])
+            side: _time_spent([prompt[side]["stats"] for prompt in prompts])
             for side in ("plain", "speculative")
         },
         excerpt=_excerpt,
@@ -38,7 +40,7 @@ def render(result: Mapping[str, Any]) -> str:
 
 def _time_spent(stats: list[dict[str, float]]) -> dict[str, float]:
     first, decode, target, draft = (
-        sum(it[f"{name}_seconds"] for it in stats)
+        sum(record[f"{name}_seconds"] for record in stats)
         for name in ("first_token", "decode", "target", "draft")
     )
     rest = max(decode - target - draft, 0)

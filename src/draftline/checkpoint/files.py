@@ -1,11 +1,9 @@
 """Finds a model's files in a folder or on the Hugging Face Hub."""
 
 import errno
-import hashlib
 import json
 import os
 from collections.abc import Collection
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -13,9 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from draftline.errors import ModelError, UsageError, one_line
-
-USE_ORIGINAL = "use the original safetensors checkpoint (--weights int8 or int4 quantises it)"
+from draftline.errors import USE_ORIGINAL, ModelError, UsageError, one_line
 
 _SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 
@@ -31,13 +27,6 @@ class ModelFiles:
         self._folder = _local_folder(model)
         self._unreachable: ModelError | None = None
         self._config_path = self.find("config.json") or self._refuse_packaging("config.json")
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        config = self.read_json("config.json")
-        if config.get("quantization"):
-            raise ModelError(f"{self.name} is quantised for MLX, which is not read; {USE_ORIGINAL}")
-        return config
 
     @property
     def revision(self) -> str | None:
@@ -95,16 +84,6 @@ class ModelFiles:
         if not isinstance(shards, dict) or not all(map(_is_inside, shards.values())):
             raise self.damaged(index, "its weight_map must name files in the model's folder")
         return [self.require(shard) for shard in sorted(set(shards.values()))]
-
-    def weights_digest(self) -> str:
-        """From samples all through them: enough to tell one fine-tune from another."""
-        digest = hashlib.sha256()
-        for path in self.weights(pickled=True):
-            with path.open("rb") as file:
-                for place in range(256):
-                    file.seek(path.stat().st_size * place // 256)
-                    digest.update(file.read(1024))
-        return digest.hexdigest()[:16]
 
     def damaged(self, name: str, cause: str) -> ModelError:
         remedy = "replace it" if self._folder else f"run `hf download --force-download {self.name}`"

@@ -31,15 +31,18 @@ def advise(
     from draftline.bench.advise import Adviser
     from draftline.bench.comparison import checked_inputs
     from draftline.cli import display
-    from draftline.text.prompts import read_prompts, spread
+    from draftline.text.prompts import evenly_spaced, read_prompts
 
-    options, chosen = sampling.options(max_tokens=max_tokens), spread(read_prompts(prompts), limit)
+    options, chosen = (
+        sampling.options(max_tokens=max_tokens),
+        evenly_spaced(read_prompts(prompts), limit),
+    )
     seconds = 60 * checks.number("--search-minutes", search_minutes, 0, 1e6)
     flags.allow_imports(candidate or ())
-    llm = model.load(draft_weights=draft_weights)
-    inputs = checked_inputs(llm, chosen, options, raw)
+    runtime = model.load(draft_weights=draft_weights)
+    inputs = checked_inputs(runtime, chosen, options, raw)
     with display.stages() as progress:
-        advice = Adviser(llm, progress).advise(inputs, options, candidate or (), seconds)
+        advice = Adviser(runtime, progress).advise(inputs, options, candidate or (), seconds)
 
     usual = asdict(flags.TargetFlags()) | {"model": None, "draft_weights": "int8"}
     words = []
@@ -47,11 +50,11 @@ def advise(
         if value != usual[name]:
             words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
     advice["flags"] = shlex.join(
-        words + [it for name in advice["drafts"] for it in ("--draft", name)]
+        words + [word for name in advice["drafts"] for word in ("--draft", name)]
     )
     if json:
         settings = asdict(model) | dict(options) | {"draft_weights": draft_weights, "raw": raw}
-        return display.print_json(display.saved(settings, llm.describe(), advice))
+        return display.print_json(display.saved(settings, runtime.describe(), advice))
     _print(advice)
 
 
@@ -60,14 +63,14 @@ def _print(advice: dict[str, Any]) -> None:
 
     rows = [
         [
-            " + ".join(it["drafts"]),
-            figure(it["share_of_target"], "{:.0%}"),
-            figure(it["extra_bytes"] and it["extra_bytes"] / 1e6, "{:,.0f} MB"),
-            figure(it["acceptance"], "{:.0%}"),
-            figure(it["tokens_per_pass"], "{:.2f}"),
-            figure(it["speedup"], "{:.2f}x") if it["compatible"] else "unfit",
+            " + ".join(candidate["drafts"]),
+            figure(candidate["share_of_target"], "{:.0%}"),
+            figure(candidate["extra_bytes"] and candidate["extra_bytes"] / 1e6, "{:,.0f} MB"),
+            figure(candidate["acceptance"], "{:.0%}"),
+            figure(candidate["tokens_per_pass"], "{:.2f}"),
+            figure(candidate["speedup"], "{:.2f}x") if candidate["compatible"] else "unfit",
         ]
-        for it in advice["candidates"]
+        for candidate in advice["candidates"]
     ]
     if rows:
         print(
@@ -83,11 +86,10 @@ def _print(advice: dict[str, Any]) -> None:
             "Speed-\nup",
         ]
         print_table(headers, rows)
-    for it in advice["candidates"]:
-        if it["note"] and len(it["drafts"]) == 1:
-            print(
-                f"{it['drafts'][0]}: {'' if it['compatible'] else 'not compatible: '}{it['note']}"
-            )
+    for candidate in advice["candidates"]:
+        if candidate["note"] and len(candidate["drafts"]) == 1:
+            verdict = "" if candidate["compatible"] else "not compatible: "
+            print(f"{candidate['drafts'][0]}: {verdict}{candidate['note']}")
     for warning in advice["warnings"]:
         print(f"Warning: {warning}")
     if advice["drafts"] == ["none"]:

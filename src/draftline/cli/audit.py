@@ -31,20 +31,24 @@ def audit(
     from draftline.bench.audit import Audit
     from draftline.bench.comparison import checked_inputs
     from draftline.cli import display
-    from draftline.text.prompts import read_prompts, spread
+    from draftline.text.prompts import evenly_spaced, read_prompts
 
-    options, chosen = sampling.options(max_tokens=max_tokens), spread(read_prompts(prompts), limit)
-    llm = model.load()
-    if not llm.drafters and not options.get("prediction"):
+    options, chosen = (
+        sampling.options(max_tokens=max_tokens),
+        evenly_spaced(read_prompts(prompts), limit),
+    )
+    runtime = model.load()
+    drafters = [drafter.name for drafter in runtime.engine.drafters]
+    if not drafters and not options.get("prediction"):
         raise UsageError("there is no drafter to audit; name one with --draft")
     unseeded = options | {"temperature": sampling.temperature or 1, "seed": None}
-    inputs = checked_inputs(llm, chosen, unseeded, raw)
+    inputs = checked_inputs(runtime, chosen, unseeded, raw)
     with display.stages() as progress:
         work = Audit(
-            llm,
+            runtime,
             {
-                f"{it.id} ({it.place})" if it.id != it.place else it.id: given
-                for it, given in zip(chosen, inputs, strict=True)
+                f"{prompt.id} ({prompt.place})" if prompt.id != prompt.place else prompt.id: given
+                for prompt, given in zip(chosen, inputs, strict=True)
             },
             progress,
             lambda: model.load(backend="torch", dtype="float32", weights="stored"),
@@ -54,14 +58,14 @@ def audit(
             checks.append(work.compare("seeded", unseeded | {"seed": sampling.seed or 0}))
         if samples:
             checks.append(work.sample(unseeded, samples))
-    drafted = any(it["drafts_checked"] for it in checks)
-    passed = drafted and all(it["passed"] for it in checks)
+    drafted = any(check["drafts_checked"] for check in checks)
+    passed = drafted and all(check["passed"] for check in checks)
     if json:
         settings = asdict(model) | dict(options) | {"raw": raw, "samples": samples}
         results = {"passed": passed, "checks": checks}
-        display.print_json(display.saved(settings, llm.describe(), results))
+        display.print_json(display.saved(settings, runtime.describe(), results))
     else:
-        print(f"Drafters: {', '.join(llm.drafters) or 'prediction'}")
+        print(f"Drafters: {', '.join(drafters) or 'prediction'}")
         for check in checks:
             print(f"{check['name']:9}{'ok' if check['passed'] else 'FAILED':7}", end="")
             print(*(_sampled if "p_values" in check else _compared)(check), sep="\n" + " " * 16)
@@ -81,12 +85,12 @@ def _compared(check: dict[str, Any]) -> list[str]:
     lines = [
         f"{same} of {check['prompts']} answers have the same tokens and logprobs; {_drafts(check)}"
     ]
-    for it in check["differences"]:
-        lines.append(f"Prompt {it['prompt']}: {_where(it)}")
-        if it.get("in_fp32"):
-            lines.append(f"  In float32: {_where(it['in_fp32'])}")
-        unknown = f"It could not be run in float32: {it.get('fp32_error')}"
-        lines.append(f"  {_CAUSES.get(it['cause'], unknown)}")
+    for difference in check["differences"]:
+        lines.append(f"Prompt {difference['prompt']}: {_where(difference)}")
+        if difference.get("in_fp32"):
+            lines.append(f"  In float32: {_where(difference['in_fp32'])}")
+        unknown = f"It could not be run in float32: {difference.get('fp32_error')}"
+        lines.append(f"  {_CAUSES.get(difference['cause'], unknown)}")
     return lines
 
 

@@ -30,11 +30,11 @@ def batch(
     from draftline.text.prompts import Prompt, read_rows
 
     options, read = sampling.options(max_tokens=max_tokens, speculate=speculate), read_rows(prompts)
-    rows = offline.keyed([it for it in read if isinstance(it, Prompt)])
+    rows = offline.keyed([row for row in read if isinstance(row, Prompt)])
     settings = offline.settings_of(model.model, model.weights, model.dtype, max_tokens, raw)
     settings |= sampling.changed()
     with closing(offline.ResultsFile(output, offline.fingerprint(settings))) as results:
-        errors = [str(it) for it in read if isinstance(it, UsageError)]
+        errors = [str(row) for row in read if isinstance(row, UsageError)]
         for error in errors:
             display.note(f"error: {error}")
         left = {key: prompt for key, prompt in rows.items() if key not in results.done}
@@ -43,11 +43,13 @@ def batch(
             display.note(f"{done} of {len(read)} rows are in {output} already")
         if strays := len(results.done - rows.keys()):
             display.note(f"{output} also holds {strays} for rows that are not in {prompts}")
-        llm, start = model.load() if left else None, time.perf_counter()
+        runtime, start = model.load() if left else None, time.perf_counter()
         with display.progress_bar() as bar:
             task = bar.add_task("answering", total=len(read), completed=done + failed)
             answers = (
-                offline.answer(llm, left, options, raw=raw, at_once=concurrency) if llm else ()
+                offline.answer(runtime, left, options, raw=raw, concurrency=concurrency)
+                if runtime
+                else ()
             )
             for key, result in answers:
                 if isinstance(result, Exception):

@@ -50,8 +50,11 @@ def bench(
         display.note("--rounds has no effect without --concurrency")
     if report:
         _check_place(report)
-    llm = model.load()
-    inputs, lengths = measuring.checked_inputs(llm, chosen, options, raw), measuring.Sweep(llm)
+    runtime = model.load()
+    inputs, lengths = (
+        measuring.checked_inputs(runtime, chosen, options, raw),
+        measuring.Sweep(runtime),
+    )
 
     comparisons: list[measuring.Comparison] = []
     with display.progress_bar() as bar:
@@ -63,7 +66,9 @@ def bench(
             bar.update(task, completed=done, refresh=True)
 
         for prompt, given in zip(chosen, inputs, strict=True):
-            comparisons.append(measuring.compare(llm, prompt, options, raw=raw, on_tokens=advance))
+            comparisons.append(
+                measuring.compare(runtime, prompt, options, raw=raw, on_tokens=advance)
+            )
             if sweep:
                 lengths.add(
                     given, options, lambda: bar.update(task, advance=1 / runs, refresh=True)
@@ -73,15 +78,20 @@ def bench(
 
     results = measuring.report(comparisons) | {
         "sweep": lengths.report(comparisons) if sweep else None,
-        "passes": measuring.pass_times(llm) if report else None,
+        "passes": measuring.pass_times(runtime) if report else None,
     }
-    results = display.saved(asdict(model) | dict(options) | {"raw": raw}, llm.describe(), results)
+    results = display.saved(
+        asdict(model) | dict(options) | {"raw": raw}, runtime.describe(), results
+    )
     if json:
         display.print_json(results)
     else:
-        for it in comparisons if show_answers else ():
-            print(f"Prompt: {it.prompt.content}\n")
-            for name, result in (("Plain", it.plain), ("Speculative", it.speculative)):
+        for comparison in comparisons if show_answers else ():
+            print(f"Prompt: {comparison.prompt.content}\n")
+            for name, result in (
+                ("Plain", comparison.plain),
+                ("Speculative", comparison.speculative),
+            ):
                 print(f"{name} ({display.closing_line(result.stats)}):\n{result.text}\n")
         _print_tables(results)
     if report:
@@ -90,8 +100,8 @@ def bench(
 
         write_text(report, render(results))
         display.note(f"wrote {report}")
-    if any(it.identical is False for it in comparisons):
-        if llm.describe()["backend"] == "torch":
+    if any(comparison.identical is False for comparison in comparisons):
+        if not runtime.target.model.info.batch_invariant:
             display.note("some outputs differ: PyTorch rounds differently with the size of a pass")
             return
         display.note("error: some outputs differ, which is a fault in draftline; please report it")
@@ -134,7 +144,7 @@ def _print_tables(results: dict[str, Any]) -> None:
         names = ("draft_tokens", "{}"), ("decode_speedup", "{:.2f}x"), ("tokens_per_pass", "{:.2f}")
         print_table(
             ["Chain of", "Decode speed-up", "Tokens a pass"],
-            ([figure(it[name], pattern) for name, pattern in names] for it in results["sweep"]),
+            ([figure(row[name], pattern) for name, pattern in names] for row in results["sweep"]),
         )
     if interval := overall["decode_speedup_95"]:
         print(" 95% interval of the decode speed-up: {:.2f}x to {:.2f}x".format(*interval))

@@ -7,7 +7,7 @@ from typing import Any
 from draftline.bench import load
 from draftline.cli import display, flags
 from draftline.errors import UsageError
-from draftline.llm import GenerateOptions
+from draftline.sampling.params import GenerateOptions
 from draftline.text.prompts import Prompt
 
 _MAX_CLIENTS = 512
@@ -24,19 +24,19 @@ def bench_load(
     json: bool,
 ) -> None:
     words = ",".join(concurrency).replace(",", " ").split()
-    if not words or not all(it.isdecimal() and 1 <= int(it) <= _MAX_CLIENTS for it in words):
+    if not words or not all(word.isdecimal() and 1 <= int(word) <= _MAX_CLIENTS for word in words):
         raise UsageError(f"--concurrency takes numbers from 1 to {_MAX_CLIENTS}, such as 1,2,4")
     if url and model != flags.ModelFlags():
         raise UsageError("with --url the server has the model; leave out the flags for one")
     if url:
         ask, loaded = load.over_http(url, raw), dict[str, Any](url=url)
     else:
-        llm = model.load()
-        ask, loaded = load.in_process(llm, raw), llm.describe()
+        runtime = model.load()
+        ask, loaded = load.in_process(runtime, raw), runtime.describe()
 
     levels, rows = list(map(int, words)), []
     with display.progress_bar() as bar:
-        answers = 2 * rounds * sum(len(load.requests_for(prompts, it)) for it in levels)
+        answers = 2 * rounds * sum(len(load.requests_for(prompts, clients)) for clients in levels)
         task = bar.add_task("benchmarking", total=answers)
 
         def advance() -> None:
@@ -54,7 +54,7 @@ def bench_load(
     print("Clients    Plain    Spec.  Speed-up        Plain        Spec.   Same")
     for row in rows:
         sides = row["plain"], row["speculative"]
-        rates = "".join(f"{it['tokens_per_second']:9.1f}" for it in sides)
-        costs = "".join(f"{it['machine_seconds_per_million_tokens']:13,.0f}" for it in sides)
+        rates = "".join(f"{side['tokens_per_second']:9.1f}" for side in sides)
+        costs = "".join(f"{side['machine_seconds_per_million_tokens']:13,.0f}" for side in sides)
         same = "-" if row["identical"] is None else f"{row['identical']}/{row['requests']}"
         print(f"{row['clients']:7}{rates}{row['speedup']:9.2f}x{costs}{same:>7}")

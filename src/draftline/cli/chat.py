@@ -21,8 +21,8 @@ def chat(
     from draftline.cli import display
 
     options = sampling.options(max_tokens=max_tokens, speculate=speculate)
-    llm = model.load()
-    if not llm.has_chat_template:
+    runtime = model.load()
+    if not runtime.inputs.chat_template.exists:
         raise UsageError(f"{model.model} has no chat template; use `draftline generate`")
     opening = [] if system is None else [{"role": "system", "content": system}]
     history = opening
@@ -34,7 +34,7 @@ def chat(
             continue
         messages = [*history, {"role": "user", "content": line}]
         try:
-            result = display.show_answer(llm.stream(messages, **options), show_drafts)
+            result = display.show_answer(runtime.stream(messages, **options), show_drafts)
         except UsageError as error:
             if not sys.stdin.isatty():
                 raise

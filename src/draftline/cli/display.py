@@ -46,7 +46,7 @@ def print_table(
 ) -> None:
     columns = [
         Column(headers[0], overflow="fold"),
-        *(Column(it, justify=align) for it in headers[1:]),
+        *(Column(header, justify=align) for header in headers[1:]),
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
     for row in rows:

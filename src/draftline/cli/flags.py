@@ -19,7 +19,8 @@ from draftline.errors import UsageError
 from draftline.text.encoding import read_text
 
 if TYPE_CHECKING:
-    from draftline.llm import LLM, GenerateOptions
+    from draftline.runtime import Runtime
+    from draftline.sampling.params import GenerateOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -65,15 +66,15 @@ class TargetFlags:
     ] = None
 
     def arguments(self) -> dict[str, Any]:
-        """For `LLM`."""
+        """For `EngineArgs`."""
         return asdict(self) | {"draft": None}
 
-    def load(self, **more: Any) -> "LLM":
+    def load(self, **more: Any) -> "Runtime":
         from draftline.cli.display import loading_progress
-        from draftline.llm import LLM
+        from draftline.runtime import EngineArgs, Runtime
 
         with loading_progress():
-            return LLM(**self.arguments() | more)
+            return Runtime.load(EngineArgs(**self.arguments() | more))
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class SamplingFlags:
         """The flags that bear on an answer and are not at their defaults."""
         given, usual = self.options(), SamplingFlags().options()
         names = given.keys() - {"prediction"}
-        return {it: str(given.get(it)) for it in names if given.get(it) != usual.get(it)}
+        return {name: str(given.get(name)) for name in names if given.get(name) != usual.get(name)}
 
     def options(self, **more: object) -> "GenerateOptions":
         """Checked here, so that a mistake does not wait for the model to load."""
@@ -183,10 +184,10 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(**{it.name: values.pop(it.name) for it in fields(group)})
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
         command(**values)
 
-    keywords = [it.replace(kind=it.KEYWORD_ONLY) for it in parameters]
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
     run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
-    run.__annotations__ = {it.name: it.annotation for it in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

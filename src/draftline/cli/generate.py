@@ -28,7 +28,6 @@ def generate(
     """Stream the answer to one prompt."""
     from draftline.cli import display
     from draftline.engine.results import collect, result_record
-    from draftline.llm import as_input
 
     options = sampling.options(max_tokens=max_tokens, logprobs=logprobs, speculate=speculate)
     if logprobs is not None and not json:
@@ -40,11 +39,11 @@ def generate(
     if not prompt or not (raw or prompt.strip()):
         raise UsageError("the prompt is empty; give one as an argument or on standard input")
 
-    llm = model.load()
-    given = as_input(llm, prompt, raw)
+    runtime = model.load()
+    given = runtime.as_input(prompt, raw)
     if system is not None:
         given = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    stream = llm.stream(given, **options)
+    stream = runtime.stream(given, **options)
     result = collect(stream) if json else display.show_answer(stream, show_drafts)
     if json:
         display.print_json({"format_version": display.FORMAT_VERSION} | result_record(result))

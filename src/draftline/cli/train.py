@@ -7,7 +7,8 @@ import typer
 
 from draftline import checks
 from draftline.cli import flags
-from draftline.errors import INSTALL_TORCH, ModelError, UsageError, one_line
+from draftline.errors import ModelError, UsageError, one_line
+from draftline.extras import INSTALL_TORCH
 from draftline.logger import log
 
 
@@ -39,8 +40,8 @@ def train(
     checks.number("--epochs", epochs, 0.001, 1e6)
     disk_bytes, read = 0 if disk == "0" else checks.size("--disk", disk), read_rows(prompts)
     rows, bad = (
-        [it for it in read if isinstance(it, Prompt)],
-        [it for it in read if isinstance(it, UsageError)],
+        [row for row in read if isinstance(row, Prompt)],
+        [row for row in read if isinstance(row, UsageError)],
     )
     if len(bad) > len(rows):
         raise bad[0]

@@ -7,22 +7,21 @@ from numpy.typing import NDArray
 
 from draftline.backends.model import ModelInfo
 from draftline.errors import UsageError
-from draftline.spec_decode.guard import name_of
-from draftline.spec_decode.protocol import Drafter
+from draftline.spec_decode.base import BaseDrafter
 
 
-def hidden_layers_of(drafters: Sequence[Drafter], target: ModelInfo) -> dict[int, int]:
+def hidden_layers_of(drafters: Sequence[BaseDrafter], target: ModelInfo) -> dict[int, int]:
     """Each layer as a drafter names it, and as the model does."""
-    states, wanted = range(target.layers + 1), dict[int, int]()
+    states, layers = range(target.layers + 1), dict[int, int]()
     for drafter in drafters:
         try:
-            wanted |= {layer: states[layer] for layer in getattr(drafter, "hidden_layers", ())}
+            layers |= {layer: states[layer] for layer in drafter.hidden_layers}
         except (IndexError, TypeError):
             raise UsageError(
-                f"hidden_layers of the drafter {name_of(drafter)} must list layers of the target, "
+                f"hidden_layers of the drafter {drafter.name} must list layers of the target, "
                 f"from 0 to {target.layers}, or from the end as -1"
             ) from None
-    return wanted
+    return layers
 
 
 class HiddenStateCache:
@@ -42,7 +41,7 @@ class HiddenStateCache:
         return other
 
     def extend(self, states: NDArray[np.float32]) -> None:
-        """`states` is [layers, rows, hidden size]."""
+        """`states` is [layers, tokens, hidden size]."""
         end = self.length + states.shape[1]
         if end > self._states.shape[1]:
             old = self._states[:, : self.length]

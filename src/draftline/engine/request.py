@@ -6,11 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from draftline.engine.results import Chunk, FinishReason, Stats
 from draftline.errors import ModelError
 from draftline.sampling.arrays import Array, is_tensor, library_of, row_max, to_host
-from draftline.sampling.grammar import Grammar
-from draftline.sampling.logits_processors import LogitsProcessors
 from draftline.sampling.logprobs import logprob_of
-from draftline.sampling.params import SamplingParams
-from draftline.sampling.verifiers import Verifier
+from draftline.sampling.sampler import Sampler
 from draftline.spec_decode.tree import ROOT, DraftTree
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.stops import StopStrings
@@ -20,29 +17,23 @@ class Request:
     def __init__(
         self,
         prompt: Sequence[int],
-        options: SamplingParams,
+        sampler: Sampler,
         *,
         prediction: Sequence[int],
-        verifier: Verifier,
         eos_ids: Collection[int],
         context_length: int,
         detokenizer: Detokenizer,
-        chains_only: bool = False,
-        grammar: Grammar | None = None,
     ) -> None:
-        self.prompt, self.options, self.verifier = tuple(prompt), options, verifier
-        self.prediction, self.chains_only = tuple(prediction), chains_only
-        self.tokens = list(prompt)
-        self.grammar = grammar
-        self.rules = LogitsProcessors(options, prompt, grammar.allowed if grammar else None)
+        self.prompt, self.sampler, self.params = tuple(prompt), sampler, sampler.params
+        self.prediction, self.tokens = tuple(prediction), list(prompt)
         self.drafts = Counter[str]()  # passes in which each drafter had a token
         # Drafted tokens by drafter and depth.
         self.drafted, self.accepted = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
         self.stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: FinishReason | None = None
-        self._end = min(len(prompt) + options.max_tokens, context_length)
+        self._end = min(len(prompt) + self.params.max_tokens, context_length)
         self.eos_ids = eos_ids
-        self._detokenizer, self._stops = detokenizer, StopStrings(options.stop)
+        self._detokenizer, self._stops = detokenizer, StopStrings(self.params.stop)
 
     @property
     def generated(self) -> int:
@@ -61,10 +52,11 @@ class Request:
             finite = xp.isfinite(row_max(rows))[:, 0]
             if not is_tensor(rows) and not finite.all():
                 return [-1]
-            positions = [self.generated + len(path) for path in paths]
-            found = self.verifier.decide(
-                self.rules.apply(rows, paths), positions, tree.draws[nodes]
+            scores, positions = (
+                self.sampler.processors.apply(rows, paths),
+                self.sampler.positions(paths),
             )
+            found = self.sampler.verifier.decide(scores, positions, tree.draws[nodes])
             decided: list[int] = xp.where(finite, found, -1).tolist()
             return decided
 
@@ -86,20 +78,20 @@ class Request:
                     "the model's logits are not finite; its weights may be damaged, or need a "
                     "wider type than float16"
                 )
-            guesses = tree.children[node]
-            if guesses:
-                self._count(len(path), accepted=token in guesses)
+            children = tree.children[node]
+            if children:
+                self._count(len(path), accepted=token in children)
             path.append(node)
-            node = guesses.get(token)
+            node = children.get(token)
             tokens.append(token)
             pieces.append(self._commit(token))
-            sources.append(tree.sources[node] if node else "corrected" if guesses else "target")
+            sources.append(tree.sources[node] if node else "corrected" if children else "target")
 
         kept = [*path[1:], node] if node else path[1:]
         self.drafts.update(set(tree.sources[1:]))
         self.drafted.update(zip(tree.sources[1:], map(len, tree.paths[1:]), strict=True))
-        self.accepted.update((tree.sources[it], len(tree.paths[it])) for it in kept)
-        top, logprobs = self.options.logprobs, None
+        self.accepted.update((tree.sources[index], len(tree.paths[index])) for index in kept)
+        top, logprobs = self.params.logprobs, None
         if top is not None:
             rows = zip(tokens, to_host(logits[path]), strict=True)
             logprobs = [logprob_of(token, row, top) for token, row in rows]
@@ -120,7 +112,7 @@ class Request:
         if self.generated <= (tree is not None):
             stats.first_token_seconds += seconds
             return
-        if tree is not None:  # else it is reading its own answer again, after a pause
+        if tree is not None:  # else it is prefilling its own answer again, after a preemption
             stats.decoded_tokens = self.generated - 1
             stats.target_passes += 1
             stats.drafted_tokens += len(tree) - 1
@@ -131,12 +123,11 @@ class Request:
     def _commit(self, token: int) -> str:
         """Checks for EOS, stop strings, then the limit. Returns the text that is released."""
         self.tokens.append(token)
-        self.rules.commit(token)
+        self.sampler.commit(token)
         eos = token in self.eos_ids
         text = "" if eos else self._detokenizer.push(token)
-        if self.grammar:
-            self.grammar.commit(token)
-            eos = eos or self.grammar.complete
+        if grammar := self.sampler.grammar:
+            eos = eos or grammar.complete
         last = eos or not self.remaining
         text = self._stops.push(text + self._detokenizer.rest() if last else text)
         if last or self._stops.found:
@@ -145,9 +136,9 @@ class Request:
         return text
 
     def _count(self, depth: int, accepted: bool) -> None:
-        checked, right = self.stats.checked_by_position, self.stats.accepted_by_position
+        checked, accepted_counts = self.stats.checked_by_position, self.stats.accepted_by_position
         if depth == len(checked):
             checked.append(0)
-            right.append(0)
+            accepted_counts.append(0)
         checked[depth] += 1
-        right[depth] += accepted
+        accepted_counts[depth] += accepted

@@ -1,7 +1,7 @@
 """What a request gives back."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from itertools import zip_longest
 from typing import Any, Literal
 
@@ -27,22 +27,23 @@ class Stats:
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    """Prompt tokens that an earlier request had already read."""
+    """Prompt tokens that came from the prefix cache."""
     generated_tokens: int = 0
     decoded_tokens: int = 0
     target_passes: int = 0
     """Passes while decoding."""
     drafted_tokens: int = 0
-    """Every drafted token that the target read."""
+    """Every draft token that was in a target pass."""
     checked_by_position: list[int] = field(default_factory=list)
-    """How often the draft was judged at each depth. Nothing behind a rejection or a stop is."""
+    """How often a draft token was verified at each depth. Draft tokens after the first rejection,
+    or after a stop, are not counted."""
     accepted_by_position: list[int] = field(default_factory=list)
     first_token_seconds: float = 0
     decode_seconds: float = 0
     """This includes the next two."""
     target_seconds: float = 0
     draft_seconds: float = 0
-    """All of the drafters' time, reading the prompt included."""
+    """All of the drafters' time, their prefill included."""
 
     @property
     def accepted_tokens(self) -> int:
@@ -50,7 +51,7 @@ class Stats:
 
     @property
     def acceptance(self) -> float | None:
-        """The share of judged positions at which the draft was right; None if there were none."""
+        """The share of verified positions at which the draft was right; None if there were none."""
         checked = sum(self.checked_by_position)
         return self.accepted_tokens / checked if checked else None
 
@@ -105,7 +106,8 @@ def collect(stream: Iterable[Chunk]) -> Result:
     return Result(
         text="".join(chunk.text for chunk in chunks),
         token_ids=[token for chunk in chunks for token in chunk.token_ids],
-        logprobs=last.logprobs and [it for chunk in chunks for it in chunk.logprobs or ()],
+        logprobs=last.logprobs
+        and [logprob for chunk in chunks for logprob in chunk.logprobs or ()],
         finish_reason=last.finish_reason,
         stats=last.stats,
     )
@@ -113,7 +115,7 @@ def collect(stream: Iterable[Chunk]) -> Result:
 
 def total(all_stats: Sequence[Stats]) -> Stats:
     sums: dict[str, Any] = {}
-    for name in (it.name for it in fields(Stats)):
+    for name in vars(Stats()):
         values = [getattr(stats, name) for stats in all_stats]
         by_position = isinstance(values[0], list)
         sums[name] = (
@@ -125,7 +127,7 @@ def total(all_stats: Sequence[Stats]) -> Stats:
 def result_record(result: Result) -> dict[str, Any]:
     """A result as JSON, with the figures that `Stats` derives."""
     record = asdict(result)
-    record["logprobs"] = result.logprobs and [it._asdict() for it in result.logprobs]
+    record["logprobs"] = result.logprobs and [logprob._asdict() for logprob in result.logprobs]
     for name in ("accepted_tokens", "acceptance", "tokens_per_second", "tokens_per_pass"):
         record["stats"][name] = getattr(result.stats, name)
     return record

@@ -1,4 +1,4 @@
-"""Continuous batching: which requests are in each pass, and how much of a prompt each reads.
+"""Continuous batching: which requests are in each pass, and how much of a prompt each prefills.
 
 It has no thread. Whichever caller is waiting for output runs the next step, for everyone.
 """
@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from draftline.backends.prefix_cache import shared_length
-from draftline.engine.engine import Engine, Running
+from draftline.engine.engine import Engine
 from draftline.engine.kv_budget import KvBudget
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
+from draftline.engine.sequence import Sequence
 from draftline.errors import DraftlineError
 
 MAX_RUNNING = 64
@@ -25,11 +26,11 @@ class RequestHandle:
     request: Request
     deliver: Callable[[Chunk | Exception], None]
     """Called in the thread that runs the step. An error or a finish reason comes last."""
-    wanted: Callable[[], bool] = lambda: True
+    is_active: Callable[[], bool] = lambda: True
     """Whether to advance it now."""
-    running: Running | None = None
+    sequence: Sequence | None = None
     delivered: int = 0
-    over: bool = False
+    done: bool = False
 
 
 class Load(NamedTuple):
@@ -45,7 +46,7 @@ class Scheduler:
     def __init__(self, engine: Engine, budget: KvBudget) -> None:
         self._engine, self._budget = engine, budget
         self._arrivals: deque[RequestHandle] = deque()
-        self._jobs: list[RequestHandle] = []  # oldest first
+        self._handles: list[RequestHandle] = []  # oldest first
         self._full = False  # the oldest that waits did not fit, and nothing has left since
         self._preemptions = 0
         self._change, self._busy = threading.Condition(), False
@@ -54,39 +55,39 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self._jobs and not self._arrivals
+        return not self._handles and not self._arrivals
 
-    def submit(self, job: RequestHandle) -> None:
-        self._arrivals.append(job)
+    def submit(self, handle: RequestHandle) -> None:
+        self._arrivals.append(handle)
 
-    def cancel(self, job: RequestHandle) -> None:
+    def cancel(self, handle: RequestHandle) -> None:
         """It never waits, since the garbage collector may call it in the middle of a step."""
-        job.over = True
-        with self._turn(unless=lambda: self._busy):
+        handle.done = True
+        with self._exclusive(unless=lambda: self._busy):
             pass
 
     def run_until(self, done: Callable[[], object]) -> None:
         while not done():
-            with self._turn(unless=done) as ours:
-                if ours:
+            with self._exclusive(unless=done) as acquired:
+                if acquired:
                     self._step()
 
     def clear_cache(self) -> None:
-        with self._turn(unless=lambda: False):
+        with self._exclusive(unless=lambda: False):
             self._engine.clear_cache()
 
     @contextmanager
-    def _turn(self, unless: Callable[[], object]) -> Iterator[bool]:
+    def _exclusive(self, unless: Callable[[], object]) -> Iterator[bool]:
         """Waits for sole use of the engine, unless that stops mattering first."""
-        ours = False
+        acquired = False
         try:
             with self._change:
                 self._change.wait_for(lambda: unless() or not self._busy)
                 if not unless():
-                    self._busy = ours = True
-            yield ours
+                    self._busy = acquired = True
+            yield acquired
         finally:
-            if ours:
+            if acquired:
                 with self._change:
                     try:
                         self._tidy()
@@ -96,96 +97,107 @@ class Scheduler:
 
     def _tidy(self) -> None:
         while self._arrivals:
-            self._jobs.append(self._arrivals[0])
+            self._handles.append(self._arrivals[0])
             self._arrivals.popleft()
-        if over := [job for job in self._jobs if job.over]:
-            self._jobs = [job for job in self._jobs if job not in over]
-            for job in over:
-                self._release(job)
+        if finished := [handle for handle in self._handles if handle.done]:
+            self._handles = [handle for handle in self._handles if handle not in finished]
+            for handle in finished:
+                self._release(handle)
             self._full = False
             self._budget.trim()
         running, budget = self._running(), self._budget
-        held = sum(it.cache.nbytes for it in running)
-        waiting = len(self._jobs) - len(running)
+        held = sum(seq.cache.nbytes for seq in running)
+        waiting = len(self._handles) - len(running)
         self.load = Load(len(running), waiting, self._preemptions, budget.used, held, budget.limit)
 
-    def _running(self) -> list[Running]:
-        return [job.running for job in self._jobs if job.running]
+    def _running(self) -> list[Sequence]:
+        return [handle.sequence for handle in self._handles if handle.sequence]
 
-    def _release(self, job: RequestHandle) -> None:
-        running, job.running = job.running, None
-        if running:
-            self._engine.release(running)
+    def _release(self, handle: RequestHandle) -> None:
+        seq, handle.sequence = handle.sequence, None
+        if seq:
+            self._engine.release(seq)
 
     def _step(self) -> None:
         self._tidy()
-        jobs = [job for job in self._jobs if job.wanted()]
-        while not self._has_room(jobs) and self._preempt_one(jobs):
+        handles = [handle for handle in self._handles if handle.is_active()]
+        while not self._has_room(handles) and self._preempt_one(handles):
             self._full = True
-        batch = {job: 1 for job in jobs if job.running and job.running.unread == 1}
-        # Streams go on at a fair pace while a prompt is read.
+        batch = {
+            handle: 1 for handle in handles if handle.sequence and handle.sequence.uncomputed == 1
+        }
+        # A smaller chunk keeps decoding requests moving while a prompt is prefilled.
         info = self._engine.target.info
-        rows = info.prefill_chunk // 3 if batch and info.supports_rollback else info.prefill_chunk
-        batch |= self._prompts(jobs, [job for job in jobs if job not in batch], rows)
+        tokens = info.prefill_chunk // 3 if batch and info.supports_rollback else info.prefill_chunk
+        batch |= self._schedule_prefills(
+            handles, [handle for handle in handles if handle not in batch], tokens
+        )
         if batch:
             self._run(batch)
 
-    def _has_room(self, jobs: list[RequestHandle]) -> bool:
-        return self._budget.make_room(job.running for job in jobs if job.running)
+    def _has_room(self, handles: list[RequestHandle]) -> bool:
+        return self._budget.make_room(handle.sequence for handle in handles if handle.sequence)
 
-    def _preempt_one(self, jobs: list[RequestHandle]) -> bool:
-        """One that nobody is reading, or else the newest. The last one always stays."""
-        held = [job for job in self._jobs if job.running]
-        unread = [job for job in held if job not in jobs]
-        if not unread and len(held) < 2:
+    def _preempt_one(self, handles: list[RequestHandle]) -> bool:
+        """One whose client has stalled, or else the newest. The last one always stays."""
+        held = [handle for handle in self._handles if handle.sequence]
+        stalled = [handle for handle in held if handle not in handles]
+        if not stalled and len(held) < 2:
             return False
-        self._release((unread or held)[-1])
+        self._release((stalled or held)[-1])
         self._preemptions += 1
         return True
 
-    def _prompts(
-        self, jobs: list[RequestHandle], unread: list[RequestHandle], rows: int
+    def _schedule_prefills(
+        self, handles: list[RequestHandle], prefills: list[RequestHandle], tokens: int
     ) -> dict[RequestHandle, int]:
-        """Shares out `rows`. The shortest prompt may take half, so that it need not wait behind a
+        """Shares out `tokens`. The shortest prompt may take half, so that it need not wait behind a
         long one, and the rest go to the oldest."""
-        given: dict[RequestHandle, int] = {}
-        if len(unread) > 1 and self._engine.target.info.supports_rollback:
-            shortest = min(unread, key=_tokens_left)
-            earlier = unread[: unread.index(shortest)]
-            if earlier and all(it.running or not self._full for it in earlier):
-                self._offer(jobs, shortest, earlier[:1], rows // 2, given)
-        for job in unread:
-            if (left := rows - sum(given.values())) > 0:
-                self._offer(jobs, job, [it for it in given if it is not job], left, given)
-        return given
+        scheduled: dict[RequestHandle, int] = {}
+        if len(prefills) > 1 and self._engine.target.info.supports_rollback:
+            shortest = min(prefills, key=_uncomputed)
+            earlier = prefills[: prefills.index(shortest)]
+            if earlier and all(other.sequence or not self._full for other in earlier):
+                self._schedule_prefill(handles, shortest, earlier[:1], tokens // 2, scheduled)
+        for handle in prefills:
+            if (left := tokens - sum(scheduled.values())) > 0:
+                self._schedule_prefill(
+                    handles,
+                    handle,
+                    [other for other in scheduled if other is not handle],
+                    left,
+                    scheduled,
+                )
+        return scheduled
 
-    def _offer(
+    def _schedule_prefill(
         self,
-        jobs: list[RequestHandle],
-        job: RequestHandle,
-        reading: list[RequestHandle],
-        rows: int,
-        given: dict[RequestHandle, int],
+        handles: list[RequestHandle],
+        handle: RequestHandle,
+        prefilling: list[RequestHandle],
+        tokens: int,
+        scheduled: dict[RequestHandle, int],
     ) -> None:
-        if job.running or (
-            not any(_will_help(it, job) for it in reading) and self._admit(jobs, job)
+        if handle.sequence or (
+            not any(_shares_prefix(other, handle) for other in prefilling)
+            and self._admit(handles, handle)
         ):
-            given[job] = min(given.get(job, 0) + rows, _tokens_left(job))
+            scheduled[handle] = min(scheduled.get(handle, 0) + tokens, _uncomputed(handle))
 
-    def _admit(self, jobs: list[RequestHandle], job: RequestHandle) -> bool:
-        others = [it for it in jobs if it.running]
-        if job.over or (others and (self._full or len(others) >= MAX_RUNNING)):
+    def _admit(self, handles: list[RequestHandle], handle: RequestHandle) -> bool:
+        others = [other for other in handles if other.sequence]
+        if handle.done or (others and (self._full or len(others) >= MAX_RUNNING)):
             return False
         try:
-            job.running = self._engine.admit(job.request, self._running())
+            handle.sequence = self._engine.admit(handle.request, self._running())
         except Exception as error:
-            self._deliver(job, error)
+            self._deliver(handle, error)
             return False
-        while not self._has_room(jobs):
-            if any(it.running and it not in jobs for it in self._jobs):
-                self._preempt_one(jobs)
+        while not self._has_room(handles):
+            if any(other.sequence and other not in handles for other in self._handles):
+                self._preempt_one(handles)
             elif others:
-                job.running, self._full = None, True
+                handle.sequence, self._full = None, True
                 return False
             else:
                 break
@@ -195,44 +207,45 @@ class Scheduler:
     def _run(self, batch: dict[RequestHandle, int]) -> None:
         try:
             results = self._engine.step(
-                [(job.running, n) for job, n in batch.items() if job.running]
+                [(handle.sequence, count) for handle, count in batch.items() if handle.sequence]
             )
         except BaseException as error:
             self._recover(batch, error)
             return
-        for job, result in zip(batch, results, strict=True):
+        for handle, result in zip(batch, results, strict=True):
             if result is not None:
-                self._deliver(job, result)
+                self._deliver(handle, result)
 
     def _recover(self, batch: dict[RequestHandle, int], error: BaseException) -> None:
         """After a step that failed as a whole, each runs alone, to find whose fault it was."""
-        for job in batch:
-            self._release(job)
+        for handle in batch:
+            self._release(handle)
             if len(batch) == 1 and isinstance(error, Exception):
-                self._deliver(job, error)
-            elif job.delivered != job.request.generated:
-                self._deliver(job, DraftlineError("a step was interrupted; make the request again"))
+                self._deliver(handle, error)
+            elif handle.delivered != handle.request.generated:
+                self._deliver(
+                    handle, DraftlineError("a step was interrupted; make the request again")
+                )
         if not isinstance(error, Exception):
             raise error
-        for job, rows in batch.items():
-            if self._admit([job], job):
-                self._run({job: min(rows, _tokens_left(job))})
+        for handle, tokens in batch.items():
+            if self._admit([handle], handle):
+                self._run({handle: min(tokens, _uncomputed(handle))})
 
-    def _deliver(self, job: RequestHandle, result: Chunk | Exception) -> None:
-        job.delivered = job.request.generated
-        if not job.over:
-            job.over = isinstance(result, Exception) or result.finish_reason is not None
-            job.deliver(result)
-
-
-def _tokens_left(job: RequestHandle) -> int:
-    return job.running.unread if job.running else len(job.request.tokens)
+    def _deliver(self, handle: RequestHandle, result: Chunk | Exception) -> None:
+        handle.delivered = handle.request.generated
+        if not handle.done:
+            handle.done = isinstance(result, Exception) or result.finish_reason is not None
+            handle.deliver(result)
 
 
-def _will_help(reader: RequestHandle, job: RequestHandle) -> bool:
-    """Whether `reader` has yet to read much of `job`'s prompt, which can then be shared."""
-    ours, theirs = job.request, reader.request
-    if ours.options.cache_salt != theirs.options.cache_salt:
+def _uncomputed(handle: RequestHandle) -> int:
+    return handle.sequence.uncomputed if handle.sequence else len(handle.request.tokens)
+
+
+def _shares_prefix(earlier: RequestHandle, handle: RequestHandle) -> bool:
+    """Whether `earlier` has yet to prefill much of `handle`'s prompt, so that waiting pays."""
+    if handle.request.params.cache_salt != earlier.request.params.cache_salt:
         return False
-    read = len(theirs.tokens) - _tokens_left(reader)
-    return shared_length(ours.tokens[:-1], theirs.tokens) - read >= 16
+    computed = len(earlier.request.tokens) - _uncomputed(earlier)
+    return shared_length(handle.request.tokens[:-1], earlier.request.tokens) - computed >= 16

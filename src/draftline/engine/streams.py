@@ -21,12 +21,12 @@ def stream(scheduler: Scheduler, request: Request) -> Generator[Chunk, None, Non
     ready: deque[Chunk | Exception] = deque()
     reader, waiting = threading.get_ident(), False
 
-    def wanted() -> bool:
+    def is_active() -> bool:
         return (waiting or reader != threading.get_ident()) and len(ready) < _READ_AHEAD
 
-    job = RequestHandle(request, ready.append, wanted)
+    handle = RequestHandle(request, ready.append, is_active)
     try:
-        scheduler.submit(job)
+        scheduler.submit(handle)
         while True:
             reader, waiting = threading.get_ident(), True
             scheduler.run_until(lambda: ready)
@@ -37,15 +37,15 @@ def stream(scheduler: Scheduler, request: Request) -> Generator[Chunk, None, Non
                 break
             yield chunk
     finally:
-        scheduler.cancel(job)
+        scheduler.cancel(handle)
     yield chunk
 
 
 def as_completed(
-    scheduler: Scheduler, requests: Iterable[tuple[Key, Request]], at_once: int
+    scheduler: Scheduler, requests: Iterable[tuple[Key, Request]], concurrency: int
 ) -> Generator[tuple[Key, Result | Exception], None, None]:
     """Requests are taken from `requests` only as there is room for them."""
-    jobs: set[RequestHandle] = set()
+    handles: set[RequestHandle] = set()
     finished: deque[tuple[RequestHandle, Key, Result | Exception]] = deque()
 
     def start(key: Key, request: Request) -> None:
@@ -53,25 +53,25 @@ def as_completed(
 
         def deliver(chunk: Chunk | Exception) -> None:
             if isinstance(chunk, Exception):
-                return finished.append((job, key, chunk))
+                return finished.append((handle, key, chunk))
             chunks.append(chunk)
             if chunk.finish_reason:
-                finished.append((job, key, collect(chunks)))
+                finished.append((handle, key, collect(chunks)))
 
-        jobs.add(job := RequestHandle(request, deliver))
-        scheduler.submit(job)
+        handles.add(handle := RequestHandle(request, deliver))
+        scheduler.submit(handle)
 
     waiting = iter(requests)
     try:
         while True:
-            for key, request in islice(waiting, at_once - len(jobs)):
+            for key, request in islice(waiting, concurrency - len(handles)):
                 start(key, request)
-            if not jobs:
+            if not handles:
                 return
             scheduler.run_until(lambda: finished)
-            job, key, result = finished.popleft()
-            jobs.remove(job)
+            handle, key, result = finished.popleft()
+            handles.remove(handle)
             yield key, result
     finally:
-        for job in jobs:
-            scheduler.cancel(job)
+        for handle in handles:
+            scheduler.cancel(handle)

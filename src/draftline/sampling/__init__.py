@@ -1,1 +1,1 @@
-"""Pure maths, no models: the draft tree, logit rules, seeded noise and the verifiers."""
+"""From logits to tokens: parameters, logits processors, grammars, seeded noise and verifiers."""

@@ -69,10 +69,14 @@ def top_probabilities(rows: Array, scale: float, count: int) -> list[list[tuple[
     tail = 8
     if is_tensor(rows):
         shares, places = ((rows - row_max(rows)) * scale).softmax(-1).topk(min(count, len(rows[0])))
-        both = zip(*stack([places.double(), shares.double()]).tolist(), strict=True)
+        lists = zip(*stack([places.double(), shares.double()]).tolist(), strict=True)
         return [
-            [(int(at), it) for at, it in zip(ats, its, strict=True) if it > its[0] * np.exp(-tail)]
-            for ats, its in both
+            [
+                (int(place), share)
+                for place, share in zip(row_places, row_shares, strict=True)
+                if share > row_shares[0] * np.exp(-tail)
+            ]
+            for row_places, row_shares in lists
         ]
     found = []
     for row in rows:

@@ -61,7 +61,10 @@ class Grammar:
         self, matcher: llguidance.LLMatcher, vocab_size: int, eos_ids: Collection[int]
     ) -> None:
         self._matcher, self._trial = matcher, matcher.deep_copy()
-        self._vocab_size, self._eos_ids = vocab_size, [it for it in eos_ids if it < vocab_size]
+        self._vocab_size, self._eos_ids = (
+            vocab_size,
+            [token for token in eos_ids if token < vocab_size],
+        )
         self._masks: dict[tuple[int, ...], NDArray[np.bool]] = {}
 
     def copy(self) -> "Grammar":
@@ -110,6 +113,8 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            lines = [it.strip() for it in self._matcher.get_error().splitlines() if it.strip()]
+            lines = [
+                line.strip() for line in self._matcher.get_error().splitlines() if line.strip()
+            ]
             cause = lines[0].rpartition("failed to compile JSON schema: ")[2]
             raise UsageError(f"the schema cannot be enforced ({cause:.200}); mend or simplify it")

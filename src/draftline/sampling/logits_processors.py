@@ -1,4 +1,4 @@
-"""Logit rules: a pure function of the logits and the tokens on the way to them."""
+"""Logits processors: a pure function of the logits and the tokens on the way to them."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from draftline.sampling.arrays import Array, library_of, row_max, stack, to_devi
 from draftline.sampling.params import SamplingParams
 
 Scores: TypeAlias = Array
-"""[rows, vocabulary] float32 logits after the rules. Minus infinity rules a token out."""
+"""[rows, vocabulary] float32 logits after the processors. Minus infinity masks a token."""
 
 Distribution: TypeAlias = Array
 """[vocabulary] float64"""
@@ -27,12 +27,12 @@ class LogitsProcessors:
 
     def __init__(
         self,
-        options: SamplingParams,
+        params: SamplingParams,
         prompt: Sequence[int],
         allowed: Callable[[Sequence[int]], Array] | None = None,
     ) -> None:
         """`allowed` gives a mask of the tokens that may follow a path."""
-        self._options, self._allowed = options, allowed
+        self._params, self._allowed = params, allowed
         self._seen, self._answer = Counter(prompt), Counter[int]()
 
     def commit(self, token: int) -> None:
@@ -42,42 +42,42 @@ class LogitsProcessors:
     def apply(self, logits: Array, paths: Sequence[Sequence[int]]) -> Scores:
         """Each row's scores after the committed tokens and then its path. `logits` is left as it
         is."""
-        options, xp, scores = self._options, library_of(logits), logits
-        if options.logit_bias:
-            scores, tokens, biases = _columns(scores, options.logit_bias, [()])
+        params, xp, scores = self._params, library_of(logits), logits
+        if params.logit_bias:
+            scores, tokens, biases = _columns(scores, params.logit_bias, [()])
             scores[:, tokens] += biases
-        if (penalty := options.repetition_penalty) != 1:
+        if (penalty := params.repetition_penalty) != 1:
             scores, tokens, times = _columns(scores, self._seen, paths)
             old = scores[:, tokens]
             new = xp.where(old > 0, old / penalty, old * penalty)
             scores[:, tokens] = xp.where(times > 0, new, old)
-        if options.frequency_penalty or options.presence_penalty:
+        if params.frequency_penalty or params.presence_penalty:
             scores, tokens, times = _columns(scores, self._answer, paths)
-            presence = xp.sign(times) * options.presence_penalty
-            scores[:, tokens] -= times * options.frequency_penalty + presence
+            presence = xp.sign(times) * params.presence_penalty
+            scores[:, tokens] -= times * params.frequency_penalty + presence
         if self._allowed:
             masks = to_device_of(scores, stack([self._allowed(path) for path in paths]))
             scores = xp.where(masks, scores, -math.inf)
-        if options.temperature == 0:
+        if params.temperature == 0:
             return scores
         scores = scores - row_max(scores)
-        scores /= max(options.temperature, _COLDEST)
-        if options.top_k is not None or options.top_p < 1:
+        scores /= max(params.temperature, _COLDEST)
+        if params.top_k is not None or params.top_p < 1:
             scores = xp.where(scores < self._floor(scores), -math.inf, scores)
-        if options.min_p > 0:
-            scores = xp.where(scores < math.log(options.min_p), -math.inf, scores)
+        if params.min_p > 0:
+            scores = xp.where(scores < math.log(params.min_p), -math.inf, scores)
         return scores
 
     def _floor(self, scores: Scores) -> Array:
         """The lowest score in each row that top-k and top-p keep. Ties all stay."""
-        options, xp, width = self._options, library_of(scores), scores.shape[1]
-        best = top_values(scores, min(options.top_k or width, width))
+        params, xp, width = self._params, library_of(scores), scores.shape[1]
+        best = top_values(scores, min(params.top_k or width, width))
         floor = best[:, -1:]
-        if options.top_p == 1:
+        if params.top_p == 1:
             return floor
         mass = xp.cumsum(xp.exp(best), axis=-1, dtype=xp.float64)
         ties = (scores >= floor).sum(axis=-1, keepdims=True) - best.shape[1]
-        enough = mass >= options.top_p * (mass[:, -1:] + ties * xp.exp(floor))
+        enough = mass >= params.top_p * (mass[:, -1:] + ties * xp.exp(floor))
         return row_max(xp.where(enough, best, floor))
 
 

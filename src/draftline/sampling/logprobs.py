@@ -1,4 +1,4 @@
-"""Log-probabilities, taken from the model's logits before any rule."""
+"""Log-probabilities, taken from the model's logits before any processor."""
 
 from typing import NamedTuple
 

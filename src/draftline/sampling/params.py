@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 from draftline import checks
 from draftline.errors import UsageError
@@ -17,6 +17,27 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
 }
 _WHOLE_RANGES = {"top_k": (1,), "logprobs": (0,), "seed": (-(2**63), 2**64 - 1)}
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The options of `LLM.generate`, which `chat` and `stream` take too."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float
+    seed: int | None
+    stop: str | Sequence[str]
+    logprobs: int | None
+    logit_bias: Mapping[int, float] | None
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    speculate: bool
+    prediction: str | Sequence[int] | None
+    response_format: Mapping[str, Any] | None
+    cache_salt: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,10 +95,17 @@ class SamplingParams:
         )
 
 
+def params_from(options: GenerateOptions) -> SamplingParams:
+    known = GenerateOptions.__annotations__
+    if unknown := sorted(options.keys() - known.keys()):
+        raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
+    return SamplingParams(**options)
+
+
 def _stop_strings(stop: object) -> tuple[str, ...]:
     strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
     if not isinstance(strings, Sequence | set) or not all(
-        isinstance(s, str) and s for s in strings
+        isinstance(string, str) and string for string in strings
     ):
         raise UsageError(f"stop must be one or more strings, none empty, not {stop!r:.60}")
     return tuple(strings)

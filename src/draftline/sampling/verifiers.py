@@ -56,7 +56,12 @@ class RejectionVerifier:
     def decide(
         self, scores: Scores, positions: Sequence[int], draws: Sequence[Sequence[Draw]]
     ) -> Array:
-        return stack([self._try(softmax(row), it) for row, it in zip(scores, draws, strict=True)])
+        return stack(
+            [
+                self._try(softmax(row), row_draws)
+                for row, row_draws in zip(scores, draws, strict=True)
+            ]
+        )
 
     def _try(self, target: Distribution, draws: Sequence[Draw]) -> Array:
         if not draws:

@@ -1,1 +1,1 @@
-"""OpenAI's API over HTTP: a front that speaks HTTP, and a service that answers requests."""
+"""The HTTP server: adapters for wire protocols, in front of a service that knows none of them."""

@@ -1,10 +1,8 @@
-"""The routes."""
+"""The application: each adapter's routes, and those for operators."""
 
-import time
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -12,11 +10,10 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from draftline.server.auth import AuthMiddleware, error_response
+from draftline.server.api import openai
+from draftline.server.auth import AuthMiddleware
 from draftline.server.errors import ApiError, unsupported
-from draftline.server.metrics import Metrics
-from draftline.server.responses import Answering, Queue
-from draftline.server.schema import MAX_CHOICES, Chat, Completion, answers_in
+from draftline.server.responses import Dispatcher, error_response
 from draftline.server.service import Service
 
 _PAGE_POLICY = (
@@ -37,36 +34,9 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     app.add_middleware(AuthMiddleware, api_key=settings.api_key)
     for kind in (ApiError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _handle)
-    metrics, queue, started = Metrics(), Queue(settings.max_queue), int(time.time())
+    dispatcher = Dispatcher(service, settings.names, settings.max_queue)
+    app.include_router(openai.routes(dispatcher))
     page = Path(__file__).with_name("playground.html").read_text(encoding="utf-8")
-
-    def known(name: str | None) -> str:
-        if name and name not in settings.names:
-            message = f"the model {name:.200} is not served here; ask for {settings.names[0]}"
-            raise ApiError(404, message, "model", "model_not_found")
-        return name or settings.names[0]
-
-    def answer(body: Chat | Completion) -> Response:
-        name, answers, most = known(body.model), answers_in(body), min(MAX_CHOICES, queue.most)
-        if answers > most:
-            raise ApiError(400, f"n times the prompts is {answers}; ask for {most} at most", "n")
-        return Answering(service.answer(body, name), body.stream, answers, queue, metrics)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(body: Chat) -> Response:
-        return answer(body)
-
-    @app.post("/v1/completions")
-    async def completions(body: Completion) -> Response:
-        return answer(body)
-
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(name) for name in settings.names]}
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        return {"id": known(name), "object": "model", "created": started, "owned_by": "draftline"}
 
     @app.get("/health")
     async def health() -> Response:
@@ -76,7 +46,9 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
 
     @app.get("/metrics")
     async def prometheus() -> Response:
-        return Response(metrics.render(await service.loads()), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            dispatcher.metrics.render(await service.loads()), media_type=CONTENT_TYPE_LATEST
+        )
 
     @app.get("/", include_in_schema=False)
     async def playground() -> Response:
@@ -98,10 +70,12 @@ async def _handle(request: Request, error: Exception) -> Response:
 def _first_fault(error: RequestValidationError) -> ApiError:
     """Of the ways that a value fails to be one of several types, the deepest is the telling one."""
     faults = error.errors()
-    same_field = [it for it in faults if it["loc"][:2] == faults[0]["loc"][:2]]
-    fault = max(same_field, key=lambda it: (len(it["loc"]), not it["type"].endswith("_type")))
+    same_field = [fault for fault in faults if fault["loc"][:2] == faults[0]["loc"][:2]]
+    fault = max(
+        same_field, key=lambda fault: (len(fault["loc"]), not fault["type"].endswith("_type"))
+    )
     # The location also names the branches of unions, which mean nothing to a client.
-    steps = [it for it in map(str, fault["loc"][1:]) if it.isdecimal() or _is_field(it)]
+    steps = [step for step in map(str, fault["loc"][1:]) if step.isdecimal() or _is_field(step)]
     param = ".".join(steps or map(str, fault["loc"][1:2]))[:200]
     if fault["type"] == "extra_forbidden":
         return unsupported(".".join(map(str, fault["loc"][1:]))[:200])

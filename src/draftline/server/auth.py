@@ -4,20 +4,16 @@ import asyncio
 import hmac
 from typing import Any
 
-from fastapi.responses import JSONResponse
 from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftline.server.errors import ApiError
-from draftline.server.schema import MAX_BODY_BYTES, MAX_NESTING
+from draftline.server.responses import error_response
 
+MAX_BODY_BYTES = 8 << 20
+MAX_NESTING = 64
 _BODY_SECONDS = 60
-
-
-def error_response(error: ApiError) -> JSONResponse:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return JSONResponse(error.body(), error.status, headers)
 
 
 class AuthMiddleware:
@@ -27,19 +23,19 @@ class AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith("/v1"):
             return await self._app(scope, receive, send)
-        headers, unread = Headers(scope=scope), list[Message]()
+        headers, buffered = Headers(scope=scope), list[Message]()
         try:
             self._check_key(headers)
             if scope["method"] == "POST":
                 if (body := await _read_body(headers, receive)) is None:
                     return None
                 _check_json(headers, body)
-                unread.append({"type": "http.request", "body": body})
+                buffered.append({"type": "http.request", "body": body})
         except ApiError as error:
             return await error_response(error)(scope, receive, send)
 
         async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+            return buffered.pop() if buffered else await receive()
 
         await self._app(scope, replay, send)
 
@@ -85,7 +81,11 @@ def _check_json(headers: Headers, body: bytes) -> None:
     if not isinstance(level[0], dict):
         raise ApiError(400, "the body must be a JSON object")
     for _ in range(MAX_NESTING):
-        inner = (it for each in level for it in (each.values() if isinstance(each, dict) else each))
-        level = [it for it in inner if isinstance(it, dict | list)]
+        inner = (
+            value
+            for container in level
+            for value in (container.values() if isinstance(container, dict) else container)
+        )
+        level = [value for value in inner if isinstance(value, dict | list)]
     if level:
         raise ApiError(400, f"the body is nested over {MAX_NESTING} deep; flatten it")

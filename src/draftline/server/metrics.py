@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from draftline.engine.scheduler import Load
-from draftline.server.figures import Report
+from draftline.server.events import Finished
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180)
 _LOAD = {
     "running": ("running_requests", "Answers that hold a KV cache."),
-    "waiting": ("queue_depth", "Answers that wait to start, or are paused."),
+    "waiting": ("queue_depth", "Answers that wait to start, or are preempted."),
     "preemptions": (
         "pauses",
-        "Times that an answer was paused for KV memory, since the replica began.",
+        "Times that an answer was preempted for KV memory, on this replica.",
     ),
     "kv_bytes": ("kv_bytes", "KV memory in use, cached prefixes and draft models included."),
     "kv_request_bytes": ("kv_request_bytes", "The target's KV caches for answers under way."),
@@ -40,30 +40,30 @@ class Metrics:
             name: counter(name, meaning)
             for name, meaning in {
                 "prompt_tokens": "Of finished answers.",
-                "cached_tokens": "Prompt tokens that had already been read.",
+                "cached_tokens": "Prompt tokens that came from the prefix cache.",
                 "generated_tokens": "Of finished answers.",
                 "target_passes": "After the first token, counted once for each answer in them.",
             }.items()
         }
         self._drafts = counter("drafts", "Passes that checked a token of this drafter.", "drafter")
-        self._drafted = counter("drafted_tokens", "Read by the target.", "drafter", "position")
+        self._drafted = counter("drafted_tokens", "Verified by the target.", "drafter", "position")
         self._accepted = counter("accepted_tokens", "Drafted and kept.", "drafter", "position")
         self._load = {
             field: Gauge(f"draftline_{name}", meaning, ["replica"], registry=registry)
             for field, (name, meaning) in _LOAD.items()
         }
 
-    def record(self, report: Report) -> None:
-        self._first.observe(report.first_token_seconds)
-        if report.stats.decoded_tokens:
-            self._each.observe(report.decode_seconds / report.stats.decoded_tokens)
+    def record(self, answer: Finished) -> None:
+        self._first.observe(answer.first_token_seconds)
+        if answer.stats.decoded_tokens:
+            self._each.observe(answer.decode_seconds / answer.stats.decoded_tokens)
         for name, counter in self._tokens.items():
-            counter.inc(getattr(report.stats, name))
-        for drafter, count in report.drafts.items():
+            counter.inc(getattr(answer.stats, name))
+        for drafter, count in answer.drafts.items():
             self._drafts.labels(drafter).inc(count)
-        for key, count in report.drafted.items():
+        for key, count in answer.drafted.items():
             self._drafted.labels(*key).inc(count)
-            self._accepted.labels(*key).inc(report.accepted[key])
+            self._accepted.labels(*key).inc(answer.accepted[key])
 
     def render(self, loads: Mapping[str, Load]) -> bytes:
         for field, gauge in self._load.items():

@@ -17,17 +17,17 @@ from unittest import mock
 from draftline.backends import machine
 from draftline.engine.scheduler import Load
 from draftline.errors import DraftlineError, ModelError, UsageError, one_line
-from draftline.llm import LLM
 from draftline.logger import log
+from draftline.runtime import EngineArgs, Runtime
 from draftline.server.errors import ApiError
-from draftline.server.schema import Chat, Completion
-from draftline.server.service import Event, LocalService
+from draftline.server.events import Event, ServiceRequest
+from draftline.server.service import LocalService
 
 _REPORT_SECONDS = 0.5
 _SILENT_SECONDS = 5  # after which a replica is taken to be dead
 
 
-class _Board:
+class _LoadBoard:
     """An actor to which replicas post their load, or why they cannot start."""
 
     def __init__(self) -> None:
@@ -53,16 +53,20 @@ class _Replica:
         if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
             _keep_on_loopback()
         try:
-            self._service = LocalService(LLM(**arguments))
+            self._service = LocalService(Runtime.load(EngineArgs(**arguments)))
         except DraftlineError as error:
             ray.get(board.failure.remote(str(error)))
             raise
         self._posting = asyncio.get_running_loop().create_task(self._post(board))
 
-    async def answer(self, body: Chat | Completion, model: str) -> AsyncGenerator[Event, None]:
-        async with aclosing(self._service.answer(body, model)) as events:
-            async for event in events:
-                yield event
+    async def answer(self, request: ServiceRequest) -> AsyncGenerator[list[Event], None]:
+        """With no stream, all events go at the end, so that it can be retried until then."""
+        async with aclosing(self._service.answer(request)) as events:
+            if request.stream:
+                async for event in events:
+                    yield [event]
+            else:
+                yield [event async for event in events]
 
     async def check_health(self) -> None:
         if not await self._service.loads():
@@ -86,22 +90,23 @@ class RayService:
             return loads
         return {}
 
-    async def answer(self, body: Chat | Completion, model: str) -> AsyncGenerator[Event, None]:
+    async def answer(self, request: ServiceRequest) -> AsyncGenerator[Event, None]:
         """A request of which nothing has come back is tried again, on another replica."""
         began = False
         for _ in range(3):
-            events = self._handle.answer.remote(body, model)
+            batches = self._handle.answer.remote(request)
             try:
-                async for event in events:
+                async for events in batches:
                     began = True
-                    yield event
+                    for event in events:
+                        yield event
                 return
             except Exception as error:
                 log.warning("a replica failed (%s)", type(error).__name__)
                 if began:
                     break
             finally:
-                events.cancel()
+                batches.cancel()
         yield ApiError(
             503, "the replica that was answering has failed; try again", code="replica_failed"
         )
@@ -111,7 +116,7 @@ class RayService:
 def on_ray(
     arguments: dict[str, Any], replicas: int, gpus: float, address: str | None, max_requests: int
 ) -> Iterator[RayService]:
-    """`arguments` are for each replica's `LLM`."""
+    """`arguments` are for each replica's `EngineArgs`."""
     ray = _connect(address)
     from ray import serve
 
@@ -119,7 +124,7 @@ def on_ray(
     name = f"draftline-{secrets.token_hex(4)}"
     try:
         threads, cpus = _share_out(ray, arguments["threads"], replicas, gpus, local=not address)
-        board = ray.remote(num_cpus=0, max_restarts=-1)(_Board).remote()
+        board = ray.remote(num_cpus=0, max_restarts=-1)(_LoadBoard).remote()
         deployment = serve.deployment(
             name="replica",
             num_replicas=replicas,
@@ -208,8 +213,8 @@ def _share_out(
             f"the replicas need {replicas * gpus:g} GPUs and Ray has {have.get('GPU', 0):g}; "
             "lower --replicas or --gpus-per-replica"
         )
-    nodes = [it["Resources"].get("CPU", 0) for it in ray.nodes() if it["Alive"]]
-    nodes = [it for it in nodes if it] or [0]
+    nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    nodes = [cpus for cpus in nodes if cpus] or [0]
     share = min(nodes) / -(-replicas // len(nodes))
     cores = machine.default_threads() // replicas if local else int(share)
     return threads or max(cores, 1), min(threads or share, int(share) or share)

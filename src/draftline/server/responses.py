@@ -1,19 +1,24 @@
-"""Sends a service's answer, whole or as server-sent events, for as long as the client is there."""
+"""Sends a service's answer through an adapter, whole or as server-sent events, for as long as the
+client is there."""
 
 import asyncio
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from draftline.server.auth import error_response
 from draftline.server.errors import ApiError
-from draftline.server.figures import Report
+from draftline.server.events import Delta, Finished, Opened, ServiceRequest
 from draftline.server.metrics import Metrics
-from draftline.server.service import Event
+from draftline.server.service import Service
+
+MAX_ANSWERS = 128
+"""In one request: `n` times its prompts."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -21,69 +26,112 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
-
-class Queue:
-    """Counts the answers that are under way or waiting."""
-
-    def __init__(self, most: int) -> None:
-        self.most, self.length = most, 0
+Json = dict[str, Any]
 
 
-class Answering(Response):
-    def __init__(
-        self,
-        events: AsyncGenerator[Event, None],
-        stream: bool,
-        answers: int,
-        queue: Queue,
-        metrics: Metrics,
-    ) -> None:
+class Adapter(Protocol):
+    """One request and its reply, in one wire protocol."""
+
+    stream: bool
+    answers: int
+    end_of_stream: str
+
+    def request(self) -> ServiceRequest:
+        """It runs in a worker thread, and may raise ApiError."""
+
+    def write(self, event: Opened | Delta | Finished) -> list[Json]:
+        """The objects to stream. With no stream, none until the whole reply, at the last event."""
+
+    def error(self, error: ApiError) -> Json: ...
+
+
+@dataclass
+class Dispatcher:
+    """What every adapter's routes share."""
+
+    service: Service
+    names: tuple[str, ...]
+    max_queue: int
+    metrics: Metrics = field(default_factory=Metrics)
+    queued: int = 0
+    """Answers that are under way or waiting."""
+
+    def served_name(self, name: str | None) -> str:
+        if name and name not in self.names:
+            message = f"the model {name:.200} is not served here; ask for {self.names[0]}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return name or self.names[0]
+
+    def respond(self, adapter: Adapter) -> Response:
+        if adapter.answers > (limit := min(MAX_ANSWERS, self.max_queue)):
+            message = f"n times the prompts is {adapter.answers}; ask for {limit} at most"
+            raise ApiError(400, message, "n")
+        return _EventResponse(self, adapter)
+
+
+def error_response(error: ApiError, body: Json | None = None) -> JSONResponse:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
+    return JSONResponse(body or error.body(), error.status, headers)
+
+
+class _EventResponse(Response):
+    def __init__(self, dispatcher: Dispatcher, adapter: Adapter) -> None:
         super().__init__()
-        self._events, self._stream, self._answers = events, stream, answers
-        self._queue, self._metrics = queue, metrics
+        self._dispatcher, self._adapter = dispatcher, adapter
         self._outcome, self._started = "cancelled", False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        queue = self._queue
-        if queue.length + self._answers > queue.most:
-            self._metrics.requests.labels("overloaded").inc()
+        dispatcher, answers = self._dispatcher, self._adapter.answers
+        if dispatcher.queued + answers > dispatcher.max_queue:
+            dispatcher.metrics.requests.labels("overloaded").inc()
             error = ApiError(429, "the queue is full; try again shortly", code="queue_full")
-            return await error_response(error)(scope, receive, send)
-        queue.length += self._answers
-        # Nothing is sent while a prompt is read, so only listening shows that a client has gone.
-        tasks = [
-            asyncio.create_task(it) for it in (self._send(scope, receive, send), _gone(receive))
-        ]
+            return await error_response(error, self._adapter.error(error))(scope, receive, send)
+        dispatcher.queued += answers
+        # Nothing is sent during prefill, so only listening shows that a client has gone.
+        jobs = self._send(scope, receive, send), _disconnect(receive)
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
-            queue.length -= self._answers
-            self._metrics.requests.labels(self._outcome).inc()
+            dispatcher.queued -= answers
+            dispatcher.metrics.requests.labels(self._outcome).inc()
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    async def _objects(self) -> AsyncGenerator[Json | ApiError, None]:
+        try:
+            request = await asyncio.to_thread(self._adapter.request)
+            async with aclosing(self._dispatcher.service.answer(request)) as events:
+                async for event in events:
+                    if isinstance(event, ApiError):
+                        raise event
+                    if isinstance(event, Finished):
+                        self._dispatcher.metrics.record(event)
+                    for written in self._adapter.write(event):
+                        yield written
+        except Exception as error:
+            yield ApiError.of(error)
+
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        outcome, whole = "answered", None
-        async with aclosing(self._events) as events:
-            async for event in events:
-                if isinstance(event, Report):
-                    self._metrics.record(event)
-                elif isinstance(event, ApiError):
-                    outcome = "refused" if event.status < 500 else "failed"
+        adapter, outcome, whole = self._adapter, "answered", None
+        async with aclosing(self._objects()) as objects:
+            async for item in objects:
+                if isinstance(item, ApiError):
+                    outcome = "refused" if item.status < 500 else "failed"
                     if self._started:
-                        await self._send_data(send, json.dumps(event.body()))
+                        await self._send_data(send, json.dumps(adapter.error(item)))
                     else:
-                        whole = error_response(event)
-                elif self._stream:
-                    await self._send_data(send, json.dumps(event))
+                        whole = error_response(item, adapter.error(item))
+                elif adapter.stream:
+                    await self._send_data(send, json.dumps(item))
                 else:
-                    whole = JSONResponse(event)
+                    whole = JSONResponse(item)
         self._outcome = outcome
         if whole:
             return await whole(scope, receive, send)
-        await self._send_data(send, "[DONE]")
+        await self._send_data(send, adapter.end_of_stream)
         await send({"type": "http.response.body"})
 
     async def _send_data(self, send: Send, data: str) -> None:
@@ -94,6 +142,6 @@ class Answering(Response):
         await send({"type": "http.response.body", "body": body, "more_body": True})
 
 
-async def _gone(receive: Receive) -> None:
+async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

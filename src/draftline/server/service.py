@@ -10,29 +10,23 @@ from typing import Protocol
 
 from draftline.engine.results import Chunk
 from draftline.engine.scheduler import Load, RequestHandle
-from draftline.llm import LLM
-from draftline.server import figures
-from draftline.server.choices import Choice, Json
+from draftline.runtime import Runtime
 from draftline.server.errors import ApiError
-from draftline.server.reply import Reply
-from draftline.server.schema import Chat, Completion
-from draftline.server.translation import Translation
-
-Event = Json | figures.Report | ApiError
+from draftline.server.events import Event, Finished, Opened, ServiceRequest
+from draftline.server.preparation import Preparer
 
 
 class Service(Protocol):
-    def answer(self, body: Chat | Completion, model: str) -> AsyncGenerator[Event, None]:
-        """Yields the objects of a stream, or the one of a whole reply, and a report on each answer
-        as it ends. An error comes last. Closing it stops the work."""
+    def answer(self, request: ServiceRequest) -> AsyncGenerator[Event, None]:
+        """An error comes last. Closing the generator stops the work."""
 
     async def loads(self) -> dict[str, Load]:
         """Of each replica that is alive."""
 
 
 class LocalService:
-    def __init__(self, llm: LLM) -> None:
-        self._scheduler, self._translation = llm._scheduler, Translation(llm._intake)
+    def __init__(self, runtime: Runtime) -> None:
+        self._scheduler, self._preparer = runtime.scheduler, Preparer(runtime)
         self._work, self._stopping = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="draftline-engine", daemon=True)
         self._thread.start()
@@ -45,7 +39,7 @@ class LocalService:
     async def loads(self) -> dict[str, Load]:
         return {"0": self._scheduler.load} if self._thread.is_alive() else {}
 
-    async def answer(self, body: Chat | Completion, model: str) -> AsyncGenerator[Event, None]:
+    async def answer(self, request: ServiceRequest) -> AsyncGenerator[Event, None]:
         arrived, loop = time.monotonic(), asyncio.get_running_loop()
         queue: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
 
@@ -53,37 +47,42 @@ class LocalService:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(queue.put_nowait, (index, chunk))
 
-        jobs: list[RequestHandle] = []
+        handles: list[RequestHandle] = []
         try:
-            choices = await asyncio.to_thread(self._choices, body)
-            for index, choice in enumerate(choices):
-                jobs.append(RequestHandle(choice.request, partial(deliver, index)))
-                self._scheduler.submit(jobs[-1])
+            answers = await asyncio.to_thread(self._preparer.answers, request)
+            for index, answer in enumerate(answers):
+                handles.append(RequestHandle(answer.request, partial(deliver, index)))
+                self._scheduler.submit(handles[-1])
             self._work.set()
-            reply, left, firsts = Reply(body, model, choices), len(jobs), dict[int, float]()
-            for event in reply.opening():
-                yield event
-            while left:
+            for index, answer in enumerate(answers):
+                if answer.opening is not None:
+                    yield Opened(index, answer.opening)
+            unfinished, first_token_times = len(answers), dict[int, float]()
+            while unfinished:
                 index, chunk = await queue.get()
                 if isinstance(chunk, Exception):
                     raise chunk
-                first = firsts.setdefault(index, time.monotonic())
+                now, source = time.monotonic(), answers[index].request
+                first_token = first_token_times.setdefault(index, now)
+                yield answers[index].delta(index, chunk)
                 if chunk.finish_reason:
-                    left -= 1
-                    times = first - arrived, time.monotonic() - first
-                    yield figures.Report.of(jobs[index].request, *times)
-                for event in reply.advance(index, chunk, last=not left):
-                    yield event
+                    unfinished -= 1
+                    yield Finished(
+                        index=index,
+                        reason=chunk.finish_reason,
+                        stats=source.stats,
+                        first_token_seconds=first_token - arrived,
+                        decode_seconds=now - first_token,
+                        drafts=source.drafts,
+                        drafted=source.drafted,
+                        accepted=source.accepted,
+                    )
         except Exception as error:
             yield ApiError.of(error)
         finally:
-            for job in jobs:
-                job.over = True
+            for handle in handles:
+                handle.done = True
             self._work.set()
-
-    def _choices(self, body: Chat | Completion) -> list[Choice]:
-        translation = self._translation
-        return translation.chat(body) if isinstance(body, Chat) else translation.completion(body)
 
     def _run(self) -> None:
         while not self._stopping:

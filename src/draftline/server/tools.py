@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from draftline.sampling.grammar import json_rule
 from draftline.server.errors import ApiError, unsupported
-from draftline.server.schema import Chat, Function, Message, Tool, ToolCall, text_of
-from draftline.text.chat import ChatTemplate
+from draftline.server.events import Conversation, Function
+from draftline.text.chat import ChatTemplate, Message
 from draftline.text.output_parser import CLOSE, OPEN
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -17,20 +16,20 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 class ToolUse:
     """What one request asks of a template that may or may not know about tools."""
 
-    def __init__(self, body: Chat, template: ChatTemplate) -> None:
-        self._body, self._template = body, template
-        choice, functions = body.tool_choice, [tool.function for tool in body.tools]
-        if isinstance(choice, Tool):
-            functions = [it for it in functions if it.name == choice.function.name][:1]
-        self.functions = [] if choice == "none" else functions
+    def __init__(self, conversation: Conversation, template: ChatTemplate) -> None:
+        self._conversation, self._template = conversation, template
+        functions = conversation.functions
+        if name := conversation.required_function:
+            functions = [function for function in functions if function.name == name][:1]
+        self.functions = [] if conversation.tool_choice == "none" else functions
         """Those that may be called."""
-        self.forced = choice not in ("none", "auto")
-        self._fluent = template.mentions(OPEN) and template.mentions("tools")
+        self.forced = conversation.tool_choice == "required"
+        self._knows_tags = template.mentions(OPEN) and template.mentions("tools")
         if self.forced and not functions:
             raise ApiError(
                 400, "tool_choice asks for a function that is not in tools; add it", "tool_choice"
             )
-        if self.functions and not self.forced and not self._fluent:
+        if self.functions and not self.forced and not self._knows_tags:
             raise unsupported(
                 "tool_choice",
                 f"auto needs a chat template that uses {OPEN}, "
@@ -39,32 +38,26 @@ class ToolUse:
 
     @property
     def one_call(self) -> bool:
-        body = self._body
-        return not (body.parallel_tool_calls and self._fluent) or isinstance(body.tool_choice, Tool)
+        parallel = self._conversation.parallel_tool_calls and self._knows_tags
+        return not parallel or bool(self._conversation.required_function)
 
-    def conversation(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    def template_input(self) -> tuple[list[Message], dict[str, Any]]:
         """The messages and the variables for the template. What it would drop goes in as text."""
-        messages = [self._message(it) for it in self._body.messages]
+        messages = list(map(self._message, self._conversation.messages))
         if not self.functions:
             return messages, {}
-        tools = [
-            {
-                "type": "function",
-                "function": it.function.model_dump(exclude={"strict"}, exclude_none=True),
-            }
-            for it in self._body.tools
-        ]
+        tools = list(map(_tool, self._conversation.functions))
         if self._template.mentions("tools"):
             return messages, {"tools": tools}
-        listed = "\n".join(json.dumps(it["function"], ensure_ascii=False) for it in tools)
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         note = f"Answer by calling one of these functions, with its arguments as JSON:\n{listed}"
         # Not every template takes a system message.
         first, *rest = messages
-        return [first | {"content": f"{note}\n\n{first['content']}"}, *rest], {}
+        return [{**first, "content": f"{note}\n\n{first['content']}"}, *rest], {}
 
     def grammar(self, schema: Mapping[str, Any] | None) -> str | None:
         """`schema` is for an answer that is no call. None leaves the model free."""
-        strict = any(it.strict for it in self.functions)
+        strict = any(function.strict for function in self.functions)
         if not self.functions or not (self.forced or strict or schema is not None):
             return None
         calls = f'"{OPEN}" call' + ("" if self.one_call else f' ("\\n{OPEN}" call)*')
@@ -76,20 +69,30 @@ class ToolUse:
             rules = ["start: (lead call)* TEXT", f'lead[lazy]: TEXT "{OPEN}"', r"TEXT: /(.|\n)*/"]
         return "\n".join([*rules, *_call_rules(self.functions)])
 
-    def _message(self, message: Message) -> dict[str, Any]:
-        role, content = message.role, text_of(message.content)
-        calls = [_as_template_takes(it) for it in message.tool_calls]
-        given = message.model_dump(
-            include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True
-        )
+    def _message(self, message: Message) -> Message:
         if self._template.mentions("tool_calls"):
-            given |= {"tool_calls": calls} if calls else {}
-        else:
-            written = (json.dumps(it["function"], ensure_ascii=False) for it in calls)
-            content += "".join(f"{OPEN}\n{it}\n{CLOSE}" for it in written)
-            if role == "tool":
-                role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-        return {"role": "system" if role == "developer" else role, "content": content} | given
+            return message
+        plain = dict(message)
+        for call in plain.pop("tool_calls", ()):
+            plain["content"] += (
+                f"{OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSE}"
+            )
+        if plain["role"] == "tool":
+            plain |= {
+                "role": "user",
+                "content": f"<tool_response>\n{plain['content']}\n</tool_response>",
+            }
+        return plain
+
+
+def _tool(function: Function) -> dict[str, Any]:
+    fields = {
+        "name": function.name,
+        "description": function.description,
+        "parameters": function.parameters,
+    }
+    given = {key: value for key, value in fields.items() if value is not None}
+    return {"type": "function", "function": given}
 
 
 def _call_rules(functions: Sequence[Function]) -> list[str]:
@@ -97,16 +100,6 @@ def _call_rules(functions: Sequence[Function]) -> list[str]:
     rules = [f'call: "\\n" ({" | ".join(names)}) "}}\\n{CLOSE}"']
     for name, function in zip(names, functions, strict=True):
         opening = f'{{"name": {json.dumps(function.name)}, "arguments": '
-        schema = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
+        schema = {"type": "object", **(function.parameters or _NO_ARGUMENTS)}
         rules += [f"{name}: {json.dumps(opening)} of_{name}", f"of_{name}: {json_rule(schema)}"]
     return rules
-
-
-def _as_template_takes(call: ToolCall) -> dict[str, Any]:
-    """Templates expect the arguments as an object, where the API has them as text."""
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments or "{}")
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}

@@ -10,96 +10,79 @@ import numpy as np
 from draftline.errors import one_line
 from draftline.logger import log
 from draftline.sampling.arrays import Array, is_tensor, library_of
-from draftline.spec_decode.drafters.network import NetworkSession
-from draftline.spec_decode.protocol import DraftContext, Drafter, DraftSession, Path, Pick
+from draftline.spec_decode.base import BaseDrafter, BaseSession, EngineContext
+from draftline.spec_decode.protocol import Path, Pick
 
 Checked: TypeAlias = list[Pick] | Array
 """Picks within the vocabulary, or finite logits of its length."""
 
-_LOGIT_LIMIT = 1e20  # leaves the logit rules room in a float32
-
-
-def name_of(drafter: Drafter) -> str:
-    return str(getattr(drafter, "name", type(drafter).__name__))
+_LOGIT_LIMIT = 1e20  # leaves the logits processors room in a float32
 
 
 class GuardedSession:
     """After a failure the request goes on without this drafter."""
 
-    def __init__(self, drafter: Drafter, context: DraftContext) -> None:
-        self.name, self._vocab_size = name_of(drafter), context.vocab_size
-        self._session: DraftSession | None = None
+    def __init__(self, drafter: BaseDrafter, context: EngineContext) -> None:
+        self.drafter, self._vocab_size = drafter, context.vocab_size
+        self.session: BaseSession | None = None
         with self:
-            self._session = drafter.start(context)
-            if self._session is None:
-                raise TypeError("start() must return an object with propose() and commit()")
+            self.session = drafter.start(context)
 
     def __enter__(self) -> None:
         """Calls into the drafter are made `with self`."""
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, Exception):
-            return False
+        if isinstance(error, Exception):
+            self.fail(error)
+        return isinstance(error, Exception)
+
+    def fail(self, error: Exception) -> None:
         cause = f"{type(error).__name__}: {one_line(error)}"
-        log.warning("the drafter %s failed (%s); going on without it", self.name, cause)
+        log.warning("the drafter %s failed (%s); going on without it", self.drafter.name, cause)
         log.debug("its traceback:", exc_info=error)
         self.close()
-        return True
 
     @property
     def failed(self) -> bool:
-        return self._session is None
+        return self.session is None
 
     @property
     def backlog(self) -> int:
-        with self:
-            return min(max(int(getattr(self._session, "backlog", 0)), 0), 2**30)
+        if self.session is not None:
+            with self:
+                return self.session.backlog
         return 0
 
-    @property
-    def batches(self) -> bool:
-        """Whether `prepare` does the work of `propose` for many requests in one pass."""
-        return isinstance(self._session, NetworkSession)
-
-    @staticmethod
-    def prepare(asks: Sequence[tuple["GuardedSession", Sequence[Path]]]) -> None:
-        inner = [(it._session, paths) for it, paths in asks]
-        try:
-            NetworkSession.read_together(
-                [(it, paths) for it, paths in inner if isinstance(it, NetworkSession)]
-            )
-        except Exception as error:
-            for session, _ in asks:
-                session.__exit__(None, error, None)
-
     def propose(self, paths: Sequence[Path]) -> list[Checked]:
-        if self._session is not None:
+        if self.session is not None:
             with self:
-                proposals = self._session.propose(tuple(paths))
-                checked = [self._check(it) for it in islice(proposals, len(paths) + 1)]
+                proposals = self.session.propose(paths)
+                checked = list(map(self._check, islice(proposals, len(paths) + 1)))
                 if len(checked) == len(paths):
                     return checked
                 raise ValueError("propose() must return one proposal for each path")
         return [[] for _ in paths]
 
-    def commit(self, tokens: Sequence[int]) -> None:
-        if self._session is not None:
+    def observe(self, tokens: Sequence[int]) -> None:
+        if self.session is not None:
             with self:
-                self._session.commit(tuple(tokens))
+                self.session.observe(tokens)
 
     def close(self) -> None:
-        session, self._session = self._session, None
-        with self:
-            if close := getattr(session, "close", None):
-                close()
+        session, self.session = self.session, None
+        if session is not None:
+            with self:
+                session.close()
 
     def _check(self, proposal: object) -> Checked:
         if isinstance(proposal, list | tuple):
-            picks = [Pick(operator.index(token), float(chance)) for token, chance in proposal]
+            picks = [
+                Pick(operator.index(token), float(confidence)) for token, confidence in proposal
+            ]
             return [
-                Pick(token, min(chance, 1))
-                for token, chance in picks
-                if 0 <= token < self._vocab_size and chance > 0
+                Pick(token, min(confidence, 1))
+                for token, confidence in picks
+                if 0 <= token < self._vocab_size and confidence > 0
             ]
         logits = _as_floats(proposal)
         if logits.ndim != 1:
@@ -114,6 +97,16 @@ class GuardedSession:
         if not abs(logits.max()) < _LOGIT_LIMIT:
             return []
         return logits if logits.min() > -_LOGIT_LIMIT else np.maximum(logits, -_LOGIT_LIMIT)
+
+
+def prepare_together(queries: Sequence[tuple[GuardedSession, Sequence[Path]]]) -> None:
+    """`BaseDrafter.prepare` for sessions of one drafter. If it fails, they all do."""
+    drafter = queries[0][0].drafter
+    try:
+        drafter.prepare([(guard.session, paths) for guard, paths in queries if guard.session])
+    except Exception as error:
+        for guard, _ in queries:
+            guard.fail(error)
 
 
 def _as_floats(logits: Array) -> Array:

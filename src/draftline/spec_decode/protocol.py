@@ -1,4 +1,7 @@
-"""What a drafter is. It proposes, and hears what was committed; it cannot change the output."""
+"""The public drafter protocol. A drafter proposes, and observes what was committed.
+
+It cannot change the output.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ class Pick(NamedTuple):
 
     token: int
     confidence: float = 0.5
-    """The chance that it is right, from 0 to 1. The planner corrects it as it runs."""
+    """The probability that it is right, from 0 to 1. The planner corrects it as it runs."""
 
 
 Path = tuple[int, ...]
@@ -42,7 +45,7 @@ class DraftSession(Protocol):
     """A drafter's state for one request. These are optional:
 
     - `close()` is called when the request ends.
-    - `backlog` is how many tokens it must read before it can next propose. The planner then
+    - `backlog` is how many tokens it must prefill before it can next propose. The planner then
       spreads that cost over the rest of the answer.
     """
 
@@ -53,7 +56,7 @@ class DraftSession(Protocol):
         """
 
     def commit(self, tokens: Sequence[int]) -> None:
-        """Hears the tokens that were generated. Later paths follow them."""
+        """Receives the tokens that were generated. Later paths follow them."""
 
 
 class Drafter(Protocol):
@@ -65,4 +68,4 @@ class Drafter(Protocol):
     """
 
     def start(self, context: DraftContext) -> DraftSession:
-        """Called once for each request, when its prompt has been read."""
+        """Called once for each request, after its first token."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.config import Config
 from draftline.text.tokenizer import Tokenizer
 
 
@@ -42,9 +42,8 @@ _FAMILIES = (
 )
 
 
-def sibling_of(target: ModelFiles, tokenizer: Tokenizer) -> str | None:
+def sibling_of(config: Config, tokenizer: Tokenizer) -> str | None:
     """Goes by shape and tokenizer and never by name, so that fine-tunes and local copies match."""
-    config = target.config
     shape = (config.get("hidden_size"), config.get("num_hidden_layers"))
     for family in _FAMILIES:
         token_id, token = family.landmark
@@ -56,6 +55,6 @@ def sibling_of(target: ModelFiles, tokenizer: Tokenizer) -> str | None:
 
 def share_vocabulary(target: Tokenizer, draft: Tokenizer) -> bool:
     """Ordinary tokens must have the same ids. Added tokens and embedding padding may differ."""
-    ours, theirs = target.ordinary_tokens(), draft.ordinary_tokens()
-    ids = (ours.keys() | theirs.keys()) - target.added_ids() - draft.added_ids()
-    return all(ours.get(it) == theirs.get(it) for it in ids)
+    target_tokens, draft_tokens = target.ordinary_tokens(), draft.ordinary_tokens()
+    ids = (target_tokens.keys() | draft_tokens.keys()) - target.added_ids() - draft.added_ids()
+    return all(target_tokens.get(token_id) == draft_tokens.get(token_id) for token_id in ids)

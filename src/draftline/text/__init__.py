@@ -1,1 +1,1 @@
-"""Text in and out: tokenizer, chat template, streaming detokeniser and stop strings."""
+"""Text in and out: tokenizer, chat template, detokeniser, stops and output parser."""

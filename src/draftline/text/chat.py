@@ -11,22 +11,28 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from draftline.checkpoint.files import ModelFiles
 from draftline.errors import ModelError, UsageError, one_line
-from draftline.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 """Such as `{"role": "user", "content": "Hello"}`."""
 
 
 class ChatTemplate:
-    def __init__(self, files: ModelFiles, tokenizer: Tokenizer) -> None:
-        self._model, self._tokenizer = files.name, tokenizer
-        source = files.read_text("chat_template.jinja") or tokenizer.config.get("chat_template")
+    def __init__(self, model: str, source: object, named_tokens: Mapping[str, str]) -> None:
+        """`source` is a template, or several by name as tokenizer_config.json lists them."""
+        self._model, self._named_tokens = model, named_tokens
         if isinstance(source, list):
-            source = {it.get("name"): it.get("template") for it in source if isinstance(it, dict)}
+            source = {
+                entry.get("name"): entry.get("template")
+                for entry in source
+                if isinstance(entry, dict)
+            }
         sources = source if isinstance(source, dict) else {"default": source}
-        self._sources = {name: it for name, it in sources.items() if it and isinstance(it, str)}
+        self._sources = {
+            name: template
+            for name, template in sources.items()
+            if template and isinstance(template, str)
+        }
 
     @property
     def exists(self) -> bool:
@@ -44,7 +50,7 @@ class ChatTemplate:
         if not isinstance(variables, Mapping | None):
             raise UsageError("chat_template_kwargs must map variable names to values")
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
-        context = {**defaults, **self._tokenizer.named_tokens, **(variables or {})}
+        context = {**defaults, **self._named_tokens, **(variables or {})}
         context["messages"] = _checked(messages)
         name = "tool_use" if context["tools"] and "tool_use" in self._sources else "default"
         template = self._templates[name]
@@ -65,7 +71,7 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
         try:
-            return {name: environment.from_string(it) for name, it in self._sources.items()}
+            return {name: environment.from_string(source) for name, source in self._sources.items()}
         except jinja2.TemplateError as error:
             raise ModelError(
                 f"the chat template of {self._model} is not valid ({one_line(error)}); "

@@ -54,7 +54,7 @@ def read_rows(path: Path) -> list[Prompt | UsageError]:
     return rows
 
 
-def spread(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
+def evenly_spaced(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     """At most `count`, evenly spaced, since files are often sorted by kind."""
     count = min(count, len(prompts))
     return [prompts[index * len(prompts) // count] for index in range(count)]
@@ -70,7 +70,7 @@ def _from_record(unit: str, number: int, record: Any) -> Prompt:
     first_turn = turns[0] if isinstance(turns, list) and turns else turns
     content = fields.get("messages") or fields.get("prompt") or first_turn
     content = content or _from_sharegpt(fields.get("conversations") or fields.get("conversation"))
-    is_chat = isinstance(content, list) and all(isinstance(it, dict) for it in content)
+    is_chat = isinstance(content, list) and all(isinstance(message, dict) for message in content)
     if not content or not (is_chat or (isinstance(content, str) and content.strip())):
         raise UsageError(
             'there is no prompt; give "prompt" (text), "messages", "turns" or "conversations"'
@@ -84,7 +84,7 @@ def _from_record(unit: str, number: int, record: Any) -> Prompt:
 
 def _from_sharegpt(turns: object) -> list[Message] | None:
     """The conversation up to the user's last turn."""
-    if not isinstance(turns, list) or not all(isinstance(it, dict) for it in turns):
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return None
     messages: list[Message] = []
     for number, turn in enumerate(turns, 1):

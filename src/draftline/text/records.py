@@ -73,11 +73,11 @@ def _table_rows(text: str, usual: str) -> Iterator[Record]:
     text = re.sub(r"^sep=.\n", "\n", text)  # Excel's hint
     heading = text.lstrip().partition("\n")[0]
     delimiter = max(
-        _DELIMITERS, key=lambda it: ("prompt" in _columns(heading.split(it)), it == usual)
+        _DELIMITERS, key=lambda mark: ("prompt" in _columns(heading.split(mark)), mark == usual)
     )
     # Programs that write tabs seldom quote. Spreadsheets do, and then quotes close where cells do.
     cells = re.split("[\t\n]", text)
-    widths = {it.count("\t") for it in text.split("\n") if it}
+    widths = {line.count("\t") for line in text.split("\n") if line}
     bare = delimiter == "\t" and len(widths) == 1 and not all(map(_WHOLE_CELL.fullmatch, cells))
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
@@ -117,4 +117,4 @@ def _table_row(columns: list[str], cells: list[str], delimiter: str) -> object:
 
 
 def _columns(cells: list[str]) -> list[str]:
-    return [it.strip().strip('"').lower() for it in cells]
+    return [cell.strip().strip('"').lower() for cell in cells]

@@ -1,6 +1,22 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""What ends an answer: EOS tokens, and stop strings in text that arrives in pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from draftline.text.tokenizer import Tokenizer
+
+
+class EosTokens:
+    def __init__(self, eos_ids: frozenset[int], tokenizer: Tokenizer) -> None:
+        self._eos_ids, self._special_ids = eos_ids, tokenizer.special_ids()
+        self._end_of_turn = tokenizer.named_tokens.get("eos_token", "")
+
+    def ids(self, stops: Iterable[str], *, chat: bool) -> frozenset[int]:
+        """Every EOS id. A special token has no text to match, so one that is a stop string counts
+        too. So does the tokenizer's EOS in a chat: fine-tunes often name it nowhere else."""
+        names = [*stops, self._end_of_turn] if chat else stops
+        return self._eos_ids | {
+            self._special_ids[name] for name in names if name in self._special_ids
+        }
 
 
 class StopStrings:

@@ -22,7 +22,7 @@ class TokenBytes:
         self._bytes = {
             token: _spell(name, byte_level) for token, name in tokenizer.ordinary_tokens().items()
         }
-        hidden = {it for name, it in tokenizer.special_ids().items() if name not in special}
+        hidden = {token for name, token in tokenizer.special_ids().items() if name not in special}
         for token in tokenizer.added_ids() - hidden:
             self._bytes[token] = (tokenizer.token(token) or "").encode()
         # Where a byte has a token as a character too, that is the usual one, and comes later.
@@ -37,7 +37,7 @@ class TokenBytes:
         """The tokens that begin with `data` and go on."""
         first = bisect_left(self._sorted, data + b"\0")
         last = bisect_left(self._sorted, data + b"\xff" * self._longest)
-        return [self._tokens[it] for it in self._sorted[first:last]]
+        return [self._tokens[longer] for longer in self._sorted[first:last]]
 
     def token_for(self, data: bytes) -> int | None:
         return self._tokens.get(data)

@@ -7,28 +7,18 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
-from draftline.checkpoint.files import ModelFiles
-from draftline.errors import UsageError, one_line
+from draftline.errors import UsageError
 
 _LONG_TEXT = 20_000
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
-    def __init__(self, files: ModelFiles) -> None:
-        path = files.require("tokenizer.json")
-        self.config = files.read_json("tokenizer_config.json")
-        if "added_tokens_decoder" not in self.config:  # an older layout
-            self.config |= files.read_json("special_tokens_map.json")
+    def __init__(self, inner: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
+        """`config` has the keys of a tokenizer_config.json."""
+        self._inner, self.config = inner, config
         self.named_tokens: dict[str, str] = {}  # such as {"bos_token": "<s>"}
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # the library raises nothing more specific
-            raise files.damaged(path.name, one_line(error)) from error
-        try:
-            self._apply_config()
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise files.damaged("tokenizer_config.json", one_line(error)) from error
+        self._apply_config()
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         try:
@@ -99,7 +89,9 @@ class Tokenizer:
             content = value.get("content") if isinstance(value, dict) else value
             if key.endswith("_token") and isinstance(content, str):
                 self.named_tokens[key] = content
-        inner.add_special_tokens([it for it in self.named_tokens.values() if it not in known])
+        inner.add_special_tokens(
+            [token for token in self.named_tokens.values() if token not in known]
+        )
 
 
 def _match_pre_tokenizer(inner: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:

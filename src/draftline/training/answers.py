@@ -8,8 +8,8 @@ from pathlib import Path
 
 from draftline import offline
 from draftline.engine.scheduler import MAX_RUNNING
-from draftline.llm import LLM
 from draftline.logger import log
+from draftline.runtime import Runtime
 from draftline.text.prompts import Prompt
 
 
@@ -27,7 +27,7 @@ def stored_answers(folder: Path, settings: str) -> dict[str, list[int]]:
 
 
 def add_answers(
-    llm: LLM,
+    runtime: Runtime,
     rows: Mapping[str, Prompt],
     results: offline.ResultsFile,
     *,
@@ -38,7 +38,9 @@ def add_answers(
 ) -> None:
     """Answers `rows` until they or the time run out."""
     end = time.monotonic() + seconds
-    answers = offline.answer(llm, rows, {"max_tokens": max_tokens}, raw=raw, at_once=MAX_RUNNING)
+    answers = offline.answer(
+        runtime, rows, {"max_tokens": max_tokens}, raw=raw, concurrency=MAX_RUNNING
+    )
     with closing(answers):
         for done, (key, result) in enumerate(answers, 1):
             if isinstance(result, Exception):

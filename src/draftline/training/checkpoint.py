@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass
-class Checkpoint:
+class TrainingState:
     job: str
     """A fingerprint of the kind, the models and the prompts."""
     keys: list[str]
@@ -29,7 +29,7 @@ class Checkpoint:
             torch.save({"format_version": FORMAT_VERSION, **vars(self)}, partial)
 
     @classmethod
-    def read(cls, path: Path, job: str) -> "Checkpoint | None":
+    def read(cls, path: Path, job: str) -> "TrainingState | None":
         if not path.exists():
             return None
         try:

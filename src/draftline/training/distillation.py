@@ -8,49 +8,41 @@ from typing import Any
 
 import torch
 
-from draftline.backends.torch.loader import quietly
-from draftline.checkpoint.files import ModelFiles
+from draftline.backends.torch.backend import quietly
+from draftline.checkpoint.protocol import Checkpoint
 from draftline.storage import replacing, writing
 from draftline.training import learner
 from draftline.training.examples import Example
-from draftline.training.learner import Graded, Learner, Lessons
-from draftline.training.teacher import Teacher
-
-_TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+from draftline.training.learner import Learner, Loss, SoftTargets, Teacher
 
 
 class DraftLearner(Learner):
-    def __init__(self, teacher: Teacher, student: Any, files: ModelFiles, text: ModelFiles) -> None:
-        """`text` holds the student's tokenizer."""
+    def __init__(self, teacher: Teacher, student: Any, source: Checkpoint) -> None:
+        """`source` is where the student came from."""
         super().__init__()
-        self.student, self._text = student, text
-        stored = files.config.get("dtype", files.config.get("torch_dtype"))
+        self.student, self._source = student, source
+        stored = source.config.get("dtype", source.config.get("torch_dtype"))
         self._dtype = getattr(torch, stored if stored in ("float16", "bfloat16") else "float32")
         self._size = min(len(student.get_input_embeddings().weight), len(teacher.output))
         self._output = teacher.output[: self._size].float()
         self._context = getattr(student.config, "max_position_embeddings", None) or 2**30
 
-    def forward(self, batch: Sequence[Example]) -> Graded:
+    def forward(self, batch: Sequence[Example]) -> Loss:
         logits, final, actual = [], [], []
-        for it in batch:
-            tokens = it.tokens[:-1][-self._context :]
-            rows = min(len(it.tokens) - it.answer, len(tokens))
+        for example in batch:
+            tokens = example.tokens[:-1][-self._context :]
+            count = min(len(example.tokens) - example.answer, len(tokens))
             known = tokens.where(tokens < self._size, 0)
             logits.append(
-                self.student(known[None], use_cache=False).logits[0, -rows:, : self._size]
+                self.student(known[None], use_cache=False).logits[0, -count:, : self._size]
             )
-            final.append(it.states[-1, -rows:])
-            actual.append(it.tokens[-rows:])
+            final.append(example.states[-1, -count:])
+            actual.append(example.tokens[-count:])
         everything, states = torch.arange(self._size).to(tokens), torch.cat(final)
-        lessons = Lessons(states, self._output, everything, sampled=False)
+        targets = SoftTargets(states, self._output, everything, sampled=False)
         places = torch.arange(len(states)).to(tokens)
-        graded = lessons.grade_logits(torch.cat(logits), places, torch.cat(actual))
-        return learner.by_position([graded])
+        losses = targets.loss_of_logits(torch.cat(logits), places, torch.cat(actual))
+        return learner.by_position([losses])
 
     def optimiser(self) -> torch.optim.Optimizer:
         # A wider model needs smaller steps to keep what it knows.
@@ -61,7 +53,7 @@ class DraftLearner(Learner):
         with TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
             with quietly(), writing(folder):
                 self.student.to(self._dtype).save_pretrained(staging)
-            paths = [*filter(None, map(self._text.find, _TEXT_FILES)), *Path(staging).iterdir()]
-            for path in sorted(paths, key=lambda it: it.name == "config.json"):
+            paths = [*self._source.tokenizer_files(), *Path(staging).iterdir()]
+            for path in sorted(paths, key=lambda path: path.name == "config.json"):
                 with replacing(folder / path.name) as partial:
                     (shutil.move if path.parent == Path(staging) else shutil.copy)(path, partial)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-_BATCH_ROWS = 1024
+_BATCH_TOKENS = 1024
 _LONGEST = 2048  # tokens; of a longer text only the end is used
 
 
@@ -34,12 +34,12 @@ class Example:
 
 def batches(texts: Sequence[Text]) -> Iterator[tuple[float, list[Text]]]:
     """Without end, each with the epochs that came before it. The order is always the same."""
-    rows = min(_BATCH_ROWS, sum(len(it.tokens) for it in texts) // 8)
+    size = min(_BATCH_TOKENS, sum(len(text.tokens) for text in texts) // 8)
     for epoch in count():
         batch: list[Text] = []
         for done, index in enumerate(np.random.default_rng(epoch).permutation(len(texts)), 1):
             batch.append(texts[index])
-            if sum(len(it.tokens) for it in batch) >= rows:
+            if sum(len(text.tokens) for text in batch) >= size:
                 yield epoch + (done - len(batch)) / len(texts), batch
                 batch = []
 
@@ -48,7 +48,7 @@ def common_tokens(texts: Sequence[Text]) -> NDArray[np.int64]:
     """A draft vocabulary. Most of a head's time goes into its output matrix, and it would seldom
     guess a rarer token anyway."""
     share, most = 0.985, 32_000
-    counts = np.bincount(np.concatenate([it.tokens[it.answer :] for it in texts]))
+    counts = np.bincount(np.concatenate([text.tokens[text.answer :] for text in texts]))
     order = np.argsort(-counts, kind="stable")
     size = int(np.searchsorted(counts[order].cumsum(), share * counts.sum())) + 1
     return np.sort(order[: min(-(-size // 64) * 64, most)])

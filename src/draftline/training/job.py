@@ -17,27 +17,25 @@ from accelerate.utils import broadcast_object_list, gather_object
 
 from draftline import offline
 from draftline.backends import machine
-from draftline.backends.heads.eagle import usual_layers
-from draftline.backends.torch.loader import TorchBackend, usable_device
-from draftline.checkpoint.files import ModelFiles
+from draftline.backends.torch.backend import TorchBackend, usable_device
+from draftline.checkpoint.registry import open_checkpoint
 from draftline.errors import ModelError, UsageError
-from draftline.llm import LLM
 from draftline.logger import log
-from draftline.spec_decode.planner.fixed import FixedChain
+from draftline.models.heads.eagle import usual_layers
+from draftline.runtime import Runtime
+from draftline.spec_decode.planner.policy import FixedChain
 from draftline.spec_decode.siblings import share_vocabulary
 from draftline.storage import remove_partial_files, writing
 from draftline.text.prompts import Prompt
-from draftline.text.tokenizer import Tokenizer
 from draftline.training.answers import add_answers, stored_answers
-from draftline.training.checkpoint import Checkpoint
+from draftline.training.checkpoint import TrainingState
 from draftline.training.distillation import DraftLearner
 from draftline.training.eagle import EagleLearner
 from draftline.training.examples import Example, Text, common_tokens
-from draftline.training.learner import Learner
+from draftline.training.learner import Learner, Teacher
 from draftline.training.loop import Loop
 from draftline.training.medusa import MedusaLearner
 from draftline.training.states import States
-from draftline.training.teacher import Teacher, teacher_of
 
 _ANSWERING_SHARE = 0.5  # of the time, at most
 _FEWEST_TEXTS, _SHORTEST_ANSWER, _MAX_HELD_OUT = 4, 2, 48
@@ -58,9 +56,9 @@ class TrainingJob:
     max_tokens: int
     raw: bool
     target: Mapping[str, Any]
-    """Arguments for `LLM`."""
+    """Arguments for `EngineArgs`."""
 
-    def run(self, load: Callable[..., LLM]) -> None:
+    def run(self, load: Callable[..., Runtime]) -> None:
         if (self.out / "config.json").exists():
             raise UsageError(f"{self.out} holds a model already; name another folder, or remove it")
         self._start, self._rows = time.monotonic(), offline.keyed(self.prompts)
@@ -69,34 +67,34 @@ class TrainingJob:
         for folder in (self.out, self._data):
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-        model, weights, dtype = (self.target[it] for it in ("model", "weights", "dtype"))
+        model, weights, dtype = (self.target[name] for name in ("model", "weights", "dtype"))
         settings = offline.settings_of(model, weights, dtype, self.max_tokens, self.raw)
-        self._settings = offline.fingerprint([settings, ModelFiles(model).weights_digest()])
+        self._settings = offline.fingerprint([settings, open_checkpoint(model).weights_digest()])
         own = self._data / f"answers-{accelerator.process_index}.jsonl"
         # While it is open, no other run can use the folder.
         with closing(offline.ResultsFile(own, self._settings)) as results:
             self._train(load, results)
         accelerator.end_training()
 
-    def _train(self, load: Callable[..., LLM], results: offline.ResultsFile) -> None:
+    def _train(self, load: Callable[..., Runtime], results: offline.ResultsFile) -> None:
         accelerator, path = self._accelerator, self.out / "checkpoint.pt"
         job = offline.fingerprint([self.kind, self.student, self._settings, sorted(self._rows)])
-        checkpoint, llm = self._checkpoint(path, job), self._target(load)
-        teacher = teacher_of(llm, accelerator.device)
-        student = self._student(llm) if self.student else None
-        states = self._states(llm._engine.target.info.layers)
+        checkpoint, runtime = self._checkpoint(path, job), self._target(load)
+        teacher = Teacher.of(runtime.target, accelerator.device)
+        student = self._student(runtime) if self.student else None
+        states = self._states(runtime.target.model.info.layers)
         if checkpoint:
             log.info("going on from %s", path)
         else:
-            self._answer(llm, states, results)
+            self._answer(runtime, states, results)
         answers, spent = self._answers(), time.monotonic() - self._start
-        checkpoint = checkpoint or Checkpoint(
-            job, [it for it in self._rows if it in answers], spent
+        checkpoint = checkpoint or TrainingState(
+            job, [key for key in self._rows if key in answers], spent
         )
-        texts, held_out = _split(self._texts(llm, checkpoint.keys, answers))
+        texts, held_out = _split(self._texts(runtime, checkpoint.keys, answers))
 
         def example_of(text: Text) -> Example:
-            found = states.of(text.tokens.tolist(), llm._engine.target)
+            found = states.of(text.tokens.tolist(), runtime.target.model)
             return Example.of(text, found, accelerator.device)
 
         torch.manual_seed(0)
@@ -113,21 +111,21 @@ class TrainingJob:
         if not self.data:
             shutil.rmtree(states.folder.parent, ignore_errors=True)
 
-    def _checkpoint(self, path: Path, job: str) -> Checkpoint | None:
+    def _checkpoint(self, path: Path, job: str) -> TrainingState | None:
         if self._accelerator.is_local_main_process:
             remove_partial_files(self.out)
-        found = Checkpoint.read(path, job) if self._accelerator.is_main_process else None
-        shared: list[Checkpoint | None] = broadcast_object_list([found])
+        found = TrainingState.read(path, job) if self._accelerator.is_main_process else None
+        shared: list[TrainingState | None] = broadcast_object_list([found])
         return shared[0]
 
-    def _target(self, load: Callable[..., LLM]) -> LLM:
-        llm = load(**self._placement())
-        if not llm._engine.target.info.supports_rollback:
+    def _target(self, load: Callable[..., Runtime]) -> Runtime:
+        runtime = load(**self._placement())
+        if not runtime.target.model.info.supports_rollback:
             raise ModelError(
-                f"{llm._files.name} keeps a state that cannot be rewound after a wrong guess, so "
-                "no drafter could help it; decode it plainly"
+                f"{runtime.target.checkpoint.name} keeps a state that cannot be rewound after a "
+                "wrong guess, so no drafter could help it; decode it plainly"
             )
-        return llm
+        return runtime
 
     def _states(self, layers: int) -> States:
         """A folder that outlives the run holds what every kind of drafter needs."""
@@ -140,7 +138,7 @@ class TrainingJob:
     ) -> Learner:
         vocabulary = torch.from_numpy(common_tokens(texts)).to(self._accelerator.device)
         kind = EagleLearner if self.kind == "eagle3" else MedusaLearner
-        return kind(teacher, vocabulary, [example_of(it) for it in texts[:8]])
+        return kind(teacher, vocabulary, [example_of(text) for text in texts[:8]])
 
     def _placement(self) -> dict[str, Any]:
         """Each of several processes has its own target, on its own GPU or share of the cores."""
@@ -151,27 +149,26 @@ class TrainingJob:
         torch.set_num_threads(threads)
         return {"threads": threads}
 
-    def _student(self, llm: LLM) -> Callable[[Teacher], Learner]:
-        files = ModelFiles(self.student or "")
-        text = llm._backends.text_files(files)
-        if not share_vocabulary(llm._intake.text.tokenizer, Tokenizer(text)):
+    def _student(self, runtime: Runtime) -> Callable[[Teacher], Learner]:
+        source = runtime.target.selector.open(self.student)
+        if not share_vocabulary(runtime.inputs.tokenizer, source.tokenizer):
             raise UsageError(
-                f"{files.name} has another tokenizer than the target, so it cannot learn from it; "
+                f"{source.name} has another tokenizer than the target, so it cannot learn from it; "
                 "start from a small model of the target's family"
             )
         backend = TorchBackend("cpu", torch.get_num_threads(), self.target["trust_remote_code"])
-        backend.check(files)
-        student = backend.load_module(files, "f32")
-        return partial(DraftLearner, student=student, files=files, text=text)
+        backend.check(source)
+        student = backend.load_module(source, "f32")
+        return partial(DraftLearner, student=student, source=source)
 
     def _answers(self) -> dict[str, list[int]]:
         """Machines need not share a disk."""
         stored = stored_answers(self._data, self._settings).items()
-        return dict(gather_object([it for it in stored if it[0] in self._rows]))
+        return dict(gather_object([pair for pair in stored if pair[0] in self._rows]))
 
-    def _answer(self, llm: LLM, states: States, results: offline.ResultsFile) -> None:
+    def _answer(self, runtime: Runtime, states: States, results: offline.ResultsFile) -> None:
         accelerator, done = self._accelerator, self._answers()
-        left = [it for it in self._rows.items() if it[0] not in done]
+        left = [pair for pair in self._rows.items() if pair[0] not in done]
         own = dict(left[accelerator.process_index :: accelerator.num_processes])
 
         def report(count: int) -> None:
@@ -180,7 +177,7 @@ class TrainingJob:
                 log.info("%d of %d prompts answered", total, len(self._rows))
 
         add_answers(
-            llm._redrafted([states.watcher()], FixedChain(0)),
+            runtime.with_drafters([states.recorder()], FixedChain(0)),
             own,
             results,
             max_tokens=self.max_tokens,
@@ -190,15 +187,17 @@ class TrainingJob:
         )
         accelerator.wait_for_everyone()
 
-    def _texts(self, llm: LLM, keys: list[str], answers: Mapping[str, list[int]]) -> list[Text]:
+    def _texts(
+        self, runtime: Runtime, keys: list[str], answers: Mapping[str, list[int]]
+    ) -> list[Text]:
         if not answers.keys() >= set(keys):
             raise UsageError(
                 f"{self._data} lacks answers that the run in {self.out} was using; give the same "
                 "--data, or remove checkpoint.pt to start again"
             )
         texts = []
-        for key in (it for it in keys if len(answers[it]) >= _SHORTEST_ANSWER):
-            prompt = offline.request_for(llm, self._rows[key], {}, self.raw).prompt
+        for key in (key for key in keys if len(answers[key]) >= _SHORTEST_ANSWER):
+            prompt = offline.request_for(runtime, self._rows[key], {}, self.raw).prompt
             texts.append(Text(np.array([*prompt, *answers[key]], np.int32), len(prompt)))
         if len(texts) < _FEWEST_TEXTS:
             raise UsageError(
@@ -211,8 +210,8 @@ class TrainingJob:
 def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:
     """Into those to train on and those to hold out."""
     held_out = texts[:: max(len(texts) // _MAX_HELD_OUT, 10)][:_MAX_HELD_OUT]
-    texts = [it for it in texts if not any(it is other for other in held_out)]
-    tokens = sum(len(it.tokens) - it.answer for it in texts)
+    texts = [text for text in texts if not any(text is other for other in held_out)]
+    tokens = sum(len(text.tokens) - text.answer for text in texts)
     log.info(
         "training on %d answers of %d tokens; %d are held out", len(texts), tokens, len(held_out)
     )

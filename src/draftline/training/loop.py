@@ -11,7 +11,7 @@ from accelerate import Accelerator
 
 from draftline.errors import ModelError
 from draftline.logger import log
-from draftline.training.checkpoint import Checkpoint
+from draftline.training.checkpoint import TrainingState
 from draftline.training.examples import Example, Text, batches
 from draftline.training.learner import Learner
 
@@ -28,7 +28,7 @@ class Loop:
     example_of: Callable[[Text], Example]
     texts: Sequence[Text]
     held_out: Sequence[Text]
-    checkpoint: Checkpoint
+    checkpoint: TrainingState
     path: Path
 
     def run(self, seconds: float, epochs: float) -> None:
@@ -38,7 +38,9 @@ class Loop:
             self.learner.load_state_dict(state.weights)
             optimiser.load_state_dict(state.optimiser)
         shared = accelerator.prepare(self.learner)
-        next_trial = state.training_seconds + self._try(f"at step {state.batches // processes}")
+        next_trial = state.training_seconds + self._evaluate(
+            f"at step {state.batches // processes}"
+        )
         start, before = time.monotonic() - state.training_seconds, 0.0
         next_save, losses = 0.0, list[float]()
         own = islice(
@@ -59,14 +61,14 @@ class Loop:
                 loss, losses = sum(losses) / len(losses), []
                 self._note(f"{share:.0%} trained: step {step}, epoch {epoch:.1f}, loss {loss:.3f}")
                 if state.training_seconds >= next_trial:
-                    next_trial = state.training_seconds + self._try(f"at step {step}")
+                    next_trial = state.training_seconds + self._evaluate(f"at step {step}")
             before = share
             factor = min((step + 1) / _WARM_UP_STEPS, max(1 - share, 0) / _COOLING, 1)
             optimiser.param_groups[0]["lr"] = rate * factor
             torch.manual_seed(state.batches + accelerator.process_index)
             losses.append(self._step(shared, optimiser, batch))
             state.batches += processes
-        self._try("at the end")
+        self._evaluate("at the end")
         if (steps := state.batches // processes) < 5 * _WARM_UP_STEPS:
             self._note(
                 f"{steps} steps are few to learn from; give more prompts, --minutes or --epochs"
@@ -75,7 +77,7 @@ class Loop:
     def _step(
         self, shared: torch.nn.Module, optimiser: torch.optim.Optimizer, batch: list[Text]
     ) -> float:
-        loss = shared.train()([self.example_of(it) for it in batch]).loss
+        loss = shared.train()([self.example_of(text) for text in batch]).loss
         self.accelerator.backward(loss)
         if not torch.nn.utils.clip_grad_norm_(shared.parameters(), 1).isfinite():
             raise ModelError("the loss is not finite; try --dtype bfloat16, or check the weights")
@@ -84,18 +86,20 @@ class Loop:
         return float(loss.detach())
 
     def _save(self, optimiser: torch.optim.Optimizer) -> float:
-        """Returns the seconds to wait until the next time, as `_try` does."""
+        """Returns the seconds to wait until the next time, as `_evaluate` does."""
         start, state = time.monotonic(), self.checkpoint
         state.weights, state.optimiser = self.learner.state_dict(), optimiser.state_dict()
         state.write(self.path)
         return (time.monotonic() - start) / _CHORE_SHARE
 
-    def _try(self, when: str) -> float:
+    def _evaluate(self, when: str) -> float:
         start = time.monotonic()
         if self.accelerator.is_main_process:
             groups = (self.held_out[at : at + 4] for at in range(0, len(self.held_out), 4))
             with torch.no_grad():
-                hits = [self.learner.eval()([*map(self.example_of, it)]).hits for it in groups]
+                hits = [
+                    self.learner.eval()([*map(self.example_of, group)]).hits for group in groups
+                ]
             counts = torch.stack(hits).sum(0).tolist()
             shares = ", ".join(f"{right / max(tried, 1):.1%}" for right, tried in counts)
             log.info("held-out acceptance by position %s: %s", when, shares)

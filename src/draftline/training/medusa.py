@@ -14,9 +14,8 @@ from torch.nn import Parameter, ParameterList, functional
 
 from draftline.training import learner
 from draftline.training.examples import Example
-from draftline.training.learner import Graded, Learner, Lessons
+from draftline.training.learner import Learner, Loss, SoftTargets, Teacher
 from draftline.training.soap import Soap
-from draftline.training.teacher import Teacher
 
 _HEADS, _BLOCKS = 3, 3
 
@@ -24,8 +23,8 @@ _HEADS, _BLOCKS = 3, 3
 class _Head(torch.nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
-        spread = 1 / math.sqrt(4 * size)
-        self.weights = ParameterList(torch.randn(size, size) * spread for _ in range(_BLOCKS))
+        deviation = 1 / math.sqrt(4 * size)
+        self.weights = ParameterList(torch.randn(size, size) * deviation for _ in range(_BLOCKS))
         self.biases = ParameterList(torch.zeros(size) for _ in range(_BLOCKS))
         self.mixer = Parameter(torch.eye(size) / 10)
 
@@ -47,11 +46,13 @@ class MedusaLearner(Learner):
         self._heads = [_Head(len(self.sizes)) for _ in range(_HEADS)]
         self.heads = torch.nn.ModuleList(self._heads)
 
-    def forward(self, batch: Sequence[Example]) -> Graded:
-        final = torch.cat([it.states[-1, it.answer - 1 :] for it in batch])
-        actual = torch.cat([it.tokens[it.answer :] for it in batch])
-        left = torch.cat([torch.arange(len(it.tokens) - it.answer).flip(0) for it in batch])
-        lessons, graded = Lessons(final, self._output, self._vocabulary, self.training), []
+    def forward(self, batch: Sequence[Example]) -> Loss:
+        final = torch.cat([example.states[-1, example.answer - 1 :] for example in batch])
+        actual = torch.cat([example.tokens[example.answer :] for example in batch])
+        left = torch.cat(
+            [torch.arange(len(example.tokens) - example.answer).flip(0) for example in batch]
+        )
+        targets, losses = SoftTargets(final, self._output, self._vocabulary, self.training), []
         for index, head in enumerate(self._heads):
             kept = left > index
             if self.training:  # later heads are right less often, and get less of the time
@@ -61,8 +62,8 @@ class MedusaLearner(Learner):
             for weight, bias in blocks:
                 states = states + functional.silu(functional.linear(states, weight, bias))
             guessed = at + index + 1
-            graded.append(lessons.grade(states @ mixer.T, guessed, actual[guessed]))
-        return learner.by_position(graded)
+            losses.append(targets.loss(states @ mixer.T, guessed, actual[guessed]))
+        return learner.by_position(losses)
 
     def optimiser(self) -> torch.optim.Optimizer:
         return Soap(self.parameters(), lr=2e-3 * min(1, math.sqrt(768 / len(self.sizes))))

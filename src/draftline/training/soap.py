@@ -12,7 +12,7 @@ from torch import Tensor
 
 _MOMENTUM, _MEMORY, _WEIGHT_DECAY = 0.9, 0.98, 0.03
 _WIDEST = 4096  # a basis for inputs wider than this costs too much, so the outputs get one
-_SAMPLE_EVERY, _TURN_EVERY = 3, 24  # steps
+_SAMPLE_EVERY, _ROTATE_EVERY = 3, 24  # steps
 
 
 class Soap(torch.optim.Optimizer):
@@ -46,14 +46,18 @@ def _adam(state: dict[str, Any], gradient: Tensor) -> Tensor:
 
 
 def _follow_basis(state: dict[str, Any], gradient: Tensor) -> None:
+    """Training checkpoints store the gradients' covariance under the key "spread"."""
     count = state["count"]
-    if count < _TURN_EVERY or count % _SAMPLE_EVERY == 0:
+    if count < _ROTATE_EVERY or count % _SAMPLE_EVERY == 0:
         state["spread"] = 0.95 * state.get("spread", 0) + gradient.T @ gradient
-    if count in (1, 4, 10) or count % _TURN_EVERY == 0:
-        spread = state["spread"] / (state["spread"].trace() + 1e-30)
-        spread.diagonal().add_(1e-8)
-        basis = torch.linalg.eigh(spread).eigenvectors
+    if count in (1, 4, 10) or count % _ROTATE_EVERY == 0:
+        covariance = state["spread"] / (state["spread"].trace() + 1e-30)
+        covariance.diagonal().add_(1e-8)
+        basis = torch.linalg.eigh(covariance).eigenvectors
         if "basis" in state:
-            turn = state["basis"].T @ basis
-            state["mean"], state["square"] = state["mean"] @ turn, state["square"] @ turn.square()
+            rotation = state["basis"].T @ basis
+            state["mean"], state["square"] = (
+                state["mean"] @ rotation,
+                state["square"] @ rotation.square(),
+            )
         state["basis"] = basis

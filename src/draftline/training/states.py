@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from draftline.backends.model import Model, prefill
 from draftline.errors import DraftlineError
-from draftline.spec_decode.drafters.recorder import Watcher
+from draftline.spec_decode.drafters.recorder import Recorder
 from draftline.spec_decode.protocol import DraftContext
 from draftline.storage import replacing
 
@@ -29,7 +29,7 @@ class States:
     def __init__(self, folder: Path, layers: Sequence[int], max_bytes: int, writers: int) -> None:
         self.folder, self.layers = folder / f"v{FORMAT_VERSION}", tuple(layers)
         self.folder.mkdir(parents=True, exist_ok=True)
-        used = sum(it.stat().st_size for it in self.folder.glob("*.safetensors"))
+        used = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
         self._room = min(max_bytes - used, shutil.disk_usage(self.folder).free // 2) // writers
 
     def of(self, tokens: Sequence[int], target: Model) -> torch.Tensor:
@@ -52,10 +52,10 @@ class States:
         key = hashlib.sha256(np.array([*self.layers, -1, *tokens], np.int32).data).hexdigest()[:24]
         return self.folder / f"{key}.safetensors"
 
-    def watcher(self) -> Watcher:
+    def recorder(self) -> Recorder:
         """Saves the states of each answer as it ends."""
 
         def save(tokens: list[int], context: DraftContext) -> None:
-            self.put(tokens, np.stack([context.hidden_states(it) for it in self.layers]))
+            self.put(tokens, np.stack([context.hidden_states(layer) for layer in self.layers]))
 
-        return Watcher(self.layers, save)
+        return Recorder(self.layers, save)

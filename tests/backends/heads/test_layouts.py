@@ -16,6 +16,7 @@ from support.tiny import VOCAB, edit_json, write_model
 from draftline import LLM, DraftContext, ModelError
 from draftline.backends.model import SequenceInput
 from draftline.sampling.arrays import to_host
+from draftline.spec_decode.registry import load_drafters
 
 QWEN = {"model_type": "qwen3", "head_dim": heads.DIM}
 LAYOUTS = {
@@ -52,8 +53,8 @@ def llm(request, deep):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_logits_over_several_steps(layout, llm, deep, tmp_path):
-    expected, target = LAYOUTS[layout](tmp_path), llm._engine.target
-    (drafter,) = llm._drafts.load(tmp_path)
+    expected, target = LAYOUTS[layout](tmp_path), llm._runtime.engine.target
+    (drafter,) = load_drafters(tmp_path, llm._runtime.target)
     text = np.random.default_rng(0).integers(VOCAB, size=110).tolist()
     (output,) = target.forward(
         [SequenceInput.chain(target.new_cache(), text)], range(TARGET_LAYERS + 1)
@@ -73,7 +74,7 @@ def test_logits_over_several_steps(layout, llm, deep, tmp_path):
             for path, logits in zip(paths, session.propose(paths), strict=True):
                 wanted = expected(weights, output.hidden[:, : length - 1], text[:length], path)
                 np.testing.assert_allclose(to_host(logits), wanted, atol=0.03, rtol=1e-3)
-        session.commit(text[length : length + committed])
+        session.observe(text[length : length + committed])
         length += committed
 
 
@@ -100,10 +101,16 @@ def test_a_head_for_a_deeper_target(target, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda it: it.pop("norm.weight"), "norm.weight is missing"),
-        (lambda it: it.update({"gate.weight": it["norm.weight"]}), "gate.weight has no place"),
-        (lambda it: it.update(d2t=it["d2t"] + VOCAB), "outside the vocabulary"),
-        (lambda it: it.update({"fc.weight": it["fc.weight"][:5]}), "fc.weight has shape"),
+        (lambda tensors: tensors.pop("norm.weight"), "norm.weight is missing"),
+        (
+            lambda tensors: tensors.update({"gate.weight": tensors["norm.weight"]}),
+            "gate.weight has no place",
+        ),
+        (lambda tensors: tensors.update(d2t=tensors["d2t"] + VOCAB), "outside the vocabulary"),
+        (
+            lambda tensors: tensors.update({"fc.weight": tensors["fc.weight"][:5]}),
+            "fc.weight has shape",
+        ),
     ],
 )
 def test_tensors_are_never_guessed_at(spoil, message, deep, tmp_path):

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from support.tiny import VOCAB, load, write_model
 
 from draftline.backends.model import SequenceInput
-from draftline.backends.native import _kernels, loader
+from draftline.backends.native import _kernels, backend
 
 NUMBERS = st.lists(
     st.integers(-2, 5) | st.sampled_from([VOCAB, 2**31 - 1, -(2**31), 2**70]), max_size=5
@@ -31,11 +31,11 @@ def logits(model, cache=None):
     ].logits
 
 
-@given(tokens=NUMBERS, parents=NUMBERS, wanted=NUMBERS, layers=NUMBERS, path=NUMBERS)
-def test_any_rows_are_run_or_refused_without_a_trace(model, tokens, parents, wanted, layers, path):
+@given(tokens=NUMBERS, parents=NUMBERS, indices=NUMBERS, layers=NUMBERS, path=NUMBERS)
+def test_any_rows_are_run_or_refused_without_a_trace(model, tokens, parents, indices, layers, path):
     cache = model.new_cache()
     try:
-        model.forward([SequenceInput(cache, tokens, parents, wanted)], layers)
+        model.forward([SequenceInput(cache, tokens, parents, indices)], layers)
     except (ValueError, TypeError):
         assert cache.pending == 0
     with suppress(ValueError, TypeError):
@@ -45,20 +45,20 @@ def test_any_rows_are_run_or_refused_without_a_trace(model, tokens, parents, wan
 
 
 @pytest.mark.parametrize(
-    ("tokens", "parents", "wanted", "message"),
+    ("tokens", "parents", "indices", "message"),
     [
         ([VOCAB], [-1], [], "vocabulary"),
         ([-1], [-1], [], "vocabulary"),
         ([1], [0], [], "parent"),
         ([1], [-2], [], "parent"),
         ([1, 2], [-1], [], "one parent"),
-        ([1], [-1], [1], "wanted"),
-        ([1, 2], [-1, 0], [1, 1], "wanted"),
+        ([1], [-1], [1], "logits indices"),
+        ([1, 2], [-1, 0], [1, 1], "logits indices"),
     ],
 )
-def test_bad_rows(model, tokens, parents, wanted, message):
+def test_bad_rows(model, tokens, parents, indices, message):
     with pytest.raises(ValueError, match=message):
-        model.forward([SequenceInput(model.new_cache(), tokens, parents, wanted)])
+        model.forward([SequenceInput(model.new_cache(), tokens, parents, indices)])
 
 
 def test_bad_caches(model, tmp_path):
@@ -79,33 +79,54 @@ def test_bad_caches(model, tmp_path):
 
 def test_bad_weights():
     def matrix(outputs, inputs):
-        return _kernels.Matrix(_kernels.Arena(), "portable", _kernels.Format.int8, outputs, inputs)
+        return _kernels.Matrix(_kernels.Arena(), "portable", "int8", outputs, inputs)
 
     for sides in [(0, 4), (4, -1), (2**30, 4)]:
         with pytest.raises(ValueError, match="sides"):
             matrix(*sides)
     for first, shape in [(0, (17, 16)), (0, (4, 15)), (1, (4, 16)), (16, (1, 16)), (-16, (1, 16))]:
         with pytest.raises(ValueError, match="rows"):
-            matrix(16, 4).fill(first, np.zeros(shape, np.uint8), _kernels.Format.f32)
+            matrix(16, 4).fill(first, np.zeros(shape, np.uint8), _kernels.Dtype.F32)
 
-    linear, norm = _kernels.Linear(matrix(4, 4), []), [1.0] * 4
+    with pytest.raises(ValueError, match="no such weight format"):
+        _kernels.Matrix.bytes_for("int3", 4, 4)
+    for segments, bias, cause in [
+        ([], [], "from 1 to 64"),
+        ([matrix(4, 4), matrix(4, 5)], [], "same inputs"),
+        ([matrix(4, 4), matrix(2, 4)], [0] * 4, "bias"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            _kernels.Linear(segments, bias)
 
-    def model(heads, rope=0, down_norm=()):
-        attention = (norm, linear, [], [], rope, 0, linear, [])
-        layer = _kernels.Layer(*attention, norm, linear, linear, down_norm)
-        settings = (1e-6, 1, 1, _kernels.Activation.silu, [_kernels.Rope([1, 1], 1)])
-        parts = (matrix(8, 4), [layer], norm, matrix(8, 4))
-        _kernels.Model(
-            _kernels.Architecture(*heads, *settings, *parts), "portable", _kernels.Pool(1)
+    def linear(outputs, inputs):
+        return _kernels.Linear([matrix(outputs, inputs)], [])
+
+    def norm(size):
+        return _kernels.Norm([1] * size, 1e-6)
+
+    def model(heads=(1, 1, 4), pairs=2, post_norm=0, inner=4, hidden=4):
+        rope = _kernels.Rope([1] * pairs, 1)
+        attention = _kernels.Attention(
+            linear(12, 4), linear(4, 4), *heads, 1, 0, rope, norm(0), norm(0)
         )
+        mlp = _kernels.Mlp(linear(8, 4), linear(hidden, inner), _kernels.Activation.silu)
+        blocks = (_kernels.Block(norm(4), part, norm(post_norm)) for part in (attention, mlp))
+        tokens = _kernels.TokenInput(matrix(8, 4), 1)
+        spec = _kernels.ModelSpec(tokens, [_kernels.Layer(*blocks)], norm(4), matrix(8, 4))
+        _kernels.Model(spec, "portable", _kernels.Pool(1))
 
-    for heads in [(1, 1, 4), (1, 0, 4), (1, 1, 6), (1, 1, 2), (-1, -1, 4)]:
+    model()
+    for heads in [(2, 1, 4), (1, 0, 4), (1, 1, 6), (1, 1, 2), (-1, -1, 4)]:
         with pytest.raises(ValueError, match="head"):
             model(heads)
-    with pytest.raises(ValueError, match="RoPE"):
-        model((1, 1, 4), rope=1)
-    with pytest.raises(ValueError, match="norm"):
-        model((1, 1, 4), down_norm=[1])
+    for change, cause in [
+        ({"pairs": 3}, "RoPE"),
+        ({"post_norm": 1}, "norm"),
+        ({"inner": 3}, "MLP"),
+        ({"hidden": 5}, "hidden size"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            model(**change)
     with pytest.raises(ValueError, match="threads"):
         _kernels.Pool(0)
 
@@ -138,15 +159,19 @@ def test_kernels_that_disagree_with_the_portable_ones_are_passed_over(monkeypatc
     assert all(map(_kernels.agrees_with_portable, usable))
     monkeypatch.delenv("DRAFTLINE_KERNELS", raising=False)
     monkeypatch.setattr(_kernels, "agrees_with_portable", lambda name: False)
-    monkeypatch.setattr(loader, "_works", loader._works.__wrapped__)
-    assert loader.NativeBackend(1).instruction_set == "portable"
+    monkeypatch.setattr(backend, "_works", backend._works.__wrapped__)
+    assert backend.NativeBackend(1).instruction_set == "portable"
     assert caplog.text.count("wrong results") == len(usable) - 1
 
 
 def test_bad_inputs_and_blocks(model):
     for inputs in (np.zeros((1, 71), np.float32), np.zeros((2, 72), np.float32)):
-        with pytest.raises(ValueError, match="one input"):
+        with pytest.raises(ValueError, match="one state"):
             model.forward([SequenceInput(model.new_cache(), [1], [-1], [], inputs)])
+    with pytest.raises(ValueError, match="for heads"):
+        model.forward(
+            [SequenceInput(model.new_cache(), [1], [-1], [], np.zeros((1, 72), np.float32))]
+        )
     for blocks in ([-1], [4]):
         with pytest.raises(ValueError, match="no such block"):
             logits(model.without(blocks))

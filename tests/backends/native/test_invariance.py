@@ -80,7 +80,7 @@ def test_trees_and_the_path_that_is_kept(checkpoint, weights):
             logits += list(model.forward([rows])[0].logits)
         other = cache_after(model, prefix)
         for row, path in enumerate(paths):
-            text = [tokens[it] for it in path]
+            text = [tokens[index] for index in path]
             assert_array_equal(logits[row], read(model, text, 32, other)[-1])
             other.truncate(len(prefix))
 

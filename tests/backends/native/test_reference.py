@@ -29,7 +29,7 @@ def logits_of(model, tokens=TOKENS, **arguments):
     return model(torch.tensor([tokens]), **arguments).logits[0].numpy()
 
 
-def ours(folder, weights="stored", tokens=TOKENS):
+def logits_from(folder, weights="stored", tokens=TOKENS):
     return native_logits(load(folder, weights), tokens)
 
 
@@ -37,10 +37,10 @@ def ours(folder, weights="stored", tokens=TOKENS):
 def test_architectures(case, tmp_path, instruction_set):
     model = reference(CASES[case])
     model.save_pretrained(tmp_path)
-    assert abs(ours(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
+    assert abs(logits_from(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
     # With the cache rounded alike, only the odd value that rounds the other way is left.
     rounded = logits_of(model, cache=HalfCache())
-    assert abs(ours(tmp_path) - rounded).mean() < 2e-4
+    assert abs(logits_from(tmp_path) - rounded).mean() < 2e-4
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -48,32 +48,34 @@ def test_sharded_half_precision_files(dtype, tmp_path, instruction_set):
     reference({}).to(dtype).save_pretrained(tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert abs(ours(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
-    np.testing.assert_array_equal(ours(tmp_path), ours(tmp_path, "f32"))
+    assert abs(logits_from(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
+    np.testing.assert_array_equal(logits_from(tmp_path), logits_from(tmp_path, "f32"))
 
 
 @pytest.mark.parametrize("case", ["llama3-rope", "qwen2-yarn", "qwen2-window", "phi3-longrope"])
 def test_the_old_spelling_of_a_config(case, tmp_path):
     reference(CASES[case]).save_pretrained(tmp_path)
-    expected, config = ours(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    expected, config = logits_from(tmp_path), json.loads((tmp_path / "config.json").read_text())
     scaling = config.pop("rope_parameters")
     config["rope_theta"], scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
     config.pop("layer_types", None)
     write_json(tmp_path / "config.json", config | {"rope_scaling": scaling, "unrelated": [1]})
-    np.testing.assert_array_equal(ours(tmp_path), expected)
+    np.testing.assert_array_equal(logits_from(tmp_path), expected)
 
 
 def test_the_text_of_a_gemma_that_takes_images_as_it_is_published(tmp_path):
-    text = {key: it for key, it in (CONFIG | GEMMA | GEMMA_ROPE).items() if key != "model_type"}
+    text = {
+        key: value for key, value in (CONFIG | GEMMA | GEMMA_ROPE).items() if key != "model_type"
+    }
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     vision |= {"num_hidden_layers": 1, "image_size": 32}
     config = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4}
     copy = json.loads(json.dumps(config))
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma3", **copy)).eval()
     randomise(model).save_pretrained(tmp_path)
-    assert abs(ours(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
+    assert abs(logits_from(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
     write_json(tmp_path / "config.json", config | {"model_type": "gemma3"})
-    assert abs(ours(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
+    assert abs(logits_from(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
 
 
 def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path):
@@ -83,10 +85,10 @@ def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path):
 
 def test_a_tied_checkpoint_that_stores_both_tables(tmp_path):
     reference(CASES["llama-tied"]).save_pretrained(tmp_path)
-    expected, tensors = ours(tmp_path), load_file(tmp_path / "model.safetensors")
+    expected, tensors = logits_from(tmp_path), load_file(tmp_path / "model.safetensors")
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
     save_file(tensors, tmp_path / "model.safetensors")
-    np.testing.assert_array_equal(ours(tmp_path), expected)
+    np.testing.assert_array_equal(logits_from(tmp_path), expected)
 
 
 def round_to_nearest(matrix, weights):
@@ -108,7 +110,7 @@ def test_converted_weights_against_round_to_nearest(weights, tmp_path, instructi
     for parameter in model.parameters():
         if parameter.ndim == 2:
             parameter.data = round_to_nearest(parameter.data, weights)
-    rounded, logits = logits_of(model), ours(tmp_path, weights)
+    rounded, logits = logits_of(model), logits_from(tmp_path, weights)
     if weights == "int4":  # its tables stay int8, so it only has to be as close
         assert (logits - exact).std() < (rounded - exact).std()
     else:
@@ -128,14 +130,14 @@ def test_w8a8_is_nearly_as_close_as_plain_8_bit_weights_and_inputs(tmp_path, ins
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(round_inputs)
     # For normal values, bounding the length of half a block makes its steps 1.4 times as coarse.
-    assert (ours(tmp_path, "w8a8") - exact).std() < 1.5 * (logits_of(model) - exact).std()
+    assert (logits_from(tmp_path, "w8a8") - exact).std() < 1.5 * (logits_of(model) - exact).std()
 
 
 def test_int4_keeps_the_first_and_last_layers_of_a_deep_model_at_8_bits(tmp_path):
     sizes = {}
     for layers in (2, 3, 8):
         reference({"num_hidden_layers": layers}).save_pretrained(tmp_path)
-        sizes[layers] = [load(tmp_path, it).info.pass_bytes for it in ("int8", "int4")]
+        sizes[layers] = [load(tmp_path, weights).info.pass_bytes for weights in ("int8", "int4")]
     int4_layer = sizes[3][1] - sizes[2][1]
     assert sizes[8][1] == sizes[2][0] + 6 * int4_layer
 
@@ -150,11 +152,11 @@ def test_hidden_states(tmp_path):
         (output,) = native.forward([SequenceInput.chain(native.new_cache(), TOKENS, [7])], layers)
         for layer, states in zip(layers, output.hidden, strict=True):
             assert abs(states - expected[layer][0].numpy()).max() < 0.02
-        np.testing.assert_array_equal(output.logits[0], ours(tmp_path)[7])
+        np.testing.assert_array_equal(output.logits[0], logits_from(tmp_path)[7])
 
 
 def test_the_real_135m(smollm, instruction_set):
     text = "The tide came in at six, and by seven the 12 boats had left the harbour. " * 5
     tokens = AutoTokenizer.from_pretrained(smollm).encode(text)
     expected = logits_of(AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), tokens)
-    assert abs(ours(smollm, tokens=tokens) - expected).max() < REAL_TOLERANCE
+    assert abs(logits_from(smollm, tokens=tokens) - expected).max() < REAL_TOLERANCE

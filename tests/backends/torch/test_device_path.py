@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from draftline import LLM, ModelError
 from draftline.backends.model import SequenceInput
-from draftline.backends.torch.loader import TorchBackend
-from draftline.checkpoint.files import ModelFiles
+from draftline.backends.torch.backend import TorchBackend
+from draftline.checkpoint.registry import open_checkpoint
 
 PROMPT = "The quick brown fox, the quick brown dog"
 OPTIONS = [
@@ -36,7 +36,7 @@ def start(request, monkeypatch):
                 )
             llm = on_torch(folder, request.param, **arguments)
         if request.param == "cpu":
-            as_on_a_gpu(llm._engine.target)
+            as_on_a_gpu(llm._runtime.engine.target)
         return llm
 
     return start
@@ -49,7 +49,7 @@ def test_it_gives_what_the_host_gives(start, target, draft, policy, caplog):
         options = options | {"max_tokens": 30, "logprobs": 2}
         result, expected = llm.generate(PROMPT, **options), plain.generate(PROMPT, **options)
         assert result.token_ids == expected.token_ids
-        logprobs = [[it.logprob for it in each.logprobs] for each in (result, expected)]
+        logprobs = [[token.logprob for token in answer.logprobs] for answer in (result, expected)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
         assert result.stats.accepted_tokens or "stop" in options or not policy
     assert llm.describe()["cuda_graphs"]
@@ -84,10 +84,10 @@ def test_the_host_waits_once_for_each_pass(start, target, draft, options):
 def test_graphs_outlast_a_growing_cache(start, folder):
     save(folder, {"max_position_embeddings": 8192})
     plain, llm = on_torch(folder, draft=None), start(folder, draft_tokens=2)
-    capacity = llm._engine.target._pool.capacity
+    capacity = llm._runtime.engine.target._pool.capacity
     for prompt in ("ab", "abc" * (capacity // 3 - 2), "abc" * 170):
         assert llm.generate(prompt, max_tokens=12) == plain.generate(prompt, max_tokens=12)
-    assert llm._engine.target._pool.capacity > capacity
+    assert llm._runtime.engine.target._pool.capacity > capacity
     assert llm.describe()["cuda_graphs"]
 
 
@@ -101,7 +101,7 @@ def test_a_model_that_waits_for_the_device_runs_eagerly(start, folder, caplog):
 
 def test_logits_that_are_not_finite(start, target):
     llm = start(target, draft=Oracle(), draft_tokens=2)
-    llm._engine.target.network.module.lm_head.weight.data[3] = torch.nan
+    llm._runtime.engine.target.network.module.lm_head.weight.data[3] = torch.nan
     with pytest.raises(ModelError, match="not finite"):
         llm.generate(PROMPT)
 
@@ -126,7 +126,7 @@ def test_a_drafter_of_tensors_that_are_nonsense(start, target, fill, caplog):
 
 
 def test_a_short_request_records_nothing_new_and_slots_are_conserved(target):
-    model = as_on_a_gpu(TorchBackend("cpu", None, False).load(ModelFiles(target)))
+    model = as_on_a_gpu(TorchBackend("cpu", None, False).load(open_checkpoint(target)))
     before, cache = TapeRecorder.recordings, model.new_cache()
     for rows in range(1, 20):
         model.forward([SequenceInput.chain(cache, range(rows), [rows - 1])])
@@ -144,6 +144,6 @@ def test_auto_takes_the_gpu_for_target_and_draft(target, draft, monkeypatch):
     monkeypatch.setattr("draftline.backends.machine.may_have_gpu", lambda: True)
     llm = LLM(target, draft=draft, dtype="bfloat16")
     assert llm.describe()["device"].startswith("cuda")
-    assert llm._engine.drafters[0].model.graphs.working
+    assert llm._runtime.engine.drafters[0].model.graphs.working
     assert LLM(target).describe()["backend"] == "torch"
     assert len(llm.generate(PROMPT, max_tokens=30).token_ids) == 30

@@ -48,14 +48,14 @@ def test_tiny_models_past_their_windows(kind, tmp_path, caplog):
         result = llm.generate(PROMPT, max_tokens=COUNT, **options)
         assert result.token_ids == expected
         assert result.stats.accepted_tokens or draft in (None, "lookup") or not policy
-    assert llm._engine.target.info.supports_trees == (kind in TREES)
+    assert llm._runtime.engine.target.info.supports_trees == (kind in TREES)
     assert "failed" not in caplog.text
 
 
 def test_a_model_that_cannot_take_a_tree_is_given_chains(tmp_path, draft, monkeypatch):
     write(tmp_path, "bloom")
     llm, passes = on_torch(tmp_path, draft=[draft, "lookup"], tree_nodes=6), []
-    module = llm._engine.target.network.module
+    module = llm._runtime.engine.target.network.module
     module.register_forward_hook(lambda *_: passes.append(1))
     stats = llm.generate(PROMPT, max_tokens=COUNT).stats
     assert stats.drafted_tokens > COUNT
@@ -71,7 +71,7 @@ def test_a_state_that_cannot_be_rewound(kind, tmp_path, target, caplog):
         LLM(target, draft=tmp_path)
     llm, rows = LLM(tmp_path), []
     assert "decodes plainly" in caplog.text
-    llm._engine.target.network.module.register_forward_pre_hook(
+    llm._runtime.engine.target.network.module.register_forward_pre_hook(
         lambda _, __, named: rows.append(named["input_ids"].shape[1]), with_kwargs=True
     )
     for prompt in (PROMPT, PROMPT[:9], [*PROMPT, 1, 2]):

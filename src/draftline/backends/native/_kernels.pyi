@@ -11,14 +11,13 @@ PAGE_SLOTS: int
 
 def instruction_sets() -> list[str]: ...
 def agrees_with_portable(instruction_set: str, /) -> bool: ...
+def weight_formats() -> dict[str, int]:
+    """Each one's bits a weight, scales aside."""
 
-class Format(Enum):
-    f32 = 0
-    f16 = 1
-    bf16 = 2
-    int8 = 3
-    int4 = 4
-    w8a8 = 5
+class Dtype(Enum):
+    F32 = 0
+    F16 = 1
+    BF16 = 2
 
 class Activation(Enum):
     silu = 0
@@ -31,14 +30,14 @@ class Arena: ...
 
 class Matrix:
     def __init__(
-        self, arena: Arena, instruction_set: str, format: Format, outputs: int, inputs: int
+        self, arena: Arena, instruction_set: str, format: str, outputs: int, inputs: int
     ) -> None: ...
     @staticmethod
-    def bytes_for(format: Format, outputs: int, inputs: int) -> int: ...
-    def fill(self, first: int, rows: NDArray[np.uint8], format: Format) -> None: ...
+    def bytes_for(format: str, outputs: int, inputs: int) -> int: ...
+    def fill(self, first: int, rows: NDArray[np.uint8], dtype: Dtype) -> None: ...
 
 class Linear:
-    def __init__(self, matrix: Matrix, bias: Sequence[float]) -> None: ...
+    def __init__(self, segments: Sequence[Matrix], bias: Sequence[float]) -> None: ...
 
 class Projection:
     def __init__(self, linear: Linear, instruction_set: str, pool: Pool) -> None: ...
@@ -47,44 +46,56 @@ class Projection:
 class Rope:
     def __init__(self, frequencies: Sequence[float], scale: float) -> None: ...
 
-class Layer:
-    def __init__(
-        self,
-        attention_norm: Sequence[float],
-        qkv: Linear,
-        query_norm: Sequence[float],
-        key_norm: Sequence[float],
-        rope: int,
-        window: int,
-        attention_out: Linear,
-        attention_out_norm: Sequence[float],
-        mlp_norm: Sequence[float],
-        gate_up: Linear,
-        down: Linear,
-        down_norm: Sequence[float],
-        token_norm: Sequence[float] = (),
-        normed_residual: bool = False,
-    ) -> None: ...
+class Norm:
+    def __init__(self, weight: Sequence[float], epsilon: float) -> None: ...
 
-class Architecture:
+class Sublayer: ...
+
+class Attention(Sublayer):
     def __init__(
         self,
+        qkv: Linear,
+        output: Linear,
         heads: int,
         kv_heads: int,
         head_dim: int,
-        norm_epsilon: float,
-        embedding_scale: float,
-        query_scale: float,
-        activation: Activation,
-        ropes: Sequence[Rope],
-        embedding: Matrix,
-        layers: Sequence[Layer],
-        final_norm: Sequence[float],
-        output: Matrix,
-        entry: Linear | None = None,
+        scale: float,
+        window: int,
+        rope: Rope | None,
+        query_norm: Norm,
+        key_norm: Norm,
     ) -> None: ...
 
-class Cache:
+class Mlp(Sublayer):
+    def __init__(self, gate_up: Linear, down: Linear, activation: Activation) -> None: ...
+
+class Block:
+    def __init__(self, norm: Norm, sublayer: Sublayer, post_norm: Norm) -> None: ...
+
+class Layer:
+    def __init__(self, mixer: Block, feed_forward: Block) -> None: ...
+
+class TokenInput:
+    def __init__(self, embedding: Matrix, scale: float) -> None: ...
+
+class ProjectedInput(TokenInput):
+    def __init__(self, tokens: TokenInput, projection: Linear) -> None: ...
+
+class ConcatenatedInput(TokenInput):
+    def __init__(
+        self,
+        tokens: TokenInput,
+        embedding_norm: Norm,
+        hidden_norm: Norm,
+        norm_before_residual: bool,
+    ) -> None: ...
+
+class ModelSpec:
+    def __init__(
+        self, input: TokenInput, layers: Sequence[Layer], final_norm: Norm, output: Matrix
+    ) -> None: ...
+
+class KvCache:
     @property
     def length(self) -> int: ...
     @property
@@ -93,15 +104,15 @@ class Cache:
     def nbytes(self) -> int: ...
     @property
     def page_bytes(self) -> int: ...
-    def fork(self, length: int) -> Cache: ...
+    def fork(self, length: int) -> KvCache: ...
     def keep(self, path: Sequence[int]) -> None: ...
     def truncate(self, length: int) -> None: ...
 
 class Model:
-    def __init__(self, architecture: Architecture, instruction_set: str, pool: Pool) -> None: ...
+    def __init__(self, spec: ModelSpec, instruction_set: str, pool: Pool) -> None: ...
     @property
     def kv_bytes(self) -> int: ...
-    def new_cache(self) -> Cache: ...
+    def new_cache(self) -> KvCache: ...
     def forward(
         self,
         batch: Sequence[

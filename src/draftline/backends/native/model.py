@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from draftline.backends import machine
 from draftline.backends.model import Cache, ModelInfo, Output, SequenceInput
 from draftline.backends.native import _kernels
-from draftline.backends.native.layout import Layout, Stack
+from draftline.backends.native.layout import Layout, Segment
 from draftline.errors import ModelError
 
 
@@ -14,7 +14,7 @@ from draftline.errors import ModelError
 class NativeModel:
     info: ModelInfo
     layout: Layout
-    matrices: Mapping[Stack, _kernels.Matrix]
+    matrices: Mapping[Segment, _kernels.Matrix]
     _network: _kernels.Model
     _skipped: tuple[int, ...] = ()
 
@@ -38,15 +38,18 @@ class NativeModel:
     ) -> list[Output]:
         try:
             logits, hidden = self._network.forward(
-                [(it.cache, it.tokens, it.parents, it.logits_indices, it.inputs) for it in batch],
+                [
+                    (seq.cache, seq.tokens, seq.parents, seq.logits_indices, seq.hidden_states)
+                    for seq in batch
+                ],
                 hidden_layers,
                 self._skipped,
             )
         except MemoryError as error:
             raise ModelError("no memory is left for the KV cache; use a shorter text") from error
         outputs = []
-        for rows in batch:
-            wanted, count = len(rows.logits_indices), len(rows.tokens)
-            outputs.append(Output(logits[:wanted], hidden[:, :count]))
-            logits, hidden = logits[wanted:], hidden[:, count:]
+        for seq in batch:
+            logits_rows, count = len(seq.logits_indices), len(seq.tokens)
+            outputs.append(Output(logits[:logits_rows], hidden[:, :count]))
+            logits, hidden = logits[logits_rows:], hidden[:, count:]
         return outputs

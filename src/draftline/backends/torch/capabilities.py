@@ -9,8 +9,9 @@ from transformers import GenerationMixin
 from draftline.backends.model import ModelInfo, SequenceInput
 from draftline.backends.torch.chains import ChainModel
 from draftline.backends.torch.graphs import CudaRecorder, Graphs
-from draftline.backends.torch.network import AttentionSpan, Network, unwrap
+from draftline.backends.torch.network import AttentionSpan, Network
 from draftline.backends.torch.trees import TreeModel
+from draftline.checkpoint.in_memory import unwrap
 from draftline.errors import ModelError, UsageError
 from draftline.logger import log
 
@@ -54,7 +55,7 @@ def _with_trees(network: Network, info: ModelInfo, spans: list[AttentionSpan]) -
     of which show only in a long text, where the trial would miss them."""
     if (
         not getattr(network.base, "_supports_attention_backend", False)
-        or network.config._attn_implementation not in ("sdpa", "eager")
+        or network.config._attn_implementation not in ("sdpa", "eager")  # noqa: SLF001
         or "position_ids" not in network.takes
     ):
         return None
@@ -72,5 +73,5 @@ def _supports_rollback(model: ChainModel) -> bool:
         model.forward([SequenceInput(cache, [1, 2, 3, 4, 5], [-1, 0, 0, 2, 1], [])])
         return bool(cache.past.get_seq_length() == len(cache.held))
     except (ModelError, AttributeError) as error:
-        log.debug("%s cannot rewind:", model.network.name, exc_info=error)
+        log.debug("%s has no rollback:", model.network.name, exc_info=error)
         return False

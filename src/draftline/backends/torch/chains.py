@@ -1,7 +1,7 @@
 """The Model protocol for transformers models that must have their own cache, one text at a time.
 
-That cache holds one branch. Any other is read again from where the two part, and a model that
-cannot rewind reads it from the start.
+That cache holds one branch. Any other is computed again from where the two part, or from the
+start if the model has no rollback.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from transformers.cache_utils import DynamicCache
 from draftline.backends.model import COMMITTED, ModelInfo, Output, SequenceInput
 from draftline.backends.prefix_cache import shared_length
 from draftline.backends.torch.network import Computed, Network
-from draftline.backends.torch.pending import check_length, check_parents, check_path
+from draftline.backends.torch.slots import check_length, check_parents, check_path
 from draftline.errors import ModelError
 
 
@@ -23,7 +23,7 @@ class ChainCache:
     def __init__(self, model: "ChainModel") -> None:
         self._model, self._supports_rollback = model, model.info.supports_rollback
         self.committed: list[int] = []
-        self.tokens: list[int] = []  # of the pending rows
+        self.tokens: list[int] = []  # of the pending tokens
         self.parents: list[int] = []
         self.past: Any = None  # the model's own cache
         self.held: list[int] = []  # the text in it
@@ -50,16 +50,16 @@ class ChainCache:
             other.past.layers = [copy(layer) for layer in self.past.layers]
         return other
 
-    def path_to(self, row: int) -> list[int]:
+    def path_to(self, node: int) -> list[int]:
         path = []
-        while row != COMMITTED:
-            path.append(row)
-            row = self.parents[row]
+        while node != COMMITTED:
+            path.append(node)
+            node = self.parents[node]
         return path[::-1]
 
     def keep(self, path: Sequence[int]) -> None:
         check_path(path, self.parents)
-        self.committed += [self.tokens[row] for row in path]
+        self.committed += [self.tokens[node] for node in path]
         self.tokens, self.parents = [], []
 
     def truncate(self, length: int) -> None:
@@ -94,37 +94,44 @@ class ChainModel:
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
     ) -> list[Output]:
         with self.network.running():
-            return [self._run(rows, hidden_layers) for rows in batch]
+            return [self._run(seq, hidden_layers) for seq in batch]
 
-    def _run(self, rows: SequenceInput, hidden_layers: Sequence[int]) -> Output:
-        cache, first = rows.cache, rows.cache.pending
+    def _run(self, seq: SequenceInput, hidden_layers: Sequence[int]) -> Output:
+        cache, first = seq.cache, seq.cache.pending
         assert isinstance(cache, ChainCache)
-        check_parents(rows.parents, first)
-        cache.tokens += rows.tokens
-        cache.parents += rows.parents
-        wanted = {first + row for row in rows.logits_indices}
+        check_parents(seq.parents, first)
+        cache.tokens += seq.tokens
+        cache.parents += seq.parents
+        needs_logits = {first + node for node in seq.logits_indices}
         logits, hidden = dict[int, torch.Tensor](), dict[int, torch.Tensor]()
-        unread = set(range(first, cache.pending))
-        while unread:
-            path = cache.path_to(max(unread))
-            new = [row for row in path if row in unread]
-            asked = next((new[at:] for at, row in enumerate(new) if row in wanted), new[-1:])
-            text = cache.committed + [cache.tokens[row] for row in path]
-            computed = self._read(cache, text, len(new), len(asked), hidden_layers)
-            logits |= dict(zip(asked, computed.logits[0], strict=True))
+        uncomputed = set(range(first, cache.pending))
+        while uncomputed:
+            path = cache.path_to(max(uncomputed))
+            new = [node for node in path if node in uncomputed]
+            logits_nodes = next(
+                (new[at:] for at, node in enumerate(new) if node in needs_logits), new[-1:]
+            )
+            text = cache.committed + [cache.tokens[node] for node in path]
+            computed = self._compute(cache, text, len(new), len(logits_nodes), hidden_layers)
+            logits |= dict(zip(logits_nodes, computed.logits[0], strict=True))
             if computed.hidden is not None:
                 hidden |= dict(zip(new, computed.hidden[:, 0, -len(new) :].unbind(1), strict=True))
-            unread -= set(new)
-        chosen = [logits[row] for row in sorted(wanted)]
+            uncomputed -= set(new)
+        chosen = [logits[node] for node in sorted(needs_logits)]
         return self.network.output(
             torch.stack(chosen) if chosen else computed.logits[0, :0],
-            torch.stack([hidden[row] for row in sorted(hidden)], dim=1) if hidden else None,
+            torch.stack([hidden[node] for node in sorted(hidden)], dim=1) if hidden else None,
         )
 
-    def _read(
-        self, cache: ChainCache, text: list[int], new: int, asked: int, hidden_layers: Sequence[int]
+    def _compute(
+        self,
+        cache: ChainCache,
+        text: list[int],
+        new: int,
+        logits_count: int,
+        hidden_layers: Sequence[int],
     ) -> Computed:
-        """Reads at least the last `new` tokens of `text`, with logits for the last `asked`."""
+        """Computes at least the last `new` of `text`, with logits for the last `logits_count`."""
         shared = min(shared_length(cache.held, text), len(text) - new)
         past, surplus = cache.past, len(cache.held) - shared
         cache.past, cache.held = None, []  # a pass that fails leaves some layers ahead of others
@@ -137,6 +144,6 @@ class ChainModel:
         elif surplus:
             past.crop(-surplus)
         tokens = torch.tensor([text[shared:]], device=self.network.device)
-        computed = self.network.call(tokens, past, tokens.shape[1] - asked, hidden_layers)
+        computed = self.network.call(tokens, past, tokens.shape[1] - logits_count, hidden_layers)
         cache.past, cache.held = computed.past, text
         return computed

@@ -1,80 +1,105 @@
 """An EAGLE head's arithmetic in PyTorch, for drafting and for training alike."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftline.backends.heads.eagle import EagleDesign
+from draftline.models.heads.eagle import EagleSpec
+from draftline.models.spec import Attention, ConcatenatedInput, Linear, Mlp, Norm, ProjectedInput
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""Given a layer and its new queries, keys and values, each [batch, heads, rows, dim]."""
+"""Given a layer and its new queries, keys and values, each [batch, heads, tokens, dim]."""
 
 
 class EagleNetwork:
-    """It holds no weights of its own: `weights` go by the names in `EagleDesign.shapes`."""
+    """It holds no weights of its own: `weights` go by their names in the spec."""
 
-    def __init__(self, design: EagleDesign, weights: Mapping[str, Tensor]) -> None:
-        self.design, self._config, self._weights = design, design.decoder, weights
+    def __init__(self, spec: EagleSpec, weights: Mapping[str, Tensor]) -> None:
+        self._spec, self._weights = spec, weights
 
-    def merge(self, features: Tensor) -> Tensor:
+    def fuse(self, features: Tensor) -> Tensor:
         """The first step's inputs, from the target's states joined end to end."""
-        if not self.design.third:
+        if (fusion := self._spec.fusion) is None:
             return features
-        if self.design.fc_norm:
-            parts = enumerate(features.chunk(len(self.design.target_layers), -1))
-            features = torch.cat([self._norm(it, f"fc_norm.{at}") for at, it in parts], -1)
-        return self._linear(self._norm(features, "input_norm"), "fc")
+        if norms := fusion.layer_norms:
+            features = torch.cat(list(map(self._norm, features.chunk(len(norms), -1), norms)), -1)
+        features = self._norm(features, fusion.joint_norm)
+        return functional.linear(features, self._weights[fusion.projection.name])
 
     def step(
         self, embeddings: Tensor, states: Tensor, positions: Tensor, attend: Attend
     ) -> tuple[Tensor, Tensor]:
-        """The next step's inputs, and what the output matrix reads. All are [batch, rows, size]."""
-        if not self.design.third:
-            states = self._linear(torch.cat([embeddings, states], -1), "fc")
-        for index in range(len(self._config.layers)):
-            name = f"layers.{index}"
-            if self.design.third and index == 0:
-                normed = self._norm(states, f"{name}.hidden_norm")
-                states = normed if self.design.norm_before_residual else states
-                read = torch.cat([self._norm(embeddings, f"{name}.input_layernorm"), normed], -1)
-            else:
-                read = self._norm(states, f"{name}.input_layernorm")
-            states = states + self._attention(index, read, positions, attend)
-            read = self._norm(states, f"{name}.post_attention_layernorm")
-            gate, up = (self._linear(read, f"{name}.mlp.{it}_proj") for it in ("gate", "up"))
-            silu = self._config.activation.name == "silu"
-            gate = functional.silu(gate) if silu else functional.gelu(gate, approximate="tanh")
-            states = states + self._linear(gate * up, f"{name}.mlp.down_proj")
-        normed = self._norm(states, "norm")
-        return normed if self.design.norm_output else states, normed
+        """The next step's inputs, and what the output matrix reads: all [batch, tokens, size]."""
+        decoder = self._spec.decoder
+        residual, first_input = self._input_stage(embeddings, states)
+        for index, block in enumerate(decoder.blocks):
+            inputs = self._norm(residual, block.norm) if index else first_input
+            match block.sublayer:
+                case Attention() as attention:
+                    result = self._attention(
+                        attention, inputs, positions, partial(attend, index // 2)
+                    )
+                case Mlp() as mlp:
+                    result = self._mlp(mlp, inputs)
+            residual = residual + result
+        normed = self._norm(residual, decoder.final_norm)
+        return normed if self._spec.output_norm else residual, normed
 
-    def _attention(self, index: int, read: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        name, rope = f"layers.{index}.self_attn", self._config.layers[index].rope
+    def _input_stage(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual stream, and the first block's input."""
+        stage = self._spec.decoder.input
+        if isinstance(stage, ProjectedInput):
+            (residual,) = self._linear(stage.projection, torch.cat([embeddings, states], -1))
+            return residual, residual
+        assert isinstance(stage, ConcatenatedInput)
+        normed = self._norm(states, stage.hidden_norm)
+        joined = torch.cat([self._norm(embeddings, stage.embedding_norm), normed], -1)
+        return normed if stage.norm_before_residual else states, joined
+
+    def _attention(
+        self, attention: Attention, inputs: Tensor, positions: Tensor, attend: Callable[..., Tensor]
+    ) -> Tensor:
+        rope = attention.rope
         assert rope
-        angles = positions[:, None, :, None] * read.new_tensor(rope.frequencies, dtype=torch.float)
+        frequencies = inputs.new_tensor(rope.frequencies, dtype=torch.float)
+        angles = positions[:, None, :, None] * frequencies
         cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
 
-        def heads(kind: str) -> Tensor:
-            joined = self._linear(read, f"{name}.{kind}_proj")
-            apart = joined.unflatten(-1, (-1, self._config.head_dim)).transpose(1, 2)
-            return self._norm(apart, f"{name}.{kind}_norm")
-
-        def turned(vectors: Tensor) -> Tensor:
+        def rotated(vectors: Tensor, norm: Norm | None) -> Tensor:
+            vectors = self._norm(vectors, norm)
             x, y = vectors.chunk(2, -1)
             return torch.cat([x * cos - y * sin, y * cos + x * sin], -1).to(vectors.dtype)
 
-        attended = attend(index, turned(heads("q")), turned(heads("k")), heads("v"))
-        return self._linear(attended.transpose(1, 2).flatten(2), f"{name}.o_proj")
+        queries, keys, values = (
+            part.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+            for part in self._linear(attention.qkv, inputs)
+        )
+        queries, keys = rotated(queries, attention.query_norm), rotated(keys, attention.key_norm)
+        attended = attend(queries, keys, values).transpose(1, 2).flatten(2)
+        return self._linear(attention.output, attended)[0]
 
-    def _linear(self, rows: Tensor, name: str) -> Tensor:
-        weights = self._weights
-        return functional.linear(rows, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+    def _mlp(self, mlp: Mlp, inputs: Tensor) -> Tensor:
+        gate, up = self._linear(mlp.gate_up, inputs)
+        silu = mlp.activation == "silu"
+        gate = functional.silu(gate) if silu else functional.gelu(gate, approximate="tanh")
+        return self._linear(mlp.down, gate * up)[0]
 
-    def _norm(self, rows: Tensor, name: str) -> Tensor:
-        """A norm that the head lacks is left out."""
-        if (weight := self._weights.get(f"{name}.weight")) is None:
-            return rows
-        normed = functional.rms_norm(rows.float(), weight.shape, None, self._config.norm_epsilon)
+    def _linear(self, linear: Linear, inputs: Tensor) -> list[Tensor]:
+        """One result for each of its matrices."""
+        return [
+            functional.linear(
+                inputs, self._weights[weight.name], self._weights[bias.name] if bias else None
+            )
+            for weight, bias in zip_longest(linear.weights, linear.biases)
+        ]
+
+    def _norm(self, states: Tensor, norm: Norm | None) -> Tensor:
+        if norm is None:
+            return states
+        weight = self._weights[norm.weight.name]
+        normed = functional.rms_norm(states.float(), weight.shape, None, norm.epsilon)
         return normed.to(weight.dtype) * weight

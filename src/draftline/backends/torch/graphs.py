@@ -11,7 +11,7 @@ from draftline.backends.torch.padding import Padded, Shape
 from draftline.errors import one_line
 from draftline.logger import log
 
-MAX_ROWS = 64
+MAX_GRAPH_TOKENS = 64
 """A longer pass has enough arithmetic to hide its launches."""
 
 _MIN_CONTEXT = 512
@@ -73,7 +73,7 @@ class Graphs:
 
     def bucket(self, shape: Shape) -> Shape | None:
         """The shape to pad a pass to, or None if it is to run eagerly."""
-        if not self.working or shape.rows > MAX_ROWS:
+        if not self.working or shape.tokens > MAX_GRAPH_TOKENS:
             return None
         sizes = shape._replace(context=max(shape.context, _MIN_CONTEXT))
         return Shape(*(1 << (size - 1).bit_length() for size in sizes))
@@ -82,7 +82,7 @@ class Graphs:
         """`key` stands for the shape and all else that `work` depends on. Doing the work twice
         must be harmless."""
         if key not in self._recorded:
-            held = Padded(*(it.clone() for it in inputs))
+            held = Padded(*(tensor.clone() for tensor in inputs))
             try:
                 self._recorded[key] = held, self._recorder.record(lambda: work(held))
             except RuntimeError as error:

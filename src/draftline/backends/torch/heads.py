@@ -9,39 +9,39 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from draftline.backends.heads.eagle import Eagle
-from draftline.backends.heads.medusa import Medusa
 from draftline.backends.model import ModelInfo, Output, SequenceInput, States
-from draftline.backends.native.tensors import Tensor
 from draftline.backends.torch.eagle import EagleNetwork
 from draftline.backends.torch.network import AttentionSpan, Network
 from draftline.backends.torch.padding import Padded, Shape, pad
 from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
+from draftline.checkpoint.tensors import Tensor
+from draftline.models.heads.eagle import Eagle, attention_of
+from draftline.models.heads.medusa import Medusa
 from draftline.sampling.arrays import Array, to_device
 
 
 class TorchEagle:
     def __init__(self, head: Eagle, target: Network) -> None:
-        config, self._target = head.design.decoder, target
-        weights = {name: _beside(target, it) for name, it in head.tensors.items()}
+        decoder, self._target = head.spec.decoder, target
+        weights = {name: _beside(target, tensor) for name, tensor in head.tensors.items()}
+        names = decoder.input.embedding.name, decoder.output.name
         self._embedding, self._output = (
-            weights.pop(name) if name in weights else theirs.to(target.device)
-            for name, theirs in zip(
-                ("embed_tokens.weight", "lm_head.weight"), target.tables(), strict=True
-            )
+            weights.pop(name) if name in weights else shared.to(target.device)
+            for name, shared in zip(names, target.tables(), strict=True)
         )
-        self._network = EagleNetwork(head.design, weights)
-        self._spans = [AttentionSpan("attention", it.window) for it in config.layers]
-        size, parameters = target.dtype.itemsize, sum(it.numel() for it in weights.values())
+        self._network = EagleNetwork(head.spec, weights)
+        mixers = [attention_of(layer) for layer in decoder.layers]
+        self._spans = [AttentionSpan("attention", mixer.window) for mixer in mixers]
+        size, parameters = target.dtype.itemsize, sum(weight.numel() for weight in weights.values())
         self.info = ModelInfo(
             vocab_size=len(self._output),
-            context_length=config.context_length,
-            layers=len(config.layers),
-            hidden_size=config.hidden_size,
+            context_length=decoder.context_length,
+            layers=len(mixers),
+            hidden_size=decoder.hidden_size,
             pass_bytes=(parameters + self._output.numel()) * size,
             parameters=parameters,
-            own_bytes=sum(math.prod(it.shape) for it in head.tensors.values()) * size,
-            kv_bytes_per_token=2 * len(config.layers) * config.kv_heads * config.head_dim * size,
+            own_bytes=sum(math.prod(tensor.shape) for tensor in head.tensors.values()) * size,
+            kv_bytes_per_token=sum(2 * mixer.kv_heads * mixer.head_dim * size for mixer in mixers),
             prefill_chunk=512,
         )
         self._pool = SlotPool(256, self.info.kv_bytes_per_token)
@@ -53,26 +53,26 @@ class TorchEagle:
     def new_cache(self) -> SlotCache:
         return SlotCache(self._pool)
 
-    def merge(self, features: States) -> States:
+    def fuse(self, features: States) -> States:
         with self._target.running():
-            return self._network.merge(_to(self._target, features)).float().cpu().numpy()
+            return self._network.fuse(_to(self._target, features)).float().cpu().numpy()
 
-    def step(self, batch: Sequence[SequenceInput]) -> list[Output]:
+    def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
         with self._target.running():
-            if (needed := sum(len(rows.tokens) for rows in batch)) > self._pool.free:
+            if (needed := sum(len(seq.tokens) for seq in batch)) > self._pool.free:
                 self._pool.grow(needed)
-            longest = max(len(rows.tokens) for rows in batch)
+            longest = max(len(seq.tokens) for seq in batch)
             sequences = []
             inputs = np.zeros((len(batch), longest, self.info.hidden_size), np.float32)
-            for rows, own in zip(batch, inputs, strict=True):
-                assert isinstance(rows.cache, SlotCache)
-                rows.cache.append(rows.parents)
-                sequences.append((rows.cache, rows.tokens))
-                own[: len(rows.tokens)] = rows.inputs
+            for seq, own in zip(batch, inputs, strict=True):
+                assert isinstance(seq.cache, SlotCache)
+                seq.cache.append(seq.parents)
+                sequences.append((seq.cache, seq.tokens))
+                own[: len(seq.tokens)] = seq.hidden_states
             shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
             arrays = pad(sequences, shape, self._spans)
-            padded = Padded(*(to_device(it, self._target.device) for it in arrays))
-            tokens, positions, _ = padded.rows
+            padded = Padded(*(to_device(array, self._target.device) for array in arrays))
+            tokens, positions, _ = padded.inputs
             states, normed = self._network.step(
                 self._embedding[tokens],
                 _to(self._target, inputs),
@@ -81,16 +81,16 @@ class TorchEagle:
             )
             return [
                 self._target.output(
-                    functional.linear(normed[index, [*rows.logits_indices]], self._output),
-                    states[index, [*rows.logits_indices]][None],
+                    functional.linear(normed[index, [*seq.logits_indices]], self._output),
+                    states[index, [*seq.logits_indices]][None],
                 )
-                for index, rows in enumerate(batch)
+                for index, seq in enumerate(batch)
             ]
 
     def _attend(
         self, padded: Padded[torch.Tensor], layer: int, queries: torch.Tensor, *new: torch.Tensor
     ) -> torch.Tensor:
-        access = SlotAccess(self._pool, padded.rows[2], padded.reads)
+        access = SlotAccess(self._pool, padded.inputs[2], padded.reads)
         keys, values = access.update(new[0], new[1], layer)
         mask = torch.where(padded.visible[layer], 0, torch.finfo(queries.dtype).min / 2)
         return functional.scaled_dot_product_attention(
@@ -103,24 +103,28 @@ class TorchMedusa:
         self._target, self.heads = target, len(head.heads)
         load = cache(partial(_beside, target))
         self._blocks = [
-            [(load(weight), load(bias) if bias else None) for weight, bias in it.blocks]
-            for it in head.heads
+            [(load(weight), load(bias) if bias else None) for weight, bias in branch.blocks]
+            for branch in head.heads
         ]
         self._outputs = [
-            load(it.output) if it.output else target.tables()[1].to(target.device)
-            for it in head.heads
+            load(branch.output) if branch.output else target.tables()[1].to(target.device)
+            for branch in head.heads
         ]
-        blocks = sum(weight.nbytes for it in self._blocks for weight, _ in it)
-        outputs = sum(load(it).nbytes for it in {it.output for it in head.heads} if it)
-        read = blocks + sum(it.nbytes for it in self._outputs)
+        blocks = sum(weight.nbytes for chain in self._blocks for weight, _ in chain)
+        outputs = sum(
+            load(branch).nbytes for branch in {tensor.output for tensor in head.heads} if branch
+        )
+        read = blocks + sum(output.nbytes for output in self._outputs)
         self.info = replace(info, pass_bytes=read, own_bytes=blocks + outputs)
 
     def logits(self, state: States, head: int) -> Array:
         with self._target.running():
-            row = _to(self._target, state[None])
+            hidden = _to(self._target, state[None])
             for weight, bias in self._blocks[head]:
-                row = row + functional.silu(functional.linear(row, weight, bias))
-            return self._target.output(functional.linear(row, self._outputs[head]), None).logits[0]
+                hidden = hidden + functional.silu(functional.linear(hidden, weight, bias))
+            return self._target.output(functional.linear(hidden, self._outputs[head]), None).logits[
+                0
+            ]
 
 
 def _to(target: Network, array: States) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """A copy of a transformers model whose linear layers are 4-bit, on PyTorch's own kernels."""
 
+# ruff: noqa: SLF001  (PyTorch has no public names for these kernels)
+
 from copy import deepcopy
 from typing import Any
 
@@ -28,13 +30,13 @@ class Int4Linear(torch.nn.Module):
             packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(levels, 2)
             self._multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
         both = torch.cat([scales, low + 8 * scales], -1).transpose(0, 1).contiguous().bfloat16()
-        self.packed, self.scales = (torch.nn.Parameter(it, False) for it in (packed, both))
+        self.packed, self.scales = (torch.nn.Parameter(tensor, False) for tensor in (packed, both))
         self.bias = linear.bias
 
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        flat = rows.flatten(0, -2).bfloat16().contiguous()
-        product = self._multiply(flat, self.packed, _GROUP, self.scales).to(rows.dtype)
-        result: torch.Tensor = product.unflatten(0, rows.shape[:-1])
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        flat = inputs.flatten(0, -2).bfloat16().contiguous()
+        product = self._multiply(flat, self.packed, _GROUP, self.scales).to(inputs.dtype)
+        result: torch.Tensor = product.unflatten(0, inputs.shape[:-1])
         return result if self.bias is None else result + self.bias
 
 
@@ -42,16 +44,16 @@ def int4_copy(network: Network) -> Any:
     """All else, the output matrix included, is shared with the original."""
     base = network.base
     linears = [
-        it
-        for it in base.modules()
-        if type(it) is torch.nn.Linear
-        and it is not base.get_output_embeddings()
-        and it.weight.device.type in ("cpu", "cuda")
-        and it.in_features % _GROUP == 0
-        and it.out_features % 16 == 0
+        module
+        for module in base.modules()
+        if type(module) is torch.nn.Linear
+        and module is not base.get_output_embeddings()
+        and module.weight.device.type in ("cpu", "cuda")
+        and module.in_features % _GROUP == 0
+        and module.out_features % 16 == 0
     ]
     try:
-        copies: dict[int, Any] = {id(it): Int4Linear(it) for it in linears}
+        copies: dict[int, Any] = {id(linear): Int4Linear(linear) for linear in linears}
     except RuntimeError as error:  # too little memory, or a GPU from before Ampere
         raise ModelError(
             f"cannot make an int4 copy of {network.name} ({one_line(error)}); use another draft"
@@ -61,4 +63,6 @@ def int4_copy(network: Network) -> Any:
             f"{network.name} has no linear layers that PyTorch can run in int4 on "
             f"{network.device}; use another draft"
         )
-    return deepcopy(base, copies | {id(it): it for it in (*base.parameters(), *base.buffers())})
+    return deepcopy(
+        base, copies | {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())}
+    )

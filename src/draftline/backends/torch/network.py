@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from draftline.backends import machine
 from draftline.backends.model import ModelInfo, Output
+from draftline.checkpoint.in_memory import unwrap
 from draftline.errors import DraftlineError, ModelError, one_line
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -29,7 +30,7 @@ class AttentionSpan:
 @dataclass(frozen=True)
 class Computed:
     logits: torch.Tensor  # [batch, columns asked for, vocabulary]
-    hidden: torch.Tensor | None  # [layers asked for, batch, rows, hidden size]
+    hidden: torch.Tensor | None  # [layers asked for, batch, tokens, hidden size]
     past: Any
 
 
@@ -38,7 +39,7 @@ class Network:
         self.module, self.name, self.base = module.eval(), name, unwrap(module)
         self.config = self.base.config.get_text_config(decoder=True)
         self.takes = inspect.signature(self.base.forward).parameters.keys()
-        self.cache_name = next((it for it in _CACHE_NAMES if it in self.takes), None)
+        self.cache_name = next((name for name in _CACHE_NAMES if name in self.takes), None)
         self._embedding = self.base.get_input_embeddings().weight
         self.dtype: torch.dtype = self.base.dtype
         offloaded = self._embedding.is_meta
@@ -69,7 +70,7 @@ class Network:
             layers = DynamicCache(config=self.base.config).layers
         except Exception:  # the model has a kind of cache of its own
             return None
-        if any(type(it) not in (DynamicLayer, DynamicSlidingWindowLayer) for it in layers):
+        if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
             return None
         types = getattr(self.config, "layer_types", None)
         chunked = getattr(self.config, "attention_chunk_size", None)
@@ -140,28 +141,28 @@ class Network:
             flags = {"use_cache": True, "output_hidden_states": True, "return_dict": True}
             trial = self.module(input_ids=token + 1, **flags)
         layers = getattr(_past_in(trial), "layers", ())
-        cached = [getattr(it, name, None) for it in layers for name in ("keys", "values")]
+        cached = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
         head = getattr(self.base.get_output_embeddings(), "weight", self._embedding)
-        body = [it for it in self.base.parameters() if it is not head and it is not self._embedding]
+        body = [
+            weight
+            for weight in self.base.parameters()
+            if weight is not head and weight is not self._embedding
+        ]
         on_cpu = self.device.type == "cpu"
         return ModelInfo(
             vocab_size=min(trial.logits.shape[-1], len(self._embedding)),
             context_length=_context_length(self.config),
             layers=len(trial.hidden_states) - 1,
             hidden_size=trial.hidden_states[0].shape[-1],
-            pass_bytes=sum(it.numel() * it.element_size() for it in (*body, head)),
-            parameters=sum(it.numel() for it in body),
-            own_bytes=sum(it.nbytes for it in self.base.parameters()),
-            kv_bytes_per_token=sum(it.nbytes for it in cached if isinstance(it, torch.Tensor)),
+            pass_bytes=sum(weight.numel() * weight.element_size() for weight in (*body, head)),
+            parameters=sum(weight.numel() for weight in body),
+            own_bytes=sum(weight.nbytes for weight in self.base.parameters()),
+            kv_bytes_per_token=sum(
+                tensor.nbytes for tensor in cached if isinstance(tensor, torch.Tensor)
+            ),
             free_tokens=2 if on_cpu else 100,
             prefill_chunk=256 if on_cpu else 2048,
         )
-
-
-def unwrap(module: Any) -> Any:
-    """The transformers model inside what `torch.compile` and PEFT return."""
-    module = getattr(module, "_orig_mod", module)
-    return module.get_base_model() if hasattr(module, "get_base_model") else module
 
 
 def _past_in(result: Any) -> Any:
@@ -171,7 +172,7 @@ def _past_in(result: Any) -> Any:
 def _context_length(config: Any) -> int:
     """It ends where the frequencies of RoPE would start to depend on the length of the text."""
     stated = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
-    length = next((it for it in stated if isinstance(it, int) and it > 0), _UNBOUNDED)
+    length = next((value for value in stated if isinstance(value, int) and value > 0), _UNBOUNDED)
     rope = getattr(config, "rope_parameters", None) or {}
     trained = rope.get("original_max_position_embeddings", length)
     if rope.get("rope_type") == "longrope":

@@ -1,4 +1,4 @@
-"""Lays out the rows of several sequences as the padded arrays that one pass takes."""
+"""Lays out the tokens of several sequences as the padded arrays that one pass takes."""
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -15,46 +15,46 @@ Table = TypeVar("Table")
 
 class Shape(NamedTuple):
     batch: int
-    rows: int
+    tokens: int
     context: int
 
 
 class Padded(NamedTuple, Generic[Table]):
-    rows: Table  # [tokens, positions or slots; batch; rows]
+    inputs: Table  # [tokens, positions or slots; batch; tokens]
     reads: Table  # [batch, context] slots
-    visible: Table  # [reach, batch, 1, rows, context]
+    visible: Table  # [reach, batch, 1, tokens, context]
 
 
 def pad(
     batch: Sequence[tuple[SlotCache, Sequence[int]]], shape: Shape, spans: Sequence[AttentionSpan]
 ) -> Padded[NDArray[np.generic]]:
-    """Each sequence's tokens are the last of its cache's pending rows."""
-    rows = np.zeros((3, shape.batch, shape.rows), np.int64)
-    rows[2] = SPARE
+    """Each sequence's tokens are the last of its cache's pending tokens."""
+    inputs = np.zeros((3, shape.batch, shape.tokens), np.int64)
+    inputs[2] = SPARE
     reads = np.full((shape.batch, shape.context), SPARE, np.int64)
-    visible = np.zeros((len(spans), shape.batch, 1, shape.rows, shape.context), bool)
+    visible = np.zeros((len(spans), shape.batch, 1, shape.tokens, shape.context), bool)
     for index, (cache, tokens) in enumerate(batch):
         count, context = len(tokens), len(cache.slots)
-        positions, lineages = _trace(cache)
-        rows[:, index, :count] = tokens, positions[-count:], cache.slots[-count:]
+        positions, ancestors = _trace(cache)
+        inputs[:, index, :count] = tokens, positions[-count:], cache.slots[-count:]
         # A masked value is still multiplied by zero, so padding reads nobody else's NaN.
         reads[index, :context], reads[index, context:] = cache.slots, cache.slots[0]
         own = visible[:, index, 0, :count, :context]
-        own[..., : cache.length], own[..., cache.length :] = True, lineages[-count:]
+        own[..., : cache.length], own[..., cache.length :] = True, ancestors[-count:]
         for mask, span in zip(own, spans, strict=True):
             if span.window:
                 mask &= positions >= _first_seen(positions[-count:, None], span)
-    return Padded(rows, reads, visible)
+    return Padded(inputs, reads, visible)
 
 
 def _trace(cache: SlotCache) -> tuple[NDArray[np.int64], NDArray[np.bool]]:
-    """The position of every row, and which pending rows lie on the way to each pending row."""
-    lineages = np.eye(cache.pending, dtype=bool)
-    for row, parent in enumerate(cache.parents):
+    """The position of every token, and for each pending token, itself and its pending ancestors."""
+    ancestors = np.eye(cache.pending, dtype=bool)
+    for node, parent in enumerate(cache.parents):
         if parent != COMMITTED:
-            lineages[row] |= lineages[parent]
-    pending = cache.length - 1 + lineages.sum(axis=1)
-    return np.concatenate([np.arange(cache.length), pending]), lineages
+            ancestors[node] |= ancestors[parent]
+    pending = cache.length - 1 + ancestors.sum(axis=1)
+    return np.concatenate([np.arange(cache.length), pending]), ancestors
 
 
 def _first_seen(positions: NDArray[np.int64], span: AttentionSpan) -> NDArray[np.int64]:

@@ -8,13 +8,14 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from transformers.cache_utils import Cache
 
-from draftline.backends.torch.pending import check_length, check_parents, check_path
+from draftline.backends.model import COMMITTED
 
 SPARE = 0
 """The slot that padding is written to."""
@@ -65,7 +66,7 @@ class SlotPool:
 class SlotCache:
     def __init__(self, pool: SlotPool) -> None:
         self._pool, self.length = pool, 0
-        self.slots = array("q")  # the committed rows, then the pending ones
+        self.slots = array("q")  # the committed tokens, then the pending ones
         self.parents: list[int] = []
         weakref.finalize(self, pool.dropped.append, self.slots)
 
@@ -93,7 +94,7 @@ class SlotCache:
     def keep(self, path: Sequence[int]) -> None:
         check_path(path, self.parents)
         pending = dict(enumerate(self.slots[self.length :]))
-        self.slots[self.length :] = array("q", [pending.pop(row) for row in path])
+        self.slots[self.length :] = array("q", [pending.pop(node) for node in path])
         self._pool.dropped.append([*pending.values()])
         self.length, self.parents = len(self.slots), []
 
@@ -104,22 +105,43 @@ class SlotCache:
         self.length, self.parents = length, []
 
 
+# What both kinds of PyTorch cache demand of their arguments. The extension checks its own.
+
+
+def check_parents(parents: Sequence[int], pending: int) -> None:
+    """`parents` are those of new tokens, which follow `pending` earlier ones."""
+    if any(not COMMITTED <= parent < node for node, parent in enumerate(parents, pending)):
+        raise ValueError("a parent must come before its child")
+
+
+def check_path(path: Sequence[int], parents: Sequence[int]) -> None:
+    for parent, node in pairwise([COMMITTED, *path]):
+        if not 0 <= node < len(parents) or parents[node] != parent:
+            raise ValueError("the tokens to keep must be a path from the committed ones")
+
+
+def check_length(length: int, committed: int) -> None:
+    if not 0 <= length <= committed:
+        raise ValueError("the length must be at most the cache's")
+
+
 class SlotAccess(Cache):
     """What a transformers model takes for its cache during one pass."""
 
     def __init__(self, pool: SlotPool, writes: torch.Tensor, reads: torch.Tensor) -> None:
-        """`writes` is [batch, rows], and `reads` [batch, context]."""
+        """`writes` is [batch, tokens], and `reads` [batch, context]."""
         super().__init__(layers=[])
         self._pool, self._writes, self._reads = pool, writes.flatten(), reads
 
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """All four tensors are [batch, heads, rows or context, dim]."""
+        """All four tensors are [batch, heads, tokens or context, dim]."""
         pool, new = self._pool, (key_states, value_states)
         if layer_idx not in pool.layers:
             pool.layers[layer_idx] = [
-                it.new_zeros((pool.capacity, it.shape[1], it.shape[3])) for it in new
+                states.new_zeros((pool.capacity, states.shape[1], states.shape[3]))
+                for states in new
             ]
         writes, reads = self._writes.to(key_states.device), self._reads.to(key_states.device)
         seen = []

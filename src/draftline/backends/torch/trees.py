@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from draftline.backends.model import COMMITTED, ModelInfo, Output, SequenceInput
-from draftline.backends.torch.graphs import MAX_ROWS, Graphs, Inputs
+from draftline.backends.torch.graphs import MAX_GRAPH_TOKENS, Graphs, Inputs
 from draftline.backends.torch.network import AttentionSpan, Computed, Network
 from draftline.backends.torch.padding import Padded, Shape, pad
-from draftline.backends.torch.skipping import blocks_of, silenced
+from draftline.backends.torch.skipped_blocks import blocks_of, zeroed
 from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
 from draftline.sampling.arrays import to_device
 
@@ -25,9 +25,9 @@ class TreeModel:
             4096 if network.device.type == "cuda" else 256, info.kv_bytes_per_token
         )
         self.graphs: Graphs | None = None
-        self._eager = False
-        self._blocks: list[Any] = []
-        self._skipped: tuple[int, ...] = ()
+        self.eager = False
+        self.skipped: dict[int, Any] = {}
+        """The modules of the blocks that it leaves out."""
 
     @property
     def kv_bytes(self) -> int:
@@ -40,27 +40,26 @@ class TreeModel:
         return SlotCache(self._pool)
 
     def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "TreeModel":
-        part = copy(self)
-        part._eager = briefly
-        part._blocks, part._skipped = blocks_of(self.network, self.info.layers), tuple(blocks)
-        saved = [it for index in blocks for it in part._blocks[index].parameters()]
+        part, modules = copy(self), blocks_of(self.network, self.info.layers)
+        part.eager, part.skipped = briefly, {index: modules[index] for index in blocks}
+        saved = [weight for index in blocks for weight in modules[index].parameters()]
         part.info = replace(
             self.info,
             own_bytes=0,
-            pass_bytes=self.info.pass_bytes - sum(it.nbytes for it in saved),
-            parameters=self.info.parameters - sum(it.numel() for it in saved),
+            pass_bytes=self.info.pass_bytes - sum(weight.nbytes for weight in saved),
+            parameters=self.info.parameters - sum(weight.numel() for weight in saved),
         )
         return part
 
     def forward(
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
     ) -> list[Output]:
-        # A stretch of a prompt runs alone, so that no other sequence is padded to its length.
-        short = [index for index, rows in enumerate(batch) if len(rows.tokens) <= MAX_ROWS]
+        # A prefill chunk runs alone, so that no other sequence is padded to its length.
+        short = [index for index, seq in enumerate(batch) if len(seq.tokens) <= MAX_GRAPH_TOKENS]
         groups = [short, *([index] for index in range(len(batch)) if index not in short)]
         outputs: dict[int, Output] = {}
         with self.network.running():
-            if (needed := sum(len(rows.tokens) for rows in batch)) > self._pool.free:
+            if (needed := sum(len(seq.tokens) for seq in batch)) > self._pool.free:
                 if self.graphs:
                     self.graphs.forget()
                 self._pool.grow(needed)
@@ -72,8 +71,8 @@ class TreeModel:
     def use_graphs(self, graphs: Graphs) -> None:
         """Captures the shapes that a short request needs now, so that it does not stall."""
         self.graphs = graphs
-        for rows in (32, 16, 8, 4, 2, 1):
-            self.forward([SequenceInput.chain(self.new_cache(), [0] * rows)])
+        for count in (32, 16, 8, 4, 2, 1):
+            self.forward([SequenceInput.chain(self.new_cache(), [0] * count)])
 
     def agrees_with_its_own_forward(self) -> bool:
         """Whether a branch that is out of place in the cache, grown over two passes and behind a
@@ -94,42 +93,44 @@ class TreeModel:
 
     def _run(self, batch: Sequence[SequenceInput], hidden_layers: tuple[int, ...]) -> list[Output]:
         sequences = []
-        for rows in batch:
-            assert isinstance(rows.cache, SlotCache)
-            rows.cache.append(rows.parents)
-            sequences.append((rows.cache, rows.tokens))
-        longest = max(len(rows.tokens) for rows in batch)
+        for seq in batch:
+            assert isinstance(seq.cache, SlotCache)
+            seq.cache.append(seq.parents)
+            sequences.append((seq.cache, seq.tokens))
+        longest = max(len(seq.tokens) for seq in batch)
         shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
-        bucket = self.graphs.bucket(shape) if self.graphs and not self._eager else None
+        bucket = self.graphs.bucket(shape) if self.graphs and not self.eager else None
         padded = pad(sequences, bucket or shape, self._spans)
-        inputs = Padded(*(to_device(it, self.network.device) for it in padded))
+        inputs = Padded(*(to_device(array, self.network.device) for array in padded))
         if self.graphs and bucket:
             first, work = 0, partial(self._compute, first_column=0, hidden_layers=hidden_layers)
-            computed = self.graphs.run((bucket, hidden_layers, self._skipped), inputs, work)
+            computed = self.graphs.run((bucket, hidden_layers, tuple(self.skipped)), inputs, work)
         else:
             first = min(
-                (rows.logits_indices[0] for rows in batch if rows.logits_indices),
+                (seq.logits_indices[0] for seq in batch if seq.logits_indices),
                 default=longest - 1,
             )
             computed = self._compute(inputs, first, hidden_layers)
 
         outputs, hidden = [], computed.hidden
-        for index, rows in enumerate(batch):
-            logits = _take(computed.logits[index], [row - first for row in rows.logits_indices])
-            states = None if hidden is None else hidden[:, index, : len(rows.tokens)]
+        for index, seq in enumerate(batch):
+            logits = _take(
+                computed.logits[index], [position - first for position in seq.logits_indices]
+            )
+            states = None if hidden is None else hidden[:, index, : len(seq.tokens)]
             outputs.append(self.network.output(logits, states))
         return outputs
 
-    def _compute(self, inputs: Inputs, first_column: int, hidden_layers: Sequence[int]) -> Computed:
-        tokens, positions, writes = inputs.rows
+    def _compute(self, padded: Inputs, first_column: int, hidden_layers: Sequence[int]) -> Computed:
+        tokens, positions, writes = padded.inputs
         dtype = self.network.dtype
-        masks = torch.full_like(inputs.visible, torch.finfo(dtype).min, dtype=dtype)
-        masks.masked_fill_(inputs.visible, 0)
-        by_type = {it.layer_type: mask for it, mask in zip(self._spans, masks, strict=True)}
-        with silenced(self._blocks, self._skipped):
+        masks = torch.full_like(padded.visible, torch.finfo(dtype).min, dtype=dtype)
+        masks.masked_fill_(padded.visible, 0)
+        by_type = {span.layer_type: mask for span, mask in zip(self._spans, masks, strict=True)}
+        with zeroed(self.skipped):
             return self.network.call(
                 tokens,
-                SlotAccess(self._pool, writes, inputs.reads),
+                SlotAccess(self._pool, writes, padded.reads),
                 first_column,
                 hidden_layers,
                 position_ids=positions,
@@ -137,8 +138,12 @@ class TreeModel:
             )
 
 
-def _take(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
-    """A slice where it can be, since sending a list of rows to a GPU waits for it."""
-    if not rows:
+def _take(logits: torch.Tensor, indices: list[int]) -> torch.Tensor:
+    """A slice where it can be, since sending a list of indices to a GPU waits for it."""
+    if not indices:
         return logits[:0]
-    return logits[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else logits[rows]
+    return (
+        logits[indices[0] : indices[-1] + 1]
+        if indices[-1] - indices[0] < len(indices)
+        else logits[indices]
+    )

@@ -5,19 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-from draftline.backends.model import COMMITTED, Cache, Model, Output, SequenceInput, prefill
+from draftline.backends.model import COMMITTED, Cache, Model, SequenceInput, prefill
 from draftline.backends.prefix_cache import Prefix, PrefixCache
-from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession, Planned
-from draftline.spec_decode.protocol import DraftContext, DraftSession, Path
+from draftline.backends.selection import Target
+from draftline.errors import UsageError
+from draftline.spec_decode.base import BaseSession
+from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession, PendingPass
+from draftline.spec_decode.protocol import DraftContext, Path
 
-# Of a long prompt the draft reads the instruction at its head and the question at its tail.
-# Lookup covers what is copied from the middle.
+# Of a long prompt the draft prefills the instruction at its head and the question at its tail.
+# Lookup covers what is copied from the middle. In simulation, prefilling all of it costs 2 to 6% on
+# 128-token answers, and other splits are within about 2% of this one.
 _HEAD, _TAIL = 128, 160
 
 
 @dataclass
-class _Reading:
-    """The draft's cache, and which token each committed row is. The draft may skip some."""
+class _DraftCache:
+    """The draft's cache, and where in the text each of its tokens is. The draft may skip some."""
 
     cache: Cache
     indices: list[int] = field(default_factory=list)
@@ -26,98 +30,102 @@ class _Reading:
     def end(self) -> int:
         return self.indices[-1] + 1 if self.indices else 0
 
-    def fork(self, end: int) -> "_Reading":
+    def fork(self, end: int) -> "_DraftCache":
         indices = self.indices[: bisect_left(self.indices, end)]
-        return _Reading(self.cache.fork(len(indices)), indices)
+        return _DraftCache(self.cache.fork(len(indices)), indices)
 
     def truncate(self, end: int) -> None:
         del self.indices[bisect_left(self.indices, end) :]
         self.cache.truncate(len(self.indices))
 
 
-class ModelDrafter(NetworkDrafter):
-    model: Model
+class ModelDrafter(NetworkDrafter[Model]):
+    prefix_cache: PrefixCache[_DraftCache]
     max_backlog = _HEAD + _TAIL
 
     def __init__(self, name: str, revision: str | None, model: Model) -> None:
         super().__init__(name, revision, model)
-        self.prefixes: PrefixCache[_Reading] = PrefixCache()
+        self.prefix_cache = PrefixCache()
 
-    def start(self, context: DraftContext) -> DraftSession:
+    def start(self, context: DraftContext) -> BaseSession:
         return ModelSession(self, context.prompt, context.cache_salt)
 
-    def clear_cache(self) -> None:
-        self.prefixes.entries.clear()
+
+def load_quantised_copy(name: str, target: Target) -> ModelDrafter:
+    if name != "self:int4":
+        raise UsageError(f"there is no draft {name}; the quantised copy is self:int4")
+    return ModelDrafter(name, None, target.selector.load_int4_copy(target))
 
 
 class ModelSession(NetworkSession):
     def __init__(self, drafter: ModelDrafter, prompt: Sequence[int], salt: str) -> None:
-        super().__init__()
-        self._model, self._prefixes = drafter.model, drafter.prefixes
+        super().__init__(drafter)
+        self._model, self._prefix_cache = drafter.model, drafter.prefix_cache
         self._tokens, self._salt = list(prompt), salt
-        earlier, shared = self._prefixes.find(salt, prompt)
-        self._reading = earlier.fork(shared) if earlier else _Reading(self._model.new_cache())
-        # Pending rows: a chain over the last committed tokens, then a tree of paths.
+        earlier, shared = self._prefix_cache.find(salt, prompt)
+        self._computed = earlier.fork(shared) if earlier else _DraftCache(self._model.new_cache())
+        # Pending tokens: a chain over the last committed tokens, then a tree of paths.
         self._chain: list[int] = []
 
     @property
     def backlog(self) -> int:
-        return 0 if self._rows else sum(map(len, self._unread())) - 1
+        return 0 if self._slots else sum(map(len, self._uncomputed_indices())) - 1
 
-    def _plan(self, paths: Sequence[Path]) -> Planned | None:
+    def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
         root, known = list[Path](), list[int]()
-        if not self._rows:
-            self._chain = self._catch_up()
+        if not self._slots:
+            self._chain = self._prefill()
             root, known = [()], [self._tokens[index] for index in self._chain]
-            self._rows[()] = len(known) - 1
-        cache = self._reading.cache
-        new = self._missing(
+            self._slots[()] = len(known) - 1
+        cache = self._computed.cache
+        new = self._uncomputed(
             paths, self._model.info.context_length - cache.length - len(self._chain)
         )
         if not root and not new:
             return None
-        tokens, parents = self._place(new, cache.pending + len(known))
+        tokens, parents = self._assign_slots(new, cache.pending + len(known))
         parents = [*range(COMMITTED, len(known) - 1), *parents]
-        wanted = range(len(known) - len(root), len(parents))
-        return SequenceInput(cache, self._readable(known + tokens), parents, wanted), root + new
+        logits_indices = range(len(known) - len(root), len(parents))
+        return SequenceInput(
+            cache, self._in_vocabulary(known + tokens), parents, logits_indices
+        ), root + new
 
-    def _run(self, batch: Sequence[SequenceInput]) -> list[Output]:
-        return self._model.forward(batch)
-
-    def commit(self, tokens: Sequence[int]) -> None:
-        if self._rows:
-            # The last token stays unread, as the root of the next draft.
+    def observe(self, tokens: Sequence[int]) -> None:
+        if self._slots:
+            # The last token stays uncomputed, as the root of the next draft.
             paths = (tuple(tokens[:depth]) for depth in range(1, len(tokens)))
-            kept = [self._rows[path] for path in paths if path in self._rows]
-            self._reading.cache.keep([*range(len(self._chain)), *kept])
-            self._reading.indices += self._chain
-            self._reading.indices += range(len(self._tokens), len(self._tokens) + len(kept))
-            self._rows, self._logits = {}, {}
+            kept = [self._slots[path] for path in paths if path in self._slots]
+            self._computed.cache.keep([*range(len(self._chain)), *kept])
+            self._computed.indices += self._chain
+            self._computed.indices += range(len(self._tokens), len(self._tokens) + len(kept))
+            self._slots, self._logits = {}, {}
         self._tokens += tokens
 
     def close(self) -> None:
-        self._reading.truncate(self._reading.end)
-        self._prefixes.put(Prefix(self._salt, self._tokens[: self._reading.end], self._reading))
+        self._computed.truncate(self._computed.end)
+        self._prefix_cache.put(
+            Prefix(self._salt, self._tokens[: self._computed.end], self._computed)
+        )
 
-    def _unread(self) -> tuple[range, range]:
-        """The indices of the tokens to read. Of a long stretch, only its head and tail are. Where
-        even that would overflow the draft's context, it starts again, with half as much."""
+    def _uncomputed_indices(self) -> tuple[range, range]:
+        """The indices of the tokens to prefill. Of a long stretch, only its head and tail are.
+        Where even that would overflow the draft's context, it starts again, with half as much."""
         context, end = self._model.info.context_length, len(self._tokens)
         head, tail = min(_HEAD, context // 8), min(_TAIL, context // 2)
-        if len(self._reading.indices) + min(end - self._reading.end, head + tail) >= context:
-            self._reading.truncate(head)
-        first = range(self._reading.end, min(self._reading.end + head, end))
+        if len(self._computed.indices) + min(end - self._computed.end, head + tail) >= context:
+            self._computed.truncate(head)
+        first = range(self._computed.end, min(self._computed.end + head, end))
         return first, range(max(end - tail, first.stop), end)
 
-    def _catch_up(self) -> list[int]:
-        """Reads and commits all but the last few unread tokens, and returns their indices."""
-        unread, most = list(chain(*self._unread())), self._model.info.prefill_chunk
-        if count := max(len(unread) - 1, 0) // most * most:
-            tokens = self._readable([self._tokens[index] for index in unread[:count]])
-            prefill(self._reading.cache, self._model, tokens)
-            self._reading.indices += unread[:count]
-        return unread[count:]
+    def _prefill(self) -> list[int]:
+        """Prefills and commits all but the last few uncomputed tokens, and returns those."""
+        uncomputed, chunk = list(chain(*self._uncomputed_indices())), self._model.info.prefill_chunk
+        if count := max(len(uncomputed) - 1, 0) // chunk * chunk:
+            tokens = self._in_vocabulary([self._tokens[index] for index in uncomputed[:count]])
+            prefill(self._computed.cache, self._model, tokens)
+            self._computed.indices += uncomputed[:count]
+        return uncomputed[count:]
 
-    def _readable(self, tokens: list[int]) -> list[int]:
+    def _in_vocabulary(self, tokens: list[int]) -> list[int]:
         """The target may have a few added tokens that the draft lacks."""
         return [token if token < self._model.info.vocab_size else 0 for token in tokens]

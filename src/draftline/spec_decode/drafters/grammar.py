@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from draftline.sampling.grammar import Grammar
+from draftline.spec_decode.base import BaseDrafter, BaseSession
 from draftline.spec_decode.protocol import DraftContext, Path, Pick
 
 
-class GrammarDrafter:
+class GrammarDrafter(BaseDrafter, BaseSession):
     """One request's drafter and its session. The request keeps the grammar up to date."""
 
     name = "grammar"
@@ -14,12 +15,9 @@ class GrammarDrafter:
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
 
-    def start(self, context: DraftContext) -> "GrammarDrafter":
+    def start(self, context: DraftContext) -> BaseSession:
         return self
 
     def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
         forced = map(self._grammar.forced, paths)
         return [[] if token is None else [Pick(token, 1)] for token in forced]
-
-    def commit(self, tokens: Sequence[int]) -> None:
-        return

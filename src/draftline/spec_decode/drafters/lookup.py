@@ -2,25 +2,26 @@
 
 from collections.abc import Sequence
 
+from draftline.spec_decode.base import BaseDrafter, BaseSession
 from draftline.spec_decode.drafters.ngram_index import LONGEST_MATCH, NgramIndex, match_odds
 from draftline.spec_decode.protocol import DraftContext, Path, Pick
 
 
-class LookupDrafter:
+class LookupDrafter(BaseDrafter):
     name = "lookup"
 
     def start(self, context: DraftContext) -> "LookupSession":
         return LookupSession(context.prompt)
 
 
-class LookupSession:
+class LookupSession(BaseSession):
     def __init__(self, prompt: Sequence[int]) -> None:
         self._index = NgramIndex(prompt)
 
     def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
         return [self._continuations(path) for path in paths]
 
-    def commit(self, tokens: Sequence[int]) -> None:
+    def observe(self, tokens: Sequence[int]) -> None:
         self._index.extend(tokens)
 
     def _continuations(self, path: Path) -> list[Pick]:
@@ -30,8 +31,8 @@ class LookupSession:
         tail = (*tokens[-LONGEST_MATCH:], *path)[-LONGEST_MATCH:]
         matches = self._index.matches(tail, near=len(tokens))
         odds: dict[int, float] = {}
-        for place in sorted(matches, key=lambda it: (matches[it], it)):
-            token = tokens[place]
-            odds[token] = odds.pop(token, 0) / 2 + match_odds(matches[place])
+        for position in sorted(matches, key=lambda position: (matches[position], position)):
+            token = tokens[position]
+            odds[token] = odds.pop(token, 0) / 2 + match_odds(matches[position])
         total = 1 + sum(odds.values())
         return [Pick(token, odds[token] / total) for token in reversed(odds)]

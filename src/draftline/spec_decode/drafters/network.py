@@ -1,88 +1,94 @@
 """What the drafters that run a network over a tree of paths have in common."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.backends.model import CacheOwner, Output, SequenceInput
+from draftline.backends.model import CacheOwner, ModelInfo, Output, SequenceInput
 from draftline.sampling.arrays import Array, library_of, to_device_of
-from draftline.spec_decode.protocol import DraftContext, DraftSession, Path
+from draftline.spec_decode.base import BaseDrafter, BaseSession
+from draftline.spec_decode.protocol import Path
 
-_RULED_OUT = -1e9
+_MASKED_LOGIT = -1e9
 
-Planned = tuple[SequenceInput, list[Path]]
-"""Rows to read, and the path that each wanted one is for."""
+PendingPass = tuple[SequenceInput, list[Path]]
+"""A session's part in a pass, and the path that each row of its logits is for."""
 
 
-@dataclass(eq=False)
-class NetworkDrafter(ABC):
-    """The planner prices it from its size before it has run."""
+class _Network(CacheOwner, Protocol):
+    def forward(self, batch: Sequence[SequenceInput]) -> list[Output]: ...
 
-    name: str
-    revision: str | None
-    model: CacheOwner
 
+Network = TypeVar("Network", bound=_Network)
+
+
+class NetworkDrafter(BaseDrafter, Generic[Network]):
+    batches = True
     max_backlog = 2**30
-    """The most tokens that it reads at once, and so adds to its own cache; 0 if it has none."""
 
-    @abstractmethod
-    def start(self, context: DraftContext) -> DraftSession: ...
+    def __init__(self, name: str, revision: str | None, model: Network) -> None:
+        self.name, self.revision, self.model, self.info = name, revision, model, model.info
+
+    def share_of(self, target: ModelInfo) -> tuple[float, float]:
+        info = self.model.info
+        return info.pass_bytes / target.pass_bytes, info.parameters / target.parameters
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.model.kv_bytes if self.max_backlog else 0
+
+    def prepare(self, queries: Sequence[tuple["NetworkSession", Sequence[Path]]]) -> None:
+        while batch := [
+            (session, *part) for session, paths in queries if (part := session.next_pass(paths))
+        ]:
+            outputs = self.model.forward([seq for _, seq, _ in batch])
+            for (session, _, paths), output in zip(batch, outputs, strict=True):
+                session.observe_output(paths, output)
 
 
-class NetworkSession(ABC):
-    """It reads only when asked to propose, so it costs nothing while unused."""
+class NetworkSession(BaseSession):
+    """It prefills only when asked to propose, so it costs nothing while unused."""
 
-    def __init__(self) -> None:
-        self._rows: dict[Path, int] = {}  # among the cache's pending ones
+    def __init__(self, drafter: BaseDrafter) -> None:
+        self._prepare = drafter.prepare
+        self._slots: dict[Path, int] = {}  # among the cache's pending tokens
         self._logits: dict[Path, Array] = {}
 
     def propose(self, paths: Sequence[Path]) -> list[Array]:
         """Logits, or nothing for a path that runs past the end of the context."""
-        self.read_together([(self, paths)])
+        self._prepare([(self, paths)])
         return [self._logits.get(path, ()) for path in paths]
 
     @abstractmethod
-    def commit(self, tokens: Sequence[int]) -> None: ...
+    def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
+        """The next tokens that `paths` need computed, which it notes in `_slots`."""
 
-    @staticmethod
-    def read_together(asks: Sequence[tuple["NetworkSession", Sequence[Path]]]) -> None:
-        """Shared passes for several sessions of a drafter, after which `propose` needs none."""
-        while planned := [(it, *plan) for it, paths in asks if (plan := it._plan(paths))]:
-            outputs = planned[0][0]._run([rows for _, rows, _ in planned])
-            for (session, _, paths), output in zip(planned, outputs, strict=True):
-                session._hear(paths, output)
-
-    @abstractmethod
-    def _plan(self, paths: Sequence[Path]) -> Planned | None:
-        """The next rows that `paths` need, which it notes in `_rows`."""
-
-    @abstractmethod
-    def _run(self, batch: Sequence[SequenceInput]) -> list[Output]: ...
-
-    def _hear(self, paths: Sequence[Path], output: Output) -> None:
+    def observe_output(self, paths: Sequence[Path], output: Output) -> None:
         self._logits.update(zip(paths, output.logits, strict=True))
 
-    def _missing(self, paths: Iterable[Path], deepest: int) -> list[Path]:
-        """What has no row yet on the way to `paths`, parents first."""
-        steps = (it[:depth] for it in paths for depth in range(1, min(len(it), deepest) + 1))
-        return [it for it in dict.fromkeys(steps) if it not in self._rows]
+    def _uncomputed(self, paths: Iterable[Path], max_depth: int) -> list[Path]:
+        """What has no slot yet on the way to `paths`, parents first."""
+        prefixes = (
+            path[:depth] for path in paths for depth in range(1, min(len(path), max_depth) + 1)
+        )
+        return [path for path in dict.fromkeys(prefixes) if path not in self._slots]
 
-    def _place(self, paths: Sequence[Path], first: int) -> tuple[list[int], list[int]]:
-        """Gives them rows from `first` on. Returns their tokens and parents."""
-        self._rows.update((path, row) for row, path in enumerate(paths, first))
-        return [it[-1] for it in paths], [self._rows[it[:-1]] for it in paths]
+    def _assign_slots(self, paths: Sequence[Path], first: int) -> tuple[list[int], list[int]]:
+        """From `first` on. Returns the paths' last tokens, and their parents' slots."""
+        self._slots.update((path, slot) for slot, path in enumerate(paths, first))
+        return [path[-1] for path in paths], [self._slots[path[:-1]] for path in paths]
 
 
-def widened(logits: Array, vocabulary: NDArray[np.int64] | None, size: int) -> Array:
-    """Rows of logits over a head's reduced vocabulary, spread out over the target's."""
+def to_full_vocabulary(logits: Array, vocabulary: NDArray[np.int64] | None, size: int) -> Array:
+    """Scatters rows of logits over a head's reduced vocabulary into the target's."""
     if vocabulary is None:
         return logits
     xp = library_of(logits)
-    wide = xp.full((len(logits), size), _RULED_OUT, dtype=xp.float32, device=logits.device)
-    places = to_device_of(logits, vocabulary)
-    for row, values in zip(wide, logits, strict=True):
-        row[places] = values
-    return wide
+    full = xp.full((len(logits), size), _MASKED_LOGIT, dtype=xp.float32, device=logits.device)
+    token_ids = to_device_of(logits, vocabulary)
+    for row, values in zip(full, logits, strict=True):
+        row[token_ids] = values
+    return full

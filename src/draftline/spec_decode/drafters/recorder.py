@@ -1,38 +1,38 @@
-"""A drafter that guesses nothing. It lets its owner keep what the target worked out."""
+"""A drafter that proposes nothing. It hands its owner the target's hidden states and KV cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from draftline.spec_decode.drafters.self_speculative import SharingContext
-from draftline.spec_decode.protocol import DraftContext, Path, Pick
+from draftline.spec_decode.base import BaseDrafter, BaseSession, EngineContext
+from draftline.spec_decode.protocol import Path, Pick
 
-Hearer = Callable[[list[int], SharingContext], None]
+Callback = Callable[[list[int], EngineContext], None]
 
 
-@dataclass(eq=False)
-class Watcher:
-    hidden_layers: Sequence[int]
-    hear: Hearer
-    """Gets the prompt and the answer so far when a request ends or is paused. Drafters start
-    after the first token, so it never hears of an answer of one."""
+class Recorder(BaseDrafter):
+    name = "recorder"
 
-    def start(self, context: DraftContext) -> "_Watch":
-        assert isinstance(context, SharingContext)
-        return _Watch(self.hear, context, list(context.prompt))
+    def __init__(self, hidden_layers: Sequence[int], callback: Callback) -> None:
+        """`callback` gets the prompt and the answer so far when a request ends or is preempted.
+        Drafters start after the first token, so it is never called for an answer of one."""
+        self.hidden_layers, self._callback = hidden_layers, callback
+
+    def start(self, context: EngineContext) -> "_RecorderSession":
+        return _RecorderSession(self._callback, context, list(context.prompt))
 
 
 @dataclass
-class _Watch:
-    hear: Hearer
-    context: SharingContext
+class _RecorderSession(BaseSession):
+    callback: Callback
+    context: EngineContext
     tokens: list[int]
 
     def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
         return [[] for _ in paths]
 
-    def commit(self, tokens: Sequence[int]) -> None:
+    def observe(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
 
     def close(self) -> None:
-        if self.context.cache.length == len(self.tokens) - 1:  # else a step was interrupted
-            self.hear(self.tokens, self.context)
+        if self.context.target_cache.length == len(self.tokens) - 1:  # else a step was interrupted
+            self.callback(self.tokens, self.context)

@@ -1,50 +1,60 @@
 """Drafts with part of the target: its first layers (Elhoushi et al. 2024), or all but some blocks.
 
-It shares the target's weights, and reads the target's own keys and values for the committed text.
-Its rows wait in that cache as pending ones, which the engine drops before the target's pass.
+It shares the target's weights, and attends to the target's own keys and values for the committed
+text. Its tokens stay pending in that cache, and the engine drops them before the target's pass.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
-from draftline.backends.model import COMMITTED, Cache, Model, Output, SequenceInput
-from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession, Planned
-from draftline.spec_decode.protocol import DraftContext, Path
-
-
-@dataclass(frozen=True, kw_only=True)
-class SharingContext(DraftContext):
-    """What the engine really passes. Only drafters of this module may touch the cache."""
-
-    cache: Cache
+from draftline.backends.model import COMMITTED, Cache, Model, SequenceInput
+from draftline.backends.selection import Target
+from draftline.errors import UsageError
+from draftline.spec_decode.base import EngineContext
+from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession, PendingPass
+from draftline.spec_decode.drafters.skip_search import blocks_to_skip
+from draftline.spec_decode.protocol import Path
 
 
-class SelfSpeculativeDrafter(NetworkDrafter):
-    model: Model
+class SelfSpeculativeDrafter(NetworkDrafter[Model]):
     max_backlog = 0
 
-    def start(self, context: DraftContext) -> "SelfSpeculativeSession":
-        assert isinstance(context, SharingContext)
-        return SelfSpeculativeSession(self.model, context.cache, context.prompt[-1])
+    def start(self, context: EngineContext) -> "SelfSpeculativeSession":
+        return SelfSpeculativeSession(self, context.target_cache, context.prompt[-1])
+
+    def on_recorded_cache(self, wrap: Callable[[Model], Model]) -> "SelfSpeculativeDrafter":
+        return SelfSpeculativeDrafter(self.name, None, wrap(self.model))
+
+
+def load_skip(name: str, target: Target) -> SelfSpeculativeDrafter:
+    blocks = blocks_to_skip(target.checkpoint.name, target.model, target.checkpoint.tokenizer)
+    return SelfSpeculativeDrafter(name, None, target.model.without(blocks))
+
+
+def load_early_exit(name: str, target: Target) -> SelfSpeculativeDrafter:
+    count, layers = name.removeprefix("exit:"), target.model.info.layers
+    if not count.isdecimal() or not 0 < int(count) < layers:
+        raise UsageError(
+            f"{target.checkpoint.name} has {layers} layers, so the draft {name} is not possible; "
+            f"give exit:N with N from 1 to {layers - 1}"
+        )
+    first_layers = target.model.without(range(2 * int(count), 2 * layers))
+    return SelfSpeculativeDrafter(name, None, first_layers)
 
 
 class SelfSpeculativeSession(NetworkSession):
-    def __init__(self, model: Model, cache: Cache, last_token: int) -> None:
-        super().__init__()
-        self._model, self._cache, self._last_token = model, cache, last_token
+    def __init__(self, drafter: SelfSpeculativeDrafter, cache: Cache, last_token: int) -> None:
+        super().__init__(drafter)
+        self._info, self._cache, self._last_token = drafter.model.info, cache, last_token
 
-    def commit(self, tokens: Sequence[int]) -> None:
-        self._rows, self._logits, self._last_token = {}, {}, tokens[-1]
+    def observe(self, tokens: Sequence[int]) -> None:
+        self._slots, self._logits, self._last_token = {}, {}, tokens[-1]
 
-    def _plan(self, paths: Sequence[Path]) -> Planned | None:
-        first, root = self._cache.pending, list[Path]() if self._rows else [()]
-        self._rows.setdefault((), first)
-        new = self._missing(paths, self._model.info.context_length - self._cache.length - 1)
-        tokens, parents = self._place(new, first + len(root))
+    def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
+        first, root = self._cache.pending, list[Path]() if self._slots else [()]
+        self._slots.setdefault((), first)
+        new = self._uncomputed(paths, self._info.context_length - self._cache.length - 1)
+        tokens, parents = self._assign_slots(new, first + len(root))
         if root:
             tokens, parents = [self._last_token, *tokens], [COMMITTED, *parents]
-        rows = SequenceInput(self._cache, tokens, parents, range(len(tokens)))
-        return (rows, root + new) if tokens else None
-
-    def _run(self, batch: Sequence[SequenceInput]) -> list[Output]:
-        return self._model.forward(batch)
+        seq = SequenceInput(self._cache, tokens, parents, range(len(tokens)))
+        return (seq, root + new) if tokens else None

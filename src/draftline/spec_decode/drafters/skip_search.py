@@ -35,21 +35,21 @@ _OPENINGS = (
     "A hash table works by",
     "The main difference between weather and climate is",
 )
-_LEAD_IN, _JUDGED = 12, 5  # tokens of each continuation
+_LEAD_IN, _SCORED = 12, 5  # tokens of each continuation
 
 
 def blocks_to_skip(name: str, target: Model, tokenizer: Tokenizer) -> list[int]:
     """The result is remembered under the target's behaviour, so a copy of it shares that and a
     fine-tune does not."""
-    openings = [tokenizer.encode(it, add_special_tokens=True) for it in _OPENINGS]
+    openings = [tokenizer.encode(opening, add_special_tokens=True) for opening in _OPENINGS]
     path = cache_path("skip", f"{_fingerprint(target, openings[0])}.json")
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_text())
         possible = set(stored["blocks"]) <= set(range(2 * target.info.layers))
         if possible and stored["format_version"] == FORMAT_VERSION:
-            return [int(it) for it in stored["blocks"]]
+            return [int(block) for block in stored["blocks"]]
     log.info("searching for blocks of %s to skip, once", name)
-    blocks = _search(f"the search on {name}", _Trial(target, openings))
+    blocks = _search(f"the search on {name}", _Sample(target, openings))
     try:
         write_text(path, json.dumps({"format_version": FORMAT_VERSION, "blocks": blocks}))
     except DraftlineError as error:
@@ -57,35 +57,37 @@ def blocks_to_skip(name: str, target: Model, tokenizer: Tokenizer) -> list[int]:
     return blocks
 
 
-class _Trial:
+class _Sample:
     """The target's own continuations, whose last tokens parts of it then draft."""
 
     def __init__(self, target: Model, openings: Sequence[list[int]]) -> None:
         self.target, caches = target, [target.new_cache() for _ in openings]
-        room = max(target.info.context_length - _LEAD_IN - _JUDGED, 1)
-        texts, logits = [it[:room] for it in openings], []
-        for _ in range(_LEAD_IN + _JUDGED):
-            unread = [text[cache.length :] for text, cache in zip(texts, caches, strict=True)]
+        room = max(target.info.context_length - _LEAD_IN - _SCORED, 1)
+        texts, logits = [opening[:room] for opening in openings], []
+        for _ in range(_LEAD_IN + _SCORED):
+            uncomputed = [text[cache.length :] for text, cache in zip(texts, caches, strict=True)]
             batch = [
-                SequenceInput.chain(c, it, [len(it) - 1])
-                for c, it in zip(caches, unread, strict=True)
+                SequenceInput.chain(cache, tokens, [len(tokens) - 1])
+                for cache, tokens in zip(caches, uncomputed, strict=True)
             ]
-            logits.append([to_host(it.logits[0]) for it in target.forward(batch)])
-            for rows, text, row in zip(batch, texts, logits[-1], strict=True):
-                rows.cache.keep(range(len(rows.tokens)))
+            logits.append([to_host(output.logits[0]) for output in target.forward(batch)])
+            for seq, text, row in zip(batch, texts, logits[-1], strict=True):
+                seq.cache.keep(range(len(seq.tokens)))
                 text.append(int(row.argmax()))
-        self._expected = _log_softmax(np.array(logits[-_JUDGED:]).swapaxes(0, 1))
+        self._expected = _log_softmax(np.array(logits[-_SCORED:]).swapaxes(0, 1))
         self._batch = []
         for cache, text in zip(caches, texts, strict=True):
-            cache.truncate(cache.length - _JUDGED)
-            self._batch.append(SequenceInput.chain(cache, text[cache.length : -1], range(_JUDGED)))
+            cache.truncate(cache.length - _SCORED)
+            self._batch.append(SequenceInput.chain(cache, text[cache.length : -1], range(_SCORED)))
 
     def without(self, blocks: Sequence[int]) -> tuple[float, float, float]:
         """The divergence from the target, how often it agrees, and its share of the cost."""
         part = self.target.without(blocks, briefly=True)
-        found = _log_softmax(np.array([to_host(it.logits) for it in part.forward(self._batch)]))
-        for rows in self._batch:
-            rows.cache.keep([])
+        found = _log_softmax(
+            np.array([to_host(output.logits) for output in part.forward(self._batch)])
+        )
+        for seq in self._batch:
+            seq.cache.keep([])
         return (
             float((np.exp(self._expected) * (self._expected - found)).sum(-1).mean()),
             float((found.argmax(-1) == self._expected.argmax(-1)).mean()),
@@ -93,19 +95,22 @@ class _Trial:
         )
 
 
-def _search(label: str, trial: _Trial) -> list[int]:
-    count, harm = 2 * trial.target.info.layers, {}
+def _search(label: str, sample: _Sample) -> list[int]:
+    count, harm = 2 * sample.target.info.layers, {}
     for block in range(count):
-        divergence, _, cost = trial.without([block])
+        divergence, _, cost = sample.without([block])
         harm[block] = divergence / max(1 - cost, 1e-9)
         report_loading(label, (block + 1) / (count + 1))
     order = sorted(harm, key=harm.__getitem__)
 
-    def promise(size: int) -> float:
-        _, agreement, cost = trial.without(order[:size])
-        return max(sum(agreement**it for it in range(n + 1)) / (1 + n * cost) for n in range(1, 6))
+    def expected_speedup(size: int) -> float:
+        _, agreement, cost = sample.without(order[:size])
+        return max(
+            sum(agreement**depth for depth in range(length + 1)) / (1 + length * cost)
+            for length in range(1, 6)
+        )
 
-    size = max({max(round(count * it / 10), 1) for it in range(1, 8)}, key=promise)
+    size = max({max(round(count * tenths / 10), 1) for tenths in range(1, 8)}, key=expected_speedup)
     report_loading(label, 1)
     return sorted(order[:size])
 

@@ -1,1 +1,1 @@
-"""Deciding what to draft: candidates, their chances, what passes cost, and the policies."""
+"""Deciding how much to draft. `docs/planner.md` gives the equations."""

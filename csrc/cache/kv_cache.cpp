@@ -1,0 +1,109 @@
+#include "kv_cache.h"
+
+#include <algorithm>
+
+#include "runtime/require.h"
+
+namespace draftline {
+
+KvCache::Claim::Claim(KvCache& cache) {
+    require(!cache.claimed_.exchange(true), "the cache is already in use");
+    cache_.reset(&cache);
+}
+
+KvCache::KvCache(std::shared_ptr<const KvLayout> layout, Meter meter)
+    : layout_(std::move(layout)), meter_(std::move(meter)) {}
+
+std::shared_ptr<Region> KvCache::new_page() const {
+    auto* page = new Region(page_bytes());
+    *meter_ += page->size();
+    return {page, [meter = meter_](Region* dead) {
+                *meter -= dead->size();
+                delete dead;
+            }};
+}
+
+void KvCache::keep(const std::vector<int>& path) {
+    Claim claim(*this);
+    int parent = -1;
+    for (int token : path) {
+        require(token >= 0 && token < pending() && pending_[token].parent == parent,
+                "the path must run from parent to child through pending tokens");
+        parent = token;
+    }
+    for (int i = 0; i < int(path.size()); i++)
+        if (path[i] != i) move_slot(length_ + path[i], length_ + i);
+    length_ += int(path.size());
+    pending_.clear();
+}
+
+void KvCache::truncate(int length) {
+    Claim claim(*this);
+    require(length >= 0 && length <= length_, "the length must be within the committed tokens");
+    if (int last = length / kPageSlots; length % kPageSlots && regions_[last].use_count() > 1) {
+        std::shared_ptr<Region> own = new_page();
+        std::copy_n(regions_[last]->data(), page_bytes(), own->data());
+        pages_[last] = reinterpret_cast<uint16_t*>(own->data());
+        regions_[last] = std::move(own);
+    }
+    length_ = length;
+    pending_.clear();
+    pages_.resize(round_up(length, kPageSlots) / kPageSlots);
+    regions_.resize(pages_.size());
+}
+
+std::unique_ptr<KvCache> KvCache::fork(int length) {
+    Claim claim(*this);
+    auto other = std::make_unique<KvCache>(layout_, meter_);
+    other->length_ = length_;
+    other->regions_ = regions_;
+    other->pages_ = pages_;
+    other->truncate(length);
+    return other;
+}
+
+void KvCache::reserve(size_t tokens) {
+    size_t slots = length_ + pending_.size() + tokens;
+    require(slots <= 1 << 24, "a cache holds at most 2^24 tokens");
+    while (pages_.size() * kPageSlots < slots) {
+        regions_.push_back(new_page());
+        pages_.push_back(reinterpret_cast<uint16_t*>(regions_.back()->data()));
+    }
+}
+
+SlotPath KvCache::append(int parent, std::vector<int>& branch) {
+    int token = pending(), slot = length_ + token;
+    int position = parent < 0 ? length_ : pending_[parent].position + 1;
+    int straight = position == slot ? slot + 1 : parent < 0 ? length_ : pending_[parent].straight;
+    pending_.push_back({parent, position, straight});
+    branch.resize(position + 1 - straight);
+    for (auto at = branch.rbegin(); at != branch.rend(); ++at, token = pending_[token].parent)
+        *at = length_ + token;
+    return {slot, position, straight, branch.data()};
+}
+
+HeadView KvCache::head(int layer, int head) const {
+    const KvShape& shape = layout_->layers[layer];
+    return {pages_.data(), layout_->offsets[layer] + head * shape.head_size(), shape.dim, shape.padded_dim()};
+}
+
+void KvCache::move_slot(int from, int to) {
+    for (size_t layer = 0; layer < layout_->layers.size(); layer++) {
+        const KvShape& shape = layout_->layers[layer];
+        int dim = shape.dim, padded_dim = shape.padded_dim();
+        auto key = [&](int slot) {
+            return pages_[slot / kPageSlots] + slot % kPageSlots / kPanel * dim * kPanel + slot % kPanel;
+        };
+        auto value = [&](int slot) {
+            return pages_[slot / kPageSlots] + kPageSlots * dim + slot % kPageSlots * padded_dim;
+        };
+        for (size_t at = layout_->offsets[layer]; at < layout_->offsets[layer + 1]; at += shape.head_size()) {
+            const uint16_t* source = key(from) + at;
+            uint16_t* destination = key(to) + at;
+            for (int i = 0; i < dim; i++) destination[i * kPanel] = source[i * kPanel];
+            std::copy_n(value(from) + at, padded_dim, value(to) + at);
+        }
+    }
+}
+
+}  // namespace draftline

@@ -1,0 +1,73 @@
+// What the kernels for AVX-512 share, with or without VNNI. Each adds add_pair_products and ByteDot.
+#include <immintrin.h>
+
+#include "kernels/prelude.h"
+
+// GCC 12 takes the undefined vectors that its own intrinsics start from for a mistake.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
+namespace draftline {
+namespace {
+
+using Floats = __m512;
+using Ints = int32_t __attribute__((vector_size(64)));
+
+// A vector holds a whole panel, so it takes two to give each input that is loaded two products.
+constexpr int kTilePanels = 2;
+// 12 rows take 24 of the 32 registers. The integer formats need a second set of sums for a block.
+constexpr int kFloatTileRows = 12, kIntegerTileRows = 8;
+// With all of a block unrolled, tall float tiles run 5 to 10% slower on Zen 5.
+constexpr int kFloatPlanesUnrolled = 1;
+
+INLINE Floats splat_part(float value) { return _mm512_set1_ps(value); }
+INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats max_part(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats min_part(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+
+INLINE void zip(Floats a, Floats b, Floats& low, Floats& high) {
+    Ints order{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    low = _mm512_permutex2var_ps(a, __m512i(order), b);
+    high = _mm512_permutex2var_ps(a, __m512i(order + 8), b);
+}
+
+INLINE Floats load_f16_part(const uint16_t* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+
+INLINE void store_f16_part(uint16_t* to, Floats value) {
+    write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
+    __m512i both = read<__m512i>(tile);
+    return Floats(part == 0 ? _mm512_slli_epi32(both, 16) : both & _mm512_set1_epi32(-65536));
+}
+
+#include "kernels/lanes.h"
+
+INLINE __m512i splat_word(const void* from) { return _mm512_set1_epi32(read<int32_t>(from)); }
+
+INLINE void add_pair_products(__m512i& sum, __m512i weights, __m512i inputs);
+
+struct Int8Dot {
+    using Weights = __m512i;
+    __m512i sum;
+
+    static INLINE Weights load(const int8_t (*pairs)[2]) { return _mm512_cvtepi8_epi16(read<__m256i>(pairs)); }
+    INLINE void start() { sum = _mm512_setzero_si512(); }
+    INLINE void add(const Weights& weights, const int16_t* pair) { add_pair_products(sum, weights, splat_word(pair)); }
+    INLINE Lanes total() const { return {{_mm512_cvtepi32_ps(sum)}}; }
+};
+
+template <int WeightBits>
+INLINE __m512i load_quads(const uint8_t* quads) {
+    if constexpr (WeightBits == 8) return read<__m512i>(quads);
+    // The same 32 bytes in both halves, which takes a load and no arithmetic.
+    __m512i twice = _mm512_broadcast_i64x4(read<__m256i>(quads));
+    Ints shifts{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4};
+    return _mm512_srlv_epi32(twice, __m512i(shifts)) & _mm512_set1_epi8(15);
+}
+
+}  // namespace
+}  // namespace draftline

@@ -1,0 +1,76 @@
+// The kernels for any 64-bit processor, on the compiler's 128-bit vectors.
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "kernels/prelude.h"
+
+namespace draftline {
+namespace {
+
+constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
+constexpr int kFloatPlanesUnrolled = kPlanes;
+constexpr bool kFetchThroughL2 = false;
+
+#include "kernels/floats128.h"
+#include "kernels/lanes.h"
+
+// The integer products run on the float units. They stay exact: a block's sum is below 2^24 for
+// int4 and w8a8, and for int8 the two products of a pair are, before they are added as integers.
+struct Int8Dot {
+    struct Weights { Lanes even, odd; };
+    Ints sums[kParts];
+
+    static INLINE Weights load(const int8_t (*pairs)[2]) {
+        using Pairs = int16_t __attribute__((vector_size(8)));
+        Weights weights;
+        FOR_PARTS {
+            Ints both = __builtin_convertvector(read<Pairs>(pairs + 4 * part), Ints);
+            weights.even.parts[part] = __builtin_convertvector(((both & 255) ^ 128) - 128, Floats);
+            weights.odd.parts[part] = __builtin_convertvector(both >> 8, Floats);
+        }
+        return weights;
+    }
+    INLINE void start() { FOR_PARTS sums[part] = Ints{}; }
+    INLINE void add(const Weights& weights, const int16_t* pair) {
+        Lanes sum = fma(weights.even, splat(pair[0]), weights.odd * splat(pair[1]));
+        FOR_PARTS sums[part] += __builtin_convertvector(sum.parts[part], Ints);
+    }
+    INLINE Lanes total() const {
+        Lanes sum;
+        FOR_PARTS sum.parts[part] = __builtin_convertvector(sums[part], Floats);
+        return sum;
+    }
+};
+
+template <int WeightBits>
+struct ByteDot {
+    struct Weights { Lanes inputs[4]; };
+    Lanes sum;
+
+    static INLINE Weights load(const uint8_t* quads) {
+        constexpr bool kBytes = WeightBits == 8;
+        Weights weights;
+        FOR_PARTS {
+            Ints packed = read<Ints>(quads + 16 * (kBytes ? part : part % 2));
+            UNROLL for (int i = 0; i < 4; i++) {
+                Ints levels = kBytes ? (packed >> 8 * i) & 255 : (packed >> (8 * i + 4 * (part / 2))) & 15;
+                weights.inputs[i].parts[part] = __builtin_convertvector(levels, Floats);
+            }
+        }
+        return weights;
+    }
+    INLINE void start(const InputBlock& block) { sum = splat(float(block.offset)); }
+    INLINE void add(const Weights& weights, const int8_t* quad) {
+        UNROLL for (int i = 0; i < 4; i++) sum = fma(weights.inputs[i], splat(quad[i]), sum);
+    }
+    INLINE Lanes total(const InputBlock& block) const { return sum * splat(block.step); }
+};
+
+#include "kernels/body.h"
+
+}  // namespace
+
+const Kernels kPortableKernels = kernel_table("portable");
+
+}  // namespace draftline

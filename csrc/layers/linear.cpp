@@ -1,0 +1,74 @@
+#include "linear.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/require.h"
+
+namespace draftline {
+
+Linear::Linear(std::vector<std::shared_ptr<Matrix>> matrices, Vector bias) : bias_(std::move(bias)) {
+    // Narrow bands are grouped into tasks of about this many inputs: a microsecond or two.
+    constexpr int kTaskInputs = 2048;
+    require(!matrices.empty() && matrices.size() <= 64, "a linear layer takes from 1 to 64 matrices");
+    for (const auto& matrix : matrices) {
+        require(matrix && matrix->inputs() == matrices[0]->inputs(), "fused matrices must have the same inputs");
+        auto& formats = activation_formats_;
+        size_t format = std::find(formats.begin(), formats.end(), matrix->gemm().prepare) - formats.begin();
+        if (format == formats.size()) formats.push_back(matrix->gemm().prepare);
+        segments_.push_back({matrix, format, outputs_, padded_outputs_, tasks_});
+        task_bands_ = std::max(1, kTaskInputs / matrix->inputs());
+        outputs_ += matrix->outputs();
+        padded_outputs_ += size_t(matrix->bands()) * kBand;
+        tasks_ += (matrix->bands() + task_bands_ - 1) / task_bands_;
+    }
+    require(bias_.empty() || int(bias_.size()) == outputs_, "the bias does not fit the matrix");
+}
+
+void Linear::prepare(const float* row, uint8_t* prepared) const {
+    for (Prepare convert : activation_formats_) {
+        convert(row, inputs(), segments_[0].matrix->view().inputs, prepared);
+        prepared += activation_bytes();
+    }
+}
+
+void Linear::multiply(Pool& pool, uint8_t* prepared, int rows, float* out, size_t out_stride) const {
+    if (rows == 0) return;
+    size_t stride = prepared_bytes(), format_bytes = activation_bytes();
+    pool.run(tasks_, [&](int task, int) {
+        const Segment* segment = &segments_.back();
+        while (segment->first_task > task) segment--;
+        const Matrix& matrix = *segment->matrix;
+        int first = (task - segment->first_task) * task_bands_;
+        matrix.gemm().multiply(matrix.view(), first, std::min(matrix.bands(), first + task_bands_),
+                               {rows, stride, prepared + segment->activation_format * format_bytes},
+                               out + segment->padded_first_output, out_stride);
+    });
+    // A segment that ends inside a band leaves a gap before the next. Real models have none.
+    for (const Segment& segment : segments_) {
+        if (segment.padded_first_output == size_t(segment.first_output)) continue;
+        for (float* row = out; row < out + rows * out_stride; row += out_stride)
+            std::memmove(row + segment.first_output, row + segment.padded_first_output,
+                         segment.matrix->outputs() * sizeof(float));
+    }
+}
+
+Projection::Projection(Linear linear, const Kernels& kernels, std::shared_ptr<Pool> pool)
+    : linear_(std::move(linear)), kernels_(kernels), pool_(std::move(pool)) {
+    require(pool_ != nullptr, "a projection needs a pool");
+}
+
+std::unique_ptr<float[]> Projection::apply(const float* rows, size_t count) {
+    require(count <= 1 << 14, "a projection takes at most 16384 rows");
+    size_t stride = linear_.padded_outputs();
+    std::unique_ptr<float[]> out(new float[count * stride]);
+    auto lock = pool_->acquire();
+    prepared_.reserve(count * linear_.prepared_bytes());
+    for (size_t i = 0; i < count; i++)
+        linear_.prepare(rows + i * linear_.inputs(), prepared_.data() + i * linear_.prepared_bytes());
+    linear_.multiply(*pool_, prepared_.data(), int(count), out.get(), stride);
+    for (size_t i = 0; i < count; i++) linear_.add_bias(kernels_, &out[i * stride], 0, linear_.outputs());
+    return out;
+}
+
+}  // namespace draftline

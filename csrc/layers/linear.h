@@ -1,0 +1,76 @@
+// A linear layer, and its product with some rows on a pool's threads.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "gemm/matrix.h"
+#include "runtime/pool.h"
+
+namespace draftline {
+
+using Vector = std::vector<float>;
+
+// Rows are a cache line longer than they need be, so that a tile's rows fall in different sets.
+inline size_t stride_for(size_t floats) { return round_up(floats, kBlock) + 16; }
+
+// One or more matrices that read the same input, fused into one job of the pool. Each is a segment
+// of the outputs, and has its own weight format.
+class Linear {
+public:
+    // `bias` is empty for none.
+    Linear(std::vector<std::shared_ptr<Matrix>> matrices, Vector bias);
+
+    int inputs() const { return segments_[0].matrix->inputs(); }
+    int outputs() const { return outputs_; }
+    // The floats that `multiply` writes in each row, since a segment is written in whole bands.
+    size_t padded_outputs() const { return padded_outputs_; }
+    size_t prepared_bytes() const { return activation_formats_.size() * activation_bytes(); }
+
+    // Converts a row of inputs to each activation format that a segment reads.
+    void prepare(const float* row, uint8_t* prepared) const;
+    // From [rows][prepared_bytes] to [rows][out_stride], less the bias. The caller holds the pool's lock.
+    void multiply(Pool& pool, uint8_t* prepared, int rows, float* out, size_t out_stride) const;
+    // To outputs [first, first + count) of one row of results.
+    void add_bias(const Kernels& kernels, float* result, int first, int count) const {
+        if (!bias_.empty()) kernels.add(result + first, bias_.data() + first, count);
+    }
+
+private:
+    using Prepare = decltype(Gemm::prepare);
+
+    struct Segment {
+        std::shared_ptr<Matrix> matrix;
+        size_t activation_format;   // an index
+        int first_output;
+        size_t padded_first_output;
+        int first_task;
+    };
+
+    size_t activation_bytes() const { return stride_for(inputs()) * sizeof(float); }
+
+    std::vector<Segment> segments_;
+    std::vector<Prepare> activation_formats_;
+    Vector bias_;
+    int outputs_ = 0, tasks_ = 0, task_bands_ = 0;
+    size_t padded_outputs_ = 0;
+};
+
+// A Linear that runs by itself, outside any model.
+class Projection {
+public:
+    Projection(Linear linear, const Kernels& kernels, std::shared_ptr<Pool> pool);
+
+    const Linear& linear() const { return linear_; }
+
+    // From [count][inputs] to [count][padded_outputs].
+    std::unique_ptr<float[]> apply(const float* rows, size_t count);
+
+private:
+    Linear linear_;
+    const Kernels& kernels_;
+    std::shared_ptr<Pool> pool_;
+    Scratch<uint8_t> prepared_;   // guarded by the pool's lock
+};
+
+}  // namespace draftline

@@ -1,0 +1,106 @@
+// The tokens and working memory of one forward pass, and the parallel stages that layers are built from.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "cache/kv_cache.h"
+#include "layers/linear.h"
+
+namespace draftline {
+
+struct Rope;
+
+// New tokens for one sequence. A parent is an index among the cache's pending tokens, these
+// included, or -1 for the committed end. `logits_indices` rise.
+struct SequenceInput {
+    std::shared_ptr<KvCache> cache;
+    std::vector<int> tokens, parents, logits_indices;
+    const float* hidden_states;   // [tokens][hidden size] for an input stage that takes them, else null
+};
+
+struct Token {
+    KvCache* cache;
+    int id, index;   // in the vocabulary, and in the pass
+    const float* hidden_state = nullptr;
+    bool needs_logits = false;
+    SlotPath path{};
+    std::vector<int> branch{};   // what `path` points to
+};
+
+// The most working memory that any part of a model asks for. Sizes are in floats, unless named.
+struct PassSizes {
+    size_t hidden = 0, projected = 0, prepared_bytes = 0, token_scratch = 0, rotations = 0;
+    size_t thread_scratch = 0, thread_scratch_per_slot = 0;
+    std::vector<const Rope*> ropes;
+
+    void reserve_product(const Linear& linear);
+    void reserve_token_scratch(size_t floats);
+    // `per_slot` is for each slot of the longest cache in the pass.
+    void reserve_thread_scratch(size_t floats, size_t per_slot = 0);
+    void reserve_rotation(const Rope& rope);
+};
+
+// It outlasts a pass, and is guarded by the pool's lock.
+struct Workspace {
+    Scratch<float> residual, projected, token_scratch, rotations, thread_scratch;
+    Scratch<uint8_t> prepared;
+};
+
+// Matrix products take one row for each live token, in order. All tokens are live until the last
+// layer has stored its state. From there on, only those that need logits are.
+class Pass {
+public:
+    // Takes all the memory that the pass needs, and only then adds the tokens to their caches.
+    // `last_layer` is -1 to keep all tokens live throughout.
+    Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace& space,
+         const std::vector<SequenceInput>& batch, int last_layer);
+
+    const Kernels& kernels() const { return kernels_; }
+    Pool& pool() const { return pool_; }
+    const std::vector<Token*>& live() const { return live_; }
+
+    float* residual(const Token& token) const { return space_.residual.data() + token.index * stride_for(sizes_.hidden); }
+    float* scratch(const Token& token) const { return space_.token_scratch.data() + token.index * token_stride_; }
+    float* thread_scratch(int thread) const { return space_.thread_scratch.data() + thread * thread_stride_; }
+    // The last product's results.
+    float* projected(int row) const { return space_.projected.data() + row * projected_stride_; }
+    // The cosines for the token's position, then the sines.
+    float* rotation(const Token& token, const Rope& rope) const;
+
+    // Calls body(token, its row, the thread's scratch) for each live token, in parallel.
+    template <class Body>
+    void for_tokens(const Body& body) {
+        pool_.run(int(live_.size()), [&](int row, int thread) { body(*live_[row], row, thread_scratch(thread)); });
+    }
+
+    // Sets one row of the next product's input.
+    void prepare(const Linear& linear, const float* values, int row) const {
+        linear.prepare(values, space_.prepared.data() + row * linear.prepared_bytes());
+    }
+    void multiply(const Linear& linear) const {
+        linear.multiply(pool_, space_.prepared.data(), int(live_.size()), projected(0), projected_stride_);
+    }
+    // The same for only the tokens that need logits, into [those][linear.padded_outputs()].
+    void multiply_for_logits(const Linear& linear, float* logits);
+
+    // A mixer calls this once later tokens have all that they need from this layer.
+    void state_stored(int layer) {
+        if (layer == last_layer_) drop_tokens_without_logits();
+    }
+
+private:
+    void compute_rotations(const Token& token) const;
+    void drop_tokens_without_logits();
+
+    const Kernels& kernels_;
+    Pool& pool_;
+    const PassSizes& sizes_;
+    Workspace& space_;
+    int last_layer_;
+    size_t projected_stride_, token_stride_, thread_stride_;
+    std::vector<Token> tokens_;
+    std::vector<Token*> live_;
+};
+
+}  // namespace draftline

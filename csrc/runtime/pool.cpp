@@ -1,0 +1,154 @@
+#include "pool.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <thread>
+#include <vector>
+
+#include "require.h"
+
+namespace draftline {
+
+namespace {
+
+// Long enough to bridge Python's work between two passes, since waking a thread costs far more.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+
+// One turn of a spin. Now and then it offers the core to others, and returns true.
+bool relax(unsigned& turns) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+    if (++turns % 1024) return false;
+    std::this_thread::yield();
+    return true;
+}
+
+}  // namespace
+
+// Each thread starts on its own run of tasks, so that it reads one stream of weights, and then takes
+// from the others' runs. The caller waits only for workers that joined the job: one that is asleep
+// or has lost its core holds nothing up.
+struct Pool::Workers {
+    struct alignas(128) Share {
+        std::atomic<int> next{0};
+        int end = 0;
+    };
+
+    std::vector<Share> shares;
+    std::vector<std::thread> handles;
+    std::mutex mutex;
+    std::condition_variable wake;
+
+    alignas(128) std::atomic<uint64_t> job{0};   // odd while a job is open
+    const void* context = nullptr;
+    Call call = nullptr;
+    std::atomic<int> joined{0}, asleep{0};
+    std::atomic<bool> stopping{false};
+
+    explicit Workers(int threads) : shares(threads) {
+        try {
+            for (int thread = 1; thread < threads; thread++)
+                handles.emplace_back([this, thread] { serve(thread); });
+        } catch (...) {
+            stop();
+            throw;
+        }
+    }
+
+    ~Workers() { stop(); }
+
+    void stop() {
+        stopping = true;
+        wake_all();
+        for (auto& worker : handles) worker.join();
+    }
+
+    void wake_all() {
+        std::lock_guard lock(mutex);
+        wake.notify_all();
+    }
+
+    void work(int thread) {
+        for (size_t i = 0; i < shares.size(); i++) {
+            Share& share = shares[(thread + i) % shares.size()];
+            while (share.next.load(std::memory_order_relaxed) < share.end) {
+                int task = share.next.fetch_add(1, std::memory_order_relaxed);
+                if (task < share.end) call(context, task, thread);
+            }
+        }
+    }
+
+    void await_change(uint64_t seen) {
+        auto changed = [&] { return job != seen || stopping; };
+        std::chrono::steady_clock::time_point deadline{};
+        for (unsigned turns = 0; !changed();) {
+            if (!relax(turns)) continue;
+            auto now = std::chrono::steady_clock::now();
+            if (deadline == decltype(deadline){}) deadline = now + kSpinTime;
+            if (now < deadline) continue;
+            std::unique_lock lock(mutex);
+            asleep++;
+            wake.wait(lock, changed);
+            asleep--;
+        }
+    }
+
+    void serve(int thread) {
+        for (uint64_t seen = 0; !stopping;) {
+            await_change(seen);
+            seen = job;
+            if (seen % 2 == 0) continue;
+            joined++;
+            if (job == seen) work(thread);
+            joined--;
+        }
+    }
+};
+
+Pool::Pool(int threads) : threads_(threads), process_(getpid()) {
+    require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
+    workers_ = std::make_unique<Workers>(threads);
+}
+
+// A forked child has the workers' memory but not their threads, so there they are abandoned, not joined.
+Pool::~Pool() {
+    if (process_ != getpid()) (void)workers_.release();
+}
+
+std::unique_lock<std::mutex> Pool::acquire() {
+    std::unique_lock lock(mutex_);
+    if (process_ != getpid()) {
+        (void)workers_.release();
+        workers_ = std::make_unique<Workers>(threads_);
+        process_ = getpid();
+    }
+    return lock;
+}
+
+void Pool::dispatch(int tasks, const void* context, Call call) {
+    if (tasks == 1 || threads_ == 1) {
+        for (int task = 0; task < tasks; task++) call(context, task, 0);
+        return;
+    }
+    Workers& workers = *workers_;
+    auto boundary = [&](int thread) { return int((int64_t{tasks} * thread + threads_ - 1) / threads_); };
+    for (int thread = 0; thread < threads_; thread++) {
+        workers.shares[thread].next.store(boundary(thread), std::memory_order_relaxed);
+        workers.shares[thread].end = boundary(thread + 1);
+    }
+    workers.context = context;
+    workers.call = call;
+    workers.job++;
+    if (workers.asleep) workers.wake_all();
+    workers.work(0);
+    workers.job++;
+    for (unsigned turns = 0; workers.joined;) relax(turns);
+}
+
+}  // namespace draftline

@@ -1,0 +1,82 @@
+#include "self_check.h"
+
+#include <cmath>
+#include <random>
+
+#include "layers/attention.h"
+#include "layers/mlp.h"
+
+namespace draftline {
+
+namespace {
+
+constexpr int kVocabulary = 21, kHidden = 36, kInner = 40, kHeads = 2, kDim = 18;
+
+}  // namespace
+
+Model sample_model(const Kernels& kernels, int format, int threads) {
+    Arena arena;
+    std::minstd_rand random;
+    auto values = [&](int count, float middle, float range) {
+        Vector drawn(count);
+        for (float& value : drawn) value = middle + range * (float(random() % 2001) / 1000 - 1);
+        return drawn;
+    };
+    auto matrix = [&](int outputs, int inputs) {
+        auto packed = std::make_shared<Matrix>(arena, kernels.gemms[format], outputs, inputs);
+        packed->fill(0, outputs, values(outputs * inputs, 0, 2 / std::sqrt(float(inputs))).data(), Dtype::f32);
+        return packed;
+    };
+    auto linear = [&](int outputs, int inputs) { return Linear{{matrix(outputs, inputs)}, values(outputs, 0, 0.2f)}; };
+    auto norm = [&](int size) { return Norm{values(size, 1, 0.2f), 1e-6f}; };
+    // Braces fix the order in which values are drawn. One format has a window, and another GELU.
+    Attention::Config config{kHeads, 1, kDim, 0.25f, format == 2 ? 11 : 0,
+                             std::make_shared<Rope>(Rope{values(kDim / 2, 0.3f, 0.3f), 1}), norm(kDim), norm(kDim)};
+    Attention attention{linear((kHeads + 2) * kDim, kHidden), linear(kHidden, kHeads * kDim), config};
+    Mlp mlp{linear(2 * kInner, kHidden), linear(kHidden, kInner), format == 1 ? Activation::gelu_tanh : Activation::silu};
+    Layer layer{{norm(kHidden), std::make_shared<Attention>(attention), {}},
+                {norm(kHidden), std::make_shared<Mlp>(mlp), {}}};
+    ModelSpec spec{std::make_shared<TokenInput>(matrix(kVocabulary, kHidden), 3.f), {layer}, norm(kHidden),
+                   matrix(kVocabulary, kHidden)};
+    return Model(std::move(spec), kernels, std::make_shared<Pool>(threads));
+}
+
+std::vector<float> sample_logits(Model& model, int tokens, int chunk, int growth) {
+    std::vector<float> logits;
+    std::shared_ptr<KvCache> cache = model.new_cache();
+    for (; cache->length() < tokens; chunk += growth) {
+        SequenceInput sequence{cache, {}, {}, {}, nullptr};
+        for (int index = 0, at = cache->length(); index < chunk && at < tokens; index++, at++) {
+            sequence.tokens.push_back((at * at + at / 3) % kVocabulary);
+            sequence.parents.push_back(index - 1);
+            sequence.logits_indices.push_back(index);
+        }
+        Outputs out = model.forward({sequence}, {}, {});
+        for (size_t row = 0; row < out.logits_rows; row++) {
+            const float* first = &out.logits[row * out.logits_stride];
+            logits.insert(logits.end(), first, first + kVocabulary);
+        }
+        cache->keep(sequence.logits_indices);
+    }
+    return logits;
+}
+
+bool agrees_with_portable(const Kernels& kernels) {
+    constexpr int kTokens = 13 * 14 / 2;   // passes of 1 to 13 tokens
+    for (int format = 0; format < kernels.formats; format++) {
+        Model tested = sample_model(kernels, format, 1), portable = sample_model(kPortableKernels, format, 1);
+        std::vector<float> found = sample_logits(tested, kTokens, 1, 1);
+        std::vector<float> expected = sample_logits(portable, kTokens, kTokens, 0);
+        double error = 0, size = 0;
+        for (size_t i = 0; i < found.size(); i++) {
+            error += double(found[i] - expected[i]) * (found[i] - expected[i]);
+            size += double(expected[i]) * expected[i];
+        }
+        // Rounding activations to 8 bits magnifies a difference in the last place.
+        double tolerance = kernels.gemms[format].activation_bits == 8 ? 5e-3 : 3e-4;
+        if (!(error <= size * tolerance * tolerance) || found != sample_logits(tested, kTokens, kTokens, 0)) return false;
+    }
+    return true;
+}
+
+}  // namespace draftline

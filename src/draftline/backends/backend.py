@@ -1,0 +1,40 @@
+"""The seam between what a checkpoint says and whatever runs it."""
+
+from collections.abc import Collection
+from typing import Any, Protocol, TypeVar
+
+from draftline.backends.model import EagleModel, MedusaModel, Model
+from draftline.checkpoint.protocol import Checkpoint
+from draftline.models.heads.eagle import Eagle
+from draftline.models.heads.medusa import Medusa
+from draftline.sampling.arrays import Array
+
+Loaded = TypeVar("Loaded", bound=Model)
+
+
+class Backend(Protocol[Loaded]):
+    """`Loaded` is its own kind of Model. `weights` is "stored", or a weight format."""
+
+    @property
+    def on_cpu(self) -> bool: ...
+
+    @property
+    def weight_formats(self) -> Collection[str]: ...
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Refuses what it cannot run, from the config alone."""
+
+    def load(self, checkpoint: Checkpoint, weights: str) -> Loaded: ...
+
+    def load_int4_copy(self, checkpoint: Checkpoint, target: Loaded) -> Model: ...
+
+    def load_eagle(self, name: str, head: Eagle, target: Loaded, weights: str) -> EagleModel:
+        """A head may share its target's tables, so it runs where the target does."""
+
+    def load_medusa(self, name: str, head: Medusa, target: Loaded, weights: str) -> MedusaModel: ...
+
+    def tables(self, model: Loaded) -> tuple[Array, Array]:
+        """The embedding and the output matrix, unquantised."""
+
+    def describe(self, model: Loaded) -> dict[str, Any]:
+        """How it runs, as JSON values."""

@@ -1,1 +1,0 @@
-"""Draft heads, read for both back ends with the native one's config and tensor readers."""

@@ -1,0 +1,188 @@
+"""The native back end. It loads a few rows at a time, so memory holds only the packed weights."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from draftline.backends import machine
+from draftline.backends.model import ModelInfo, States
+from draftline.backends.native import _kernels
+from draftline.backends.native.assembly import Assembler, Matrices, linear_of
+from draftline.backends.native.heads import NativeEagle, NativeMedusa
+from draftline.backends.native.layout import (
+    WEIGHT_FORMATS,
+    Layout,
+    Segment,
+    at_least_8_bits,
+    segments_of,
+)
+from draftline.backends.native.model import NativeModel
+from draftline.checkpoint.protocol import Checkpoint
+from draftline.checkpoint.tensors import Tensor
+from draftline.errors import ModelError, UsageError
+from draftline.logger import log, report_loading
+from draftline.models.heads.eagle import Eagle
+from draftline.models.heads.medusa import Medusa
+from draftline.models.registry import bind, read_spec
+
+_CHUNK_WEIGHTS = 1 << 18  # small enough to be packed from the cache that it was read into
+
+
+class NativeBackend:
+    """Loads models that share one pool of threads, so that they never spin against each other."""
+
+    on_cpu = True
+    weight_formats = WEIGHT_FORMATS
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or machine.default_threads()
+        self.instruction_set = _instruction_set()
+        try:
+            self._pool = _kernels.Pool(self.threads)
+        except RuntimeError as error:
+            raise ModelError(f"cannot start {self.threads} threads; ask for fewer") from error
+
+    @staticmethod
+    def check(checkpoint: Checkpoint) -> None:
+        read_spec(checkpoint.config)
+
+    def load(self, checkpoint: Checkpoint, weights: str = "stored") -> NativeModel:
+        spec = read_spec(checkpoint.config)
+        return self._assemble(
+            checkpoint.name, Layout(spec, bind(spec, checkpoint.tensors()), weights), {}
+        )
+
+    def load_int4_copy(self, checkpoint: Checkpoint, target: NativeModel) -> NativeModel:
+        return self.load(checkpoint, "int4")
+
+    def load_eagle(self, name: str, head: Eagle, target: NativeModel, weights: str) -> NativeEagle:
+        layout = Layout(head.spec.decoder, head.tensors, weights, target.layout)
+        decoder = self._assemble(name, layout, target.matrices)
+        info, projection = decoder.info, None
+        if fusion := head.spec.fusion:
+            segments = segments_of([head.tensors[fusion.projection.name]], at_least_8_bits(weights))
+            projection = self._projection(segments[0], None, self._matrices(name, segments, {}))
+            info = replace(info, own_bytes=info.own_bytes + segments[0].nbytes)
+        vectors = {
+            key: tensor.read_f32() for key, tensor in head.tensors.items() if len(tensor.shape) == 1
+        }
+        return NativeEagle(head.spec, info, decoder, projection, vectors)
+
+    def load_medusa(
+        self, name: str, head: Medusa, target: NativeModel, weights: str
+    ) -> NativeMedusa:
+        chains: list[list[tuple[Segment, Tensor | None]]] = []
+        for branch in head.heads:
+            blocks = [(segments_of([weight], weights)[0], bias) for weight, bias in branch.blocks]
+            own = branch.output and segments_of([branch.output], at_least_8_bits(weights))[0]
+            chains.append([*blocks, (own or target.layout.output, None)])
+        segments = [segment for chain in chains for segment, _ in chain]
+        matrices = self._matrices(name, segments, target.matrices)
+        info = replace(
+            target.info,
+            pass_bytes=sum(segment.nbytes for segment in segments),
+            own_bytes=_new_bytes(matrices, target.matrices),
+        )
+        projections = [[self._projection(*link, matrices) for link in chain] for chain in chains]
+        return NativeMedusa(projections, info)
+
+    def tables(self, model: NativeModel) -> tuple[States, States]:
+        embedding, output = model.layout.embedding, model.layout.output
+        values = embedding.tensors[0].read_f32()
+        return values, values if output == embedding else output.tensors[0].read_f32()
+
+    def describe(self, model: NativeModel) -> dict[str, Any]:
+        return {"backend": "native", "kernels": self.instruction_set, "threads": self.threads}
+
+    def _assemble(self, name: str, layout: Layout, shared: Matrices) -> NativeModel:
+        matrices = self._matrices(name, layout.segments(), shared)
+        network = _kernels.Model(
+            Assembler(layout, matrices).model(), self.instruction_set, self._pool
+        )
+        pass_bytes, parameters = layout.sizes()
+        info = ModelInfo(
+            vocab_size=layout.output.outputs,
+            context_length=layout.spec.context_length,
+            layers=len(layout.spec.layers),
+            hidden_size=layout.spec.hidden_size,
+            pass_bytes=pass_bytes,
+            parameters=parameters,
+            own_bytes=_new_bytes(matrices, shared),
+            kv_bytes_per_token=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
+            page_size=_kernels.PAGE_SLOTS,
+            free_tokens=8 if "avx512" in self.instruction_set else 5,  # the planner learns the rest
+            batch_invariant=True,
+        )
+        return NativeModel(info, layout, matrices, network)
+
+    def _projection(
+        self, segment: Segment, bias: Tensor | None, matrices: Matrices
+    ) -> _kernels.Projection:
+        linear = linear_of([segment], [bias] if bias else [], matrices)
+        return _kernels.Projection(linear, self.instruction_set, self._pool)
+
+    def _matrices(self, name: str, segments: Sequence[Segment], shared: Matrices) -> Matrices:
+        """Those in `shared`, and whichever of `segments` it lacks."""
+        new = [segment for segment in dict.fromkeys(segments) if segment not in shared]
+        needed, free = sum(segment.nbytes for segment in new), machine.free_memory()
+        too_large = f"{name} needs {needed / 1e9:.1f} GB for its weights"
+        smallest = any(segment.format == "int4" for segment in new)
+        remedy = "use a smaller model" + ("" if smallest else ", or int8 or int4 weights")
+        if needed > free:
+            raise ModelError(f"{too_large} and {free / 1e9:.1f} GB of memory is free; {remedy}")
+        try:
+            return {**shared, **self._pack(name, new)}
+        except MemoryError as error:
+            raise ModelError(f"{too_large}, more memory than it may take; {remedy}") from error
+
+    def _pack(self, name: str, segments: Sequence[Segment]) -> Matrices:
+        arena = _kernels.Arena()
+        matrices = {
+            segment: _kernels.Matrix(
+                arena, self.instruction_set, segment.format, segment.outputs, segment.inputs
+            )
+            for segment in segments
+        }
+
+        def fill(segment: Segment) -> int:
+            step = max(_CHUNK_WEIGHTS // segment.inputs // _kernels.BAND, 1) * _kernels.BAND
+            for first in range(0, segment.outputs, step):
+                matrices[segment].fill(first, *segment.read(first, first + step))
+            return segment.nbytes
+
+        done, total = 0, sum(segment.nbytes for segment in segments)
+        workers = ThreadPoolExecutor(min(self.threads, 16))
+        try:
+            for size in workers.map(fill, sorted(segments, key=lambda segment: -segment.nbytes)):
+                done += size
+                report_loading(name, done / total)
+        finally:
+            workers.shutdown(cancel_futures=True)
+        return matrices
+
+
+def _new_bytes(matrices: Matrices, shared: Matrices) -> int:
+    return sum(segment.nbytes for segment in matrices if segment not in shared)
+
+
+def _instruction_set() -> str:
+    """The fastest kernels that work on this processor, unless DRAFTLINE_KERNELS names others."""
+    usable = _kernels.instruction_sets()
+    name = os.environ.get("DRAFTLINE_KERNELS") or usable[0]
+    if name not in usable:
+        raise UsageError(f"DRAFTLINE_KERNELS is {name!r}; this processor runs {', '.join(usable)}")
+    return next(filter(_works, usable[usable.index(name) :]))
+
+
+@cache
+def _works(name: str) -> bool:
+    """Not every compiler and processor has been tried with every set."""
+    if name == "portable" or _kernels.agrees_with_portable(name):
+        return True
+    log.warning(
+        "the %s kernels give wrong results here, so slower ones run; please report it", name
+    )
+    return False

@@ -1,0 +1,197 @@
+"""The PyTorch back end. It loads through transformers, onto one device or spread over several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import logging as transformers_logging
+
+from draftline.backends import machine
+from draftline.backends.torch.capabilities import adapt
+from draftline.backends.torch.chains import ChainModel
+from draftline.backends.torch.heads import TorchEagle, TorchMedusa
+from draftline.backends.torch.int4 import int4_copy
+from draftline.backends.torch.trees import TreeModel
+from draftline.checkpoint.protocol import Checkpoint
+from draftline.errors import ModelError, UsageError, one_line
+from draftline.logger import log, report_loading
+from draftline.models.heads.eagle import Eagle
+from draftline.models.heads.medusa import Medusa
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+TorchModel = TreeModel | ChainModel
+
+_GPU_SHARE = 0.8  # of free memory; the rest is for the KV cache and a draft
+
+
+class TorchBackend:
+    weight_formats = ("stored", *DTYPES)
+
+    def __init__(self, device: str, threads: int | None, trust_remote_code: bool) -> None:
+        self.device, self._trust = usable_device(device), trust_remote_code
+        torch.set_num_threads(threads or min(torch.get_num_threads(), machine.default_threads()))
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        model_type = checkpoint.config.get("model_type")
+        classes = checkpoint.config.get("architectures") or []
+        if self._trust and "auto_map" in checkpoint.config:
+            return
+        if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+            remedy = "upgrade transformers"
+            if "auto_map" in checkpoint.config:
+                remedy = "if you trust the code that it comes with, pass --trust-remote-code"
+            raise ModelError(
+                f"transformers has no model type {model_type}, as {checkpoint.name} is; {remedy}"
+            )
+        generative = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        own = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+        others = [name for name in classes if name != own and not str(name).endswith(generative)]
+        if not own or others or checkpoint.config.get("is_encoder_decoder"):
+            raise ModelError(
+                f"{checkpoint.name} is a {(others or classes or [model_type])[0]}, not a "
+                "causal language model; use a model that continues text"
+            )
+
+    def load(self, checkpoint: Checkpoint, weights: str = "stored") -> TorchModel:
+        self.check(checkpoint)
+        checkpoint.weight_bytes()  # any download comes before the progress bar
+        report_loading(checkpoint.name, 0)
+        model = adapt(self.load_module(checkpoint, weights), checkpoint.name)
+        report_loading(checkpoint.name, 1)
+        return model
+
+    def load_module(self, checkpoint: Checkpoint, weights: str) -> Any:
+        dtype = DTYPES.get(weights)
+        place = self._place(checkpoint, dtype)
+        models: Any = transformers.AutoModelForCausalLM
+        try:
+            with quietly():
+                module, report = models.from_pretrained(
+                    # Code that a model comes with is fetched by transformers.
+                    checkpoint.name if self._trust else checkpoint.location,
+                    dtype=dtype or "auto",
+                    device_map=place,
+                    trust_remote_code=self._trust,
+                    ignore_mismatched_sizes=True,  # so that the report names them
+                    output_loading_info=True,
+                )
+        except UnpicklingError as error:
+            raise checkpoint.damaged(
+                "the pickled weights", "they hold more than tensors"
+            ) from error
+        except Exception as error:  # from transformers, a quantiser, or the model's own code
+            raise ModelError(f"cannot load {checkpoint.name} ({_explain(error)}") from error
+        if wrong := sorted(
+            [*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])]
+        ):
+            raise ModelError(
+                f"the weights of {checkpoint.name} do not fit its config.json ({wrong[0]} is "
+                "missing or has another shape); take both from the same checkpoint"
+            )
+        if unused := sorted(report["unexpected_keys"]):
+            log.warning(
+                "%s holds tensors that are not used, such as %s", checkpoint.name, unused[0]
+            )
+        return module
+
+    def load_int4_copy(self, checkpoint: Checkpoint, target: TorchModel) -> TorchModel:
+        return adapt(int4_copy(target.network), checkpoint.name)
+
+    def load_eagle(self, name: str, head: Eagle, target: TorchModel, weights: str) -> TorchEagle:
+        """A head takes its target's dtype."""
+        return TorchEagle(head, target.network)
+
+    def load_medusa(self, name: str, head: Medusa, target: TorchModel, weights: str) -> TorchMedusa:
+        return TorchMedusa(head, target.network, target.info)
+
+    def tables(self, model: TorchModel) -> tuple[torch.Tensor, torch.Tensor]:
+        return model.network.tables()
+
+    def describe(self, model: TorchModel) -> dict[str, Any]:
+        network, graphs = model.network, getattr(model, "graphs", None)
+        return {
+            "backend": "torch",
+            "device": str(network.device),
+            "dtype": str(network.dtype).removeprefix("torch."),
+            "cuda_graphs": bool(graphs and graphs.working),
+            "threads": torch.get_num_threads(),
+        }
+
+    def _place(
+        self, checkpoint: Checkpoint, dtype: torch.dtype | None
+    ) -> str | dict[str, Any] | None:
+        """A `device_map`. A model stays on one GPU if it fits, since only then has it graphs."""
+        needed = checkpoint.weight_bytes()
+        stored = getattr(
+            torch, str(checkpoint.config.get("dtype", checkpoint.config.get("torch_dtype"))), 0
+        )
+        if (
+            dtype
+            and isinstance(stored, torch.dtype)
+            and "quantization_config" not in checkpoint.config
+        ):
+            needed = needed * dtype.itemsize // stored.itemsize
+        if self.on_cpu:
+            if needed > (free := machine.free_memory()):
+                raise ModelError(
+                    f"{checkpoint.name} needs {needed / 1e9:.1f} GB for its weights and "
+                    f"{free / 1e9:.1f} GB of memory is free; use a smaller model or dtype"
+                )
+            return None
+        if self.device == torch.device("cuda") and needed > _GPU_SHARE * _free_gpu_memory():
+            log.info("%s is too large for one GPU, so accelerate is placing it", checkpoint.name)
+            return "auto"
+        return {"": self.device}
+
+
+def _free_gpu_memory() -> int:
+    return torch.cuda.mem_get_info()[0]
+
+
+def usable_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # each kind of device has its own way of being absent
+        raise UsageError(
+            f"PyTorch cannot use the device {name} ({one_line(error)}); "
+            "give auto, cpu, cuda, cuda:N or mps, with a build of PyTorch that has it"
+        ) from error
+    return device
+
+
+def _explain(error: Exception) -> str:
+    remedy = "check that its files are whole and that transformers can load it"
+    if isinstance(error, ImportError):
+        remedy = "install the package that it needs"
+    elif isinstance(error, torch.OutOfMemoryError | MemoryError):
+        remedy = "use a smaller model or dtype"
+    return f"{type(error).__name__}: {one_line(error)}); {remedy}"
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Its report on the weights is replaced by one line, and its progress bar by our own."""
+    logging: Any = transformers_logging
+    verbosity, bars = logging.get_verbosity(), logging.set_tqdm_hook(_no_bar)
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(bars)
+
+
+def _no_bar(factory: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    return factory(*arguments, **named | {"disable": True})

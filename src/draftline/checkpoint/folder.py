@@ -1,0 +1,137 @@
+"""A checkpoint as transformers' `save_pretrained()` writes it, in a folder or on the Hub."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from draftline.checkpoint.config import Config
+from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.pickles import as_safetensors
+from draftline.checkpoint.safetensors import read_tensors
+from draftline.checkpoint.tensors import Tensors
+from draftline.errors import USE_ORIGINAL, ModelError, one_line
+from draftline.extras import has_torch_extra
+from draftline.text.chat import ChatTemplate
+from draftline.text.tokenizer import Tokenizer
+
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+@dataclass(eq=False)
+class FolderCheckpoint:
+    files: ModelFiles
+    _: KW_ONLY
+    converts_tokenizer: bool = True
+    """Whether transformers may convert a tokenizer that has no tokenizer.json."""
+    trust_remote_code: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.files.name
+
+    @property
+    def revision(self) -> str | None:
+        return self.files.revision
+
+    @property
+    def location(self) -> Path:
+        return self.files.folder
+
+    @cached_property
+    def config(self) -> Config:
+        config = Config(self.name, self.files.read_json("config.json"))
+        if config.get("quantization"):
+            raise ModelError(f"{self.name} is quantised for MLX, which is not read; {USE_ORIGINAL}")
+        return config
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.files.read_json("generation_config.json")
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        source, eos = "generation_config.json", self.generation_config.get("eos_token_id")
+        if eos is None:
+            source, eos = "config.json", self.config.get("eos_token_id")
+        ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
+        if not all(type(token) is int for token in ids):
+            raise self.damaged(source, "eos_token_id must be a token id or a list of them")
+        return frozenset(ids)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        files = self._text_files
+        path, config = files.require("tokenizer.json"), files.read_json("tokenizer_config.json")
+        if "added_tokens_decoder" not in config:  # an older layout
+            config |= files.read_json("special_tokens_map.json")
+        try:
+            inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing more specific
+            raise files.damaged(path.name, one_line(error)) from error
+        try:
+            return Tokenizer(inner, config)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise files.damaged("tokenizer_config.json", one_line(error)) from error
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        tokenizer, own_file = self.tokenizer, self._text_files.read_text("chat_template.jinja")
+        source = own_file or tokenizer.config.get("chat_template")
+        return ChatTemplate(self.name, source, tokenizer.named_tokens)
+
+    @property
+    def is_pickled(self) -> bool:
+        return self.files.is_pickled
+
+    def tensors(self) -> Tensors:
+        return read_tensors(self.files, self.files.weights())
+
+    def head_tensors(self, stem: str | None = None) -> Tensors:
+        files = self.files
+        if stem and (own_file := files.find(f"{stem}.safetensors")):
+            return read_tensors(files, [own_file])
+        if stem and (own_file := files.find(f"{stem}.pt")):
+            return self._converted([own_file])
+        return self._converted(files.weights(pickled=True)) if self.is_pickled else self.tensors()
+
+    def weight_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files.weights(pickled=True))
+
+    def weights_digest(self) -> str:
+        """From samples all through the files."""
+        digest = hashlib.sha256()
+        for path in self.files.weights(pickled=True):
+            with path.open("rb") as file:
+                for place in range(256):
+                    file.seek(path.stat().st_size * place // 256)
+                    digest.update(file.read(1024))
+        return digest.hexdigest()[:16]
+
+    def tokenizer_files(self) -> list[Path]:
+        return [*filter(None, map(self._text_files.find, _TOKENIZER_FILES))]
+
+    def damaged(self, part: str, cause: str) -> ModelError:
+        return self.files.damaged(part, cause)
+
+    def _converted(self, pickles: Sequence[Path]) -> Tensors:
+        return read_tensors(self.files, [as_safetensors(self.files, path) for path in pickles])
+
+    @cached_property
+    def _text_files(self) -> ModelFiles:
+        files = self.files
+        if files.find("tokenizer.json") or not (self.converts_tokenizer and has_torch_extra()):
+            return files
+        files.raise_if_unreachable()
+        from draftline.checkpoint.in_memory import stage
+
+        return stage(self.name, self.config.values, self.name, self.trust_remote_code)

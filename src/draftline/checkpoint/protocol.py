@@ -1,0 +1,69 @@
+"""The seam between a file format and everything that reads a model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from draftline.checkpoint.config import Config
+from draftline.checkpoint.tensors import Tensors
+from draftline.errors import ModelError
+from draftline.text.chat import ChatTemplate
+from draftline.text.tokenizer import Tokenizer
+
+
+class Checkpoint(Protocol):
+    """One model, with config keys and tensor names as transformers spells them.
+
+    Each part is fetched when it is first asked for, so a model that cannot run is refused from
+    its config, before its weights are downloaded.
+    """
+
+    @property
+    def name(self) -> str:
+        """As the user gave it, for messages."""
+
+    @property
+    def revision(self) -> str | None:
+        """The Hub commit that it comes from."""
+
+    @property
+    def location(self) -> Path:
+        """Where it is on this machine."""
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def generation_config(self) -> Mapping[str, Any]:
+        """The model's own sampling defaults."""
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def chat_template(self) -> ChatTemplate: ...
+
+    @property
+    def is_pickled(self) -> bool:
+        """Whether only PyTorch can read its weights."""
+
+    def tensors(self) -> Tensors: ...
+
+    def head_tensors(self, stem: str | None = None) -> Tensors:
+        """The same for a head. Heads are small, so pickled ones are converted. Where the checkpoint
+        has a weights file named `stem`, that holds the head."""
+
+    def weight_bytes(self) -> int:
+        """As stored. It fetches the weights."""
+
+    def weights_digest(self) -> str:
+        """Enough to tell one fine-tune from another. Stored training data is keyed by it."""
+
+    def tokenizer_files(self) -> list[Path]:
+        """The tokenizer and chat template in transformers' layout, to save with a trained copy."""
+
+    def damaged(self, part: str, cause: str) -> ModelError:
+        """The error for a part that cannot be read, with the remedy for this kind of source."""

@@ -1,0 +1,1 @@
+"""One file for each family. Any module here that defines `FAMILY` is found by the registry."""

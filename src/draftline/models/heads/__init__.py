@@ -1,0 +1,1 @@
+"""Draft heads, read once for both back ends."""

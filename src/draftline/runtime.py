@@ -1,0 +1,184 @@
+"""A loaded target with its drafters, engine and scheduler.
+
+`LLM` is the public face of one. The commands, the server, the benchmarks and training use it
+directly, through its public members.
+"""
+
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, fields, replace
+from typing import Any, Unpack
+
+from draftline import checks
+from draftline.backends.model import Model
+from draftline.backends.selection import BackendSelector, Target
+from draftline.engine import streams
+from draftline.engine.engine import Engine
+from draftline.engine.input_processor import InputProcessor
+from draftline.engine.kv_budget import KvBudget
+from draftline.engine.request import Request
+from draftline.engine.results import Chunk, Result, collect
+from draftline.engine.scheduler import MAX_RUNNING, Scheduler
+from draftline.errors import UsageError
+from draftline.sampling.params import GenerateOptions, SamplingParams, params_from
+from draftline.spec_decode.base import BaseDrafter
+from draftline.spec_decode.planner.planner import Planner
+from draftline.spec_decode.planner.policy import FixedChain, FixedTree, Policy
+from draftline.spec_decode.registry import Draft, load_drafters
+from draftline.text.chat import Message
+
+Input = str | Sequence[int] | Sequence[Message]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineArgs:
+    """The arguments of `LLM`, which documents them."""
+
+    model: Any
+    draft: Draft = "auto"
+    draft_tokens: int | str = "auto"
+    tree_nodes: int | None = None
+    weights: str = "stored"
+    draft_weights: str = "int8"
+    verifier: str = "auto"
+    backend: str = "auto"
+    threads: int | None = None
+    device: Any = "auto"
+    dtype: Any = "auto"
+    tokenizer: Any = None
+    trust_remote_code: bool = False
+    kv_memory: int | str | None = None
+    max_context: int | None = None
+
+
+class Runtime:
+    def __init__(
+        self,
+        target: Target,
+        engine: Engine,
+        inputs: InputProcessor,
+        budget: KvBudget,
+    ) -> None:
+        self.target, self.engine, self.inputs, self.budget = target, engine, inputs, budget
+        self.scheduler = Scheduler(engine, budget)
+
+    @classmethod
+    def load(cls, args: EngineArgs) -> "Runtime":
+        kv_memory, max_context = args.kv_memory, args.max_context
+        kv_memory = None if kv_memory is None else checks.size("kv_memory", kv_memory)
+        max_context = None if max_context is None else checks.whole("max_context", max_context, 2)
+        policy = _fixed_policy(args.draft_tokens, args.tree_nodes)
+        checks.choice("verifier", args.verifier, ("auto", "coupled", "rejection"))
+        selector = BackendSelector(
+            **{field.name: getattr(args, field.name) for field in fields(BackendSelector)}
+        )
+        target = selector.load_target(args.model, args.tokenizer)
+        engine = _engine(target.model, load_drafters(args.draft, target), policy, time.perf_counter)
+        budget = KvBudget(engine, kv_memory, max_context)
+        inputs = InputProcessor(
+            target.checkpoint, target.model.info, budget.context_length, args.verifier
+        )
+        return cls(target, engine, inputs, budget)
+
+    def with_drafters(
+        self,
+        drafters: Iterable[BaseDrafter],
+        policy: Policy | None = None,
+        *,
+        model: Model | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> "Runtime":
+        """The same target with an engine of its own, and by default a new planner. A replay gives
+        a `model` that stands in for the target's, and its `clock`."""
+        target = replace(self.target, model=model or self.target.model)
+        engine = _engine(target.model, list(drafters), policy, clock)
+        return Runtime(target, engine, self.inputs, KvBudget(engine, self.budget.limit, None))
+
+    def describe(self) -> dict[str, Any]:
+        checkpoint = self.target.checkpoint
+        return {
+            "model": {"name": checkpoint.name, "revision": checkpoint.revision},
+            "drafters": [
+                {"name": drafter.name, "revision": drafter.revision}
+                for drafter in self.engine.drafters
+            ],
+            "context_length": self.inputs.context_length,
+        } | self.target.backend.describe(self.target.model)
+
+    def as_input(self, content: Input, raw: bool = False) -> Input:
+        """Text goes through the chat template where the model has one."""
+        if isinstance(content, str) and self.inputs.chat_template.exists and not raw:
+            return [{"role": "user", "content": content}]
+        return content
+
+    def request(
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        chat: bool | None = None,
+    ) -> Request:
+        """Unless `chat` says, a list that holds a mapping is a conversation."""
+        if chat is None:
+            chat = isinstance(prompt, list | tuple) and any(
+                isinstance(item, Mapping) for item in prompt
+            )
+        if chat_template_kwargs is not None and not chat:
+            raise UsageError("chat_template_kwargs needs a list of messages, not a raw prompt")
+        inputs = self.inputs
+        tokens = inputs.encode_chat(prompt, chat_template_kwargs) if chat else inputs.encode(prompt)
+        return inputs.requests(tokens, params, chat=chat)[0]
+
+    def run(self, request: Request) -> Result:
+        return collect(streams.stream(self.scheduler, request))
+
+    def stream(
+        self,
+        prompt: Input,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Generator[Chunk, None, None]:
+        request = self.request(prompt, params_from(options), chat_template_kwargs)
+        return streams.stream(self.scheduler, request)
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Input],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Result]:
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise UsageError("prompts must be a list of prompts; for one, use generate")
+        params, requests, results = params_from(options), [], {}
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append((index, self.request(prompt, params, chat_template_kwargs)))
+            except UsageError as error:
+                raise UsageError(f"prompt {index}: {error}") from error
+        with closing(streams.as_completed(self.scheduler, requests, MAX_RUNNING)) as answers:
+            for index, result in answers:
+                if isinstance(result, Exception):
+                    raise result
+                results[index] = result
+        return [results[index] for index in sorted(results)]
+
+    def clear_cache(self) -> None:
+        self.scheduler.clear_cache()
+
+
+def _engine(
+    model: Model, drafters: list[BaseDrafter], policy: Policy | None, clock: Callable[[], float]
+) -> Engine:
+    return Engine(model, drafters, policy or Planner(model.info, drafters, clock), clock)
+
+
+def _fixed_policy(draft_tokens: int | str, tree_nodes: int | None) -> Policy | None:
+    if draft_tokens != "auto" and tree_nodes is not None:
+        raise UsageError("draft_tokens gives a chain and tree_nodes a tree; set only one of them")
+    if draft_tokens != "auto":
+        return FixedChain(checks.whole("draft_tokens, unless it is auto,", draft_tokens, 0, 128))
+    return None if tree_nodes is None else FixedTree(checks.whole("tree_nodes", tree_nodes, 1, 128))

@@ -1,0 +1,136 @@
+"""Turns a ServiceRequest into the engine's requests, and their chunks into events."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from draftline.engine.request import Request
+from draftline.engine.results import Chunk, TokenLogprob
+from draftline.errors import UsageError
+from draftline.logger import log
+from draftline.runtime import Runtime
+from draftline.sampling.params import SamplingParams
+from draftline.server.errors import unsupported
+from draftline.server.events import Conversation, Delta, ScoredToken, ServiceRequest, TextPrompts
+from draftline.server.tools import ToolUse
+from draftline.text.output_parser import CLOSE, THINK, OutputParser, State
+from draftline.text.token_bytes import TokenBytes
+
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# The tokens before the prefix, the suffix and the middle, then any that also end the middle.
+_FILL_IN = (
+    (
+        "<|fim_prefix|>",
+        "<|fim_suffix|>",
+        "<|fim_middle|>",
+        "<|fim_pad|>",
+        "<|file_sep|>",
+        "<|endoftext|>",
+    ),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<file_sep>"),
+    ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),
+)
+
+
+@dataclass
+class Answer:
+    request: Request
+    parser: OutputParser
+    token_bytes: TokenBytes
+    opening: str | None
+    """What to echo in an Opened event, or None for no such event."""
+    offset: int = 0
+
+    def delta(self, index: int, chunk: Chunk) -> Delta:
+        parts, scored = self.parser.push(chunk.text, last=bool(chunk.finish_reason)), None
+        if chunk.logprobs is not None:
+            eos_ids = self.request.eos_ids
+            scored = [
+                self._scored(token) for token in chunk.logprobs if token.token_id not in eos_ids
+            ]
+        return Delta(index, parts, scored, chunk.pieces, chunk.sources)
+
+    def _scored(self, token: TokenLogprob) -> ScoredToken:
+        data, offset = self.token_bytes.of([token.token_id]), self.offset
+        self.offset += sum(byte & 0xC0 != 0x80 for byte in data)  # a character, at its first byte
+        top = [(self.token_bytes.of([token_id]), logprob) for token_id, logprob in token.top]
+        return ScoredToken(data, token.logprob, top, offset)
+
+
+class Preparer:
+    def __init__(self, runtime: Runtime) -> None:
+        self._inputs, self._tokenizer = runtime.inputs, runtime.inputs.tokenizer
+        self._token_bytes = TokenBytes(self._tokenizer, self._tokenizer.special_ids())
+        self._defaults = _sampling_defaults(runtime.target.checkpoint.generation_config)
+        self._defaults["max_tokens"] = runtime.inputs.context_length
+
+    def answers(self, request: ServiceRequest) -> list[Answer]:
+        if isinstance(request.input, Conversation):
+            return self._chat(request.input, request)
+        return self._completions(request.input, request)
+
+    def _chat(self, conversation: Conversation, request: ServiceRequest) -> list[Answer]:
+        inputs, tools = self._inputs, ToolUse(conversation, self._inputs.chat_template)
+        stops_at_call = tools.functions and tools.one_call and not tools.forced
+        params = self._params(request, [CLOSE] if stops_at_call else [])
+        messages, variables = tools.template_input()
+        text = inputs.chat_template.render(
+            messages, {**conversation.template_variables, **variables}
+        )
+        prompt, lark = inputs.encode(text, special=False), tools.grammar(params.schema)
+        state: State = "reasoning" if text.rstrip().endswith(THINK) else "opening"
+        if tools.forced or params.schema is not None:  # the grammar leaves no room to think
+            state = "content"
+        names = [function.name for function in tools.functions]
+        return [
+            Answer(choice, OutputParser(state, names), self._token_bytes, opening="")
+            for choice in inputs.requests(prompt, params, chat=True, choices=request.n, lark=lark)
+        ]
+
+    def _completions(self, texts: TextPrompts, request: ServiceRequest) -> list[Answer]:
+        markers = self._fill_in_markers() if texts.suffix else ()
+        params, answers = self._params(request, markers), list[Answer]()
+        for given in texts.prompts:
+            prompt = (
+                self._around(given, texts.suffix, markers)
+                if markers
+                else self._inputs.encode(given)
+            )
+            choices = self._inputs.requests(prompt, params, chat=False, choices=request.n)
+            text = given if isinstance(given, str) else self._tokenizer.decode(given)
+            echo = text if texts.echo else None
+            answers += (
+                Answer(choice, OutputParser("content", ()), self._token_bytes, echo, len(text))
+                for choice in choices
+            )
+        return answers
+
+    def _params(self, request: ServiceRequest, stops: Sequence[str]) -> SamplingParams:
+        options = {**self._defaults, **request.options}
+        options["stop"] = [*options.get("stop", ()), *stops]
+        return SamplingParams(**options)
+
+    def _fill_in_markers(self) -> tuple[str, ...]:
+        for markers in _FILL_IN:
+            if all(self._tokenizer.token_id(marker) is not None for marker in markers[:3]):
+                return markers
+        raise unsupported("suffix", "this model has no fill-in-the-middle tokens, so leave it out")
+
+    def _around(self, prefix: str | list[int], suffix: str, markers: Sequence[str]) -> list[int]:
+        first, second, third = (self._tokenizer.token_id(marker) or 0 for marker in markers[:3])
+        before, after = (self._inputs.encode(text, special=False) for text in (prefix, suffix))
+        start = self._tokenizer.encode("", add_special_tokens=True)[:1]
+        return [*start, first, *before, second, *after, third]
+
+
+def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's own, and temperature 1 with no filter where it has none."""
+    defaults: dict[str, Any] = {"temperature": 1}
+    for name in _MODEL_DEFAULTS:
+        if config.get(name) is not None and (name, config[name]) != ("top_k", 0):
+            try:
+                SamplingParams(**{name: config[name]})
+                defaults[name] = config[name]
+            except UsageError as error:
+                log.warning("ignoring a default in generation_config.json: %s", error)
+    return defaults | ({"temperature": 0} if config.get("do_sample") is False else {})
