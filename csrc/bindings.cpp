@@ -149,7 +149,8 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<Linear, Linear, Activation>(), "gate_up"_a, "down"_a, "activation"_a);
 
     nb::class_<Block>(module, "Block")
-        .def(nb::init<Norm, std::shared_ptr<Sublayer>, Norm>(), "norm"_a, "sublayer"_a, "post_norm"_a);
+        .def(nb::init<Norm, std::shared_ptr<Sublayer>, Norm, float>(), "norm"_a, "sublayer"_a, "post_norm"_a,
+             "scale"_a = 1);
 
     nb::class_<Layer>(module, "Layer").def(nb::init<Block, Block>(), "mixer"_a, "feed_forward"_a);
 
@@ -164,8 +165,8 @@ NB_MODULE(_kernels, module) {
              "norm_before_residual"_a);
 
     nb::class_<ModelSpec>(module, "ModelSpec")
-        .def(nb::init<std::shared_ptr<TokenInput>, std::vector<Layer>, Norm, std::shared_ptr<Matrix>>(), "input"_a,
-             "layers"_a, "final_norm"_a, "output"_a);
+        .def(nb::init<std::shared_ptr<TokenInput>, std::vector<Layer>, Norm, std::shared_ptr<Matrix>, float>(),
+             "input"_a, "layers"_a, "final_norm"_a, "output"_a, "logit_scale"_a = 1);
 
     nb::class_<KvCache>(module, "KvCache")
         .def_prop_ro("length", &KvCache::length)

@@ -21,7 +21,7 @@ CASES_FOR_A_MODEL = 20
 MODELS = int(os.environ.get("DRAFTLINE_CASES", 200)) // CASES_FOR_A_MODEL
 
 
-class GumbelNoise:
+class RandomDrafter:
     def __init__(self, seed):
         self.random = random.Random(seed)
 
@@ -60,7 +60,7 @@ def some_models(draw, folder):
         "exit:1",
         "self:int4",
         "skip",
-        GumbelNoise(0),
+        RandomDrafter(0),
         Oracle([1] * 9),
     ]
     for name in ("eagle1", "eagle3", "medusa") * fits_heads:

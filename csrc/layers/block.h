@@ -46,11 +46,12 @@ protected:
     Linear input_, output_;
 };
 
-// residual += post_norm(sublayer(norm(residual)))
+// residual += scale * post_norm(sublayer(norm(residual)))
 struct Block {
     Norm norm;
     std::shared_ptr<Sublayer> sublayer;
     Norm post_norm;
+    float scale = 1;
 };
 
 // The mixer carries information between tokens, and owns the layer's state in the cache.

@@ -16,6 +16,7 @@ float* add_residual(const Pass& pass, const Block* block, const Token& token, in
         float* result = pass.projected(row);
         output.add_bias(pass.kernels(), result, 0, output.outputs());
         block->post_norm.apply(pass.kernels(), result, result, output.outputs());
+        if (block->scale != 1) pass.kernels().scale(result, block->scale, output.outputs());
         pass.kernels().add(pass.residual(token), result, output.outputs());
     }
     return pass.residual(token);
@@ -138,6 +139,10 @@ void Model::run(Pass& pass, const std::vector<bool>& skipped, const std::vector<
         if (token.needs_logits) report(token, layers + 1, residual);
     });
     pass.multiply_for_logits(output_, out.logits.get());
+    if (spec_.logit_scale == 1) return;
+    pass.for_tokens([&](const Token&, int row, float*) {
+        kernels_.scale(&out.logits[row * out.logits_stride], spec_.logit_scale, vocab_size());
+    });
 }
 
 }  // namespace draftline

@@ -15,6 +15,7 @@ struct ModelSpec {
     std::vector<Layer> layers;
     Norm final_norm;
     std::shared_ptr<Matrix> output;
+    float logit_scale = 1;
 };
 
 struct Outputs {

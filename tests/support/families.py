@@ -17,6 +17,8 @@ GEMMA_ROPE = {"rope_theta": 500.0, "rope_local_base_freq": 30.0}
 GEMMA_ROPE |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 SMOLLM3 = {"model_type": "smollm3", "pad_token_id": 0, "no_rope_layer_interval": 2}
 PHI3 = {"model_type": "phi3", "pad_token_id": 0}
+GRANITE = {"model_type": "granite", "embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+GRANITE |= {"residual_multiplier": 0.4, "logits_scaling": 0.8}
 CASES = {
     "llama": {},
     "llama-tied": {"tie_word_embeddings": True, "num_key_value_heads": 6},
@@ -36,6 +38,10 @@ CASES = {
     "phi3-longrope": PHI3
     | {"partial_rotary_factor": 0.67, "original_max_position_embeddings": 256}
     | {"rope_parameters": LONGROPE},
+    "granite": GRANITE,
+    "granite-biases": GRANITE
+    | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "granite-defaults": {"model_type": "granite"},
     "smollm3": SMOLLM3,
     "smollm3-window": SMOLLM3 | {"use_sliding_window": True, "sliding_window": 9},
 }

@@ -77,11 +77,12 @@ Sublayer = Attention | Mlp
 
 @dataclass(frozen=True)
 class Block:
-    """residual += post_norm(sublayer(norm(residual)))"""
+    """residual += scale * post_norm(sublayer(norm(residual)))"""
 
     norm: Norm | None
     sublayer: Sublayer
     post_norm: Norm | None = None
+    scale: float = 1
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ class ModelSpec:
     layers: tuple[Layer, ...]
     final_norm: Norm | None
     output: Weight
+    logit_scale: float = 1
     tied: bool = False
     """The embedding and the output matrix may be stored once, under either name."""
     context_length: int

@@ -70,7 +70,9 @@ class Mlp(Sublayer):
     def __init__(self, gate_up: Linear, down: Linear, activation: Activation) -> None: ...
 
 class Block:
-    def __init__(self, norm: Norm, sublayer: Sublayer, post_norm: Norm) -> None: ...
+    def __init__(
+        self, norm: Norm, sublayer: Sublayer, post_norm: Norm, scale: float = 1
+    ) -> None: ...
 
 class Layer:
     def __init__(self, mixer: Block, feed_forward: Block) -> None: ...
@@ -92,7 +94,12 @@ class ConcatenatedInput(TokenInput):
 
 class ModelSpec:
     def __init__(
-        self, input: TokenInput, layers: Sequence[Layer], final_norm: Norm, output: Matrix
+        self,
+        input: TokenInput,
+        layers: Sequence[Layer],
+        final_norm: Norm,
+        output: Matrix,
+        logit_scale: float = 1,
     ) -> None: ...
 
 class KvCache:

@@ -32,6 +32,7 @@ class Assembler:
             ],
             final_norm=self._norm(model.final_norm),
             output=self._matrices[self._layout.output],
+            logit_scale=model.logit_scale,
         )
 
     def _input(self, stage: spec.TokenInput) -> _kernels.TokenInput:
@@ -46,7 +47,9 @@ class Assembler:
 
     def _block(self, block: spec.Block) -> _kernels.Block:
         sublayer = self._sublayer(block.sublayer)
-        return _kernels.Block(self._norm(block.norm), sublayer, self._norm(block.post_norm))
+        return _kernels.Block(
+            self._norm(block.norm), sublayer, self._norm(block.post_norm), block.scale
+        )
 
     def _sublayer(self, sublayer: spec.Sublayer) -> _kernels.Sublayer:
         match sublayer:
