@@ -44,7 +44,7 @@ def test_the_page_is_whole_and_text_stays_text(bench, draft, tmp_path):
         "by category",
         "by position",
         "draft length",
-        "by rows",
+        "by tokens",
         "time goes",
         "guessed",
     ):

@@ -31,8 +31,8 @@ def start(request, monkeypatch):
             if request.param == "cpu":
                 backend = TorchBackend("cpu", None, False)
                 patch.setattr(
-                    "draftline.backends.selection.Backends.load_draft",
-                    lambda _, files: as_on_a_gpu(backend.load(files)),
+                    "draftline.backends.selection.BackendSelector.load_draft",
+                    lambda _, checkpoint, target: as_on_a_gpu(backend.load(checkpoint)),
                 )
             llm = on_torch(folder, request.param, **arguments)
         if request.param == "cpu":
