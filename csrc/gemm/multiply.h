@@ -46,31 +46,6 @@ INLINE const uint8_t* slice_at(const Tile& tile, int plane, int b, int p) {
     return tile.slices + plane * tile.plane_bytes + (b * P + p) * F::kSliceBytes;
 }
 
-// The dot product of any format of 4 or 8 unsigned bits that multiplies Int8Activations.
-template <class F, int R, int P>
-INLINE void add_byte_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
-    constexpr int kQuadBytes = F::kSliceBytes / 2, kLines = F::kSliceBytes / 64;
-    const InputBlock* inputs[R];
-    FOR_ROWS inputs[r] = reinterpret_cast<const InputBlock*>(tile.rows + r * tile.row_stride) + b;
-    ByteDot<F::kBits> dots[R][P];
-    FOR_ROWS FOR_PANELS dots[r][p].start(*inputs[r]);
-    UNROLL for (int plane = 0; plane < kPlanes; plane++) {
-        UNROLL for (int i = 0; i < kSlice / 4; i++) {
-            typename ByteDot<F::kBits>::Weights weights[P];
-            FOR_PANELS {
-                if (i < kLines) fetch_line<F, R, P>(tile, b, (plane * kLines + i) * P + p);
-                weights[p] = ByteDot<F::kBits>::load(slice_at<F, P>(tile, plane, b, p) + i * kQuadBytes);
-            }
-            FOR_ROWS FOR_PANELS dots[r][p].add(weights[p], inputs[r]->values + plane * kSlice + 4 * i);
-        }
-    }
-    fetch<first_level<F>(R)>(tile.scales, tile.ahead / (2 * kLines));
-    FOR_PANELS {
-        Lanes scales = load_f16(tile.scales + (b * P + p) * kPanel);
-        FOR_ROWS sums[r][p] = fma(dots[r][p].total(*inputs[r]), scales, sums[r][p]);
-    }
-}
-
 template <class F, int R, int P = kTilePanels>
 __attribute__((noinline)) void run_tile(Tile tile) {
     Lanes sums[R][P];

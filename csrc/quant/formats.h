@@ -9,6 +9,7 @@
 //   add_block     the dot product: adds one block's products to a tile's sums
 
 #include "activations.h"
+#include "bytes.h"
 #include "floats.h"
 #include "int4.h"
 #include "int8.h"

@@ -1,15 +1,11 @@
 // int4: 4-bit weights times 8-bit activations.
 
-struct Int4 {
+struct Int4 : ByteFormat<Int4, 4> {
     // Four neighbouring inputs for each output, as weight + 8. Outputs 0-7 are the low nibbles, and
     // 8-15 the high.
     using Slice = uint8_t[kSlice / 4][kPanel / 2][4];
 
     static constexpr const char* kName = "int4";
-    static constexpr size_t kSliceBytes = sizeof(Slice);
-    static constexpr bool kScaled = true;
-    static constexpr int kBits = 4;
-    using Activations = Int8Activations<kBits>;
 
     // The largest weight of a block goes on level -8. Searching for the scale with the least error in
     // the weights gave no better perplexity.
@@ -37,10 +33,5 @@ struct Int4 {
     static INLINE float weight_at(const uint8_t* slice, int, int lane, int k) {
         int both = (*reinterpret_cast<const Slice*>(slice))[k / 4][lane % 8][k % 4];
         return float((both >> (lane / 8 * 4) & 15) - 8);
-    }
-
-    template <int R, int P>
-    static INLINE void add_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
-        add_byte_block<Int4>(tile, b, sums);
     }
 };

@@ -1,15 +1,11 @@
 // w8a8: 8-bit weights times 8-bit activations, on int4's tile. Both are bounded by kLongestHalf, which
 // costs a little accuracy. A Hadamard rotation of each block does not win that back.
 
-struct W8a8 {
+struct W8a8 : ByteFormat<W8a8, 8> {
     // Four neighbouring inputs for each output, as weight + 128.
     using Slice = uint8_t[kSlice / 4][kPanel][4];
 
     static constexpr const char* kName = "w8a8";
-    static constexpr size_t kSliceBytes = sizeof(Slice);
-    static constexpr bool kScaled = true;
-    static constexpr int kBits = 8;
-    using Activations = Int8Activations<kBits>;
 
     static Lanes scale(const WeightBlock& block) {
         Lanes largest = splat(0), squares[2] = {splat(0), splat(0)};
@@ -39,10 +35,5 @@ struct W8a8 {
 
     static INLINE float weight_at(const uint8_t* slice, int, int lane, int k) {
         return (*reinterpret_cast<const Slice*>(slice))[k / 4][lane][k % 4] - 128;
-    }
-
-    template <int R, int P>
-    static INLINE void add_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
-        add_byte_block<W8a8>(tile, b, sums);
     }
 };
