@@ -89,6 +89,9 @@ WORKLOADS = {
     "useless": Workload(INT8, useless=True),
     "small": Workload(SMALL),
     "tiny": Workload(replace(DRAFT, one_token=0.003), SMALL),
+    "idle": Workload(SMALL, useless=True),
+    "idle3": Workload(replace(DRAFT, one_token=0.003), SMALL, useless=True),
+    "4 avx512": Workload(AVX512, clients=4, prompt_tokens=range(200)),
     "4 users": Workload(clients=4, prompt_tokens=range(200)),
     "16 users": Workload(clients=16, prompt_tokens=range(200)),
 }
@@ -98,7 +101,7 @@ class Clock:
     """This thread's processor time, but for passes, which take what they are given."""
 
     def __init__(self, seed, busy):
-        self._offset, self._busy, self._load = 0.0, busy, 1.0
+        self._offset, self._busy, self._passes, self.position = 0.0, busy, 0, 0
         self._random = np.random.default_rng(seed)
 
     def __call__(self):
@@ -107,10 +110,10 @@ class Clock:
     @contextmanager
     def taking(self, costs, batch):
         start, seconds = time.thread_time(), costs.seconds(batch)
-        if self._busy and self._random.random() < seconds / 5:
-            self._load = 2.6 - self._load
-        stall = 4 if self._busy and self._random.random() < 0.01 else 1
-        seconds *= self._load * stall * self._random.lognormal(0, 0.05)
+        self._passes += 1
+        if self._busy:  # by position in the text, so that every variant meets the same load
+            seconds *= (1 + 0.6 * (self.position // 48 % 2)) * (1 + 3 * (self._passes % 97 == 0))
+        seconds *= self._random.lognormal(0, 0.05)
         yield
         self._offset += seconds - (time.thread_time() - start)
 
@@ -229,6 +232,7 @@ class Ablation:
                 following[end, text[:end][-64:]] = text[end]
 
         def recorded(cache, path):
+            clock.position = cache.length
             key = cache.length + len(path), (*cache.tokens[-64:], *path)[-64:]
             return following.get(key, 0), 1e9
 

@@ -1,6 +1,6 @@
 """The PyTorch back end on a GPU, with random weights in Llama 8B and 1B shapes and no download.
 
-It gives the cost of a pass by rows against memory bandwidth, with CUDA graphs on and off and
+It gives the cost of a pass by tokens against memory bandwidth, with CUDA graphs on and off and
 transformers beside them, and then whole requests. The speculative figure is synthetic: the 1B
 shape really runs as the draft, but its tokens are replaced by ones that are right 80% of the time.
 """

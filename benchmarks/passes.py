@@ -1,4 +1,4 @@
-"""The cost of a pass by rows, beside this machine's memory bandwidth and FMA peak.
+"""The cost of a pass by tokens, beside this machine's memory bandwidth and FMA peak.
 
 Limits and passes alternate, and each ratio is the median over rounds of that round's ratio.
 """
@@ -49,7 +49,7 @@ class Limits:
         return max(self.library.fma_peak(self.threads) for _ in range(3))
 
 
-def read_prompt(model, length):
+def prefilled(model, length):
     prefill(cache := model.new_cache(), model, range(length))
     return cache
 
@@ -72,12 +72,12 @@ def measure(arguments):
         weights: backend.load(open_checkpoint(arguments.model), weights)
         for weights in arguments.weights
     }
-    caches = {name: read_prompt(model, arguments.context) for name, model in models.items()}
+    caches = {name: prefilled(model, arguments.context) for name, model in models.items()}
     limits, rounds = Limits(backend.threads), {name: [] for name in models}
     for _ in range(arguments.rounds):
         for name, model in models.items():
             this = {"fma": limits.fma_peak()}
-            this["prefill"] = seconds_for(read_prompt, model, arguments.prefill)
+            this["prefill"] = seconds_for(prefilled, model, arguments.prefill)
             this |= {pattern: limits.bandwidth(pattern) for pattern in PATTERNS}
             for rows in sorted({1, *arguments.rows}):
                 this[rows] = seconds_for(one_pass, model, caches[name], rows)
@@ -96,7 +96,7 @@ def summarise(info, rounds, arguments):
         return median(map(figure, rounds))
 
     best = max(PATTERNS, key=lambda pattern: typical(lambda run: run[pattern]))
-    # A prompt row stops at the last layer's keys and values, so that layer is not counted.
+    # A prefill token stops at the last layer's keys and values, so that layer is not counted.
     prefill_flops = 2 * info.parameters * (1 - 1 / info.layers) * arguments.prefill
     return {
         "model": asdict(info),
@@ -121,13 +121,13 @@ def show(result):
     print(
         "{settings[weights]}: limits of {bandwidth_gb_per_second:.1f} GB/s and "
         "{fma_peak_gflops:.0f} GFLOP/s\n"
-        "one row streams weights at {share_of_bandwidth:.0%} of that bandwidth\n"
+        "one token streams weights at {share_of_bandwidth:.0%} of that bandwidth\n"
         "prefill: {prefill_tokens_per_second:.1f} tokens/s, {prefill_share_of_fma:.0%} of that "
         "peak, {prefill_against_first:.2f} times the first format's\n"
-        "rows       ms  against one row".format(**result)
+        "tokens     ms  against one".format(**result)
     )
     for row in result["passes"]:
-        print("{rows:4} {ms:8.1f}  {against_one_row:.2f}".format(**row))
+        print("{rows:6} {ms:6.1f}  {against_one_row:.2f}".format(**row))
 
 
 def main():

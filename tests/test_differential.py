@@ -103,17 +103,19 @@ def check_case(draw, llm, plain, texts):
         if draw.random() < 0.2:
             options["prediction"] = [token for token in expected.token_ids if draw.random() < 0.9]
         options["speculate"], chunks = draw.random() < 0.9, []
-        job = RequestHandle(llm._runtime.request(prompt, SamplingParams(**options)), chunks.append)
-        work.append((job, chunks, expected))
+        handle = RequestHandle(
+            llm._runtime.request(prompt, SamplingParams(**options)), chunks.append
+        )
+        work.append((handle, chunks, expected))
 
     scheduler, waiting, cancelled = llm._runtime.scheduler, [entry[0] for entry in work], set()
     while waiting or not scheduler.idle:
         if waiting and draw.random() < 0.7:
             scheduler.submit(waiting.pop())
         match draw.randrange(30):
-            case 0 if (job := draw.choice(work)[0]) not in waiting and not job.done:
-                cancelled.add(job)
-                scheduler.cancel(job)
+            case 0 if (handle := draw.choice(work)[0]) not in waiting and not handle.done:
+                cancelled.add(handle)
+                scheduler.cancel(handle)
             case 1:
                 llm.clear_cache()
             case 2:
@@ -121,8 +123,8 @@ def check_case(draw, llm, plain, texts):
         with scheduler._exclusive(unless=lambda: False):
             scheduler._step()
 
-    for job, chunks, expected in work:
-        if job in cancelled:
+    for handle, chunks, expected in work:
+        if handle in cancelled:
             tokens = [token for chunk in chunks for token in chunk.token_ids]
             assert tokens == expected.token_ids[: len(tokens)]
         else:

@@ -15,6 +15,7 @@ from support.tiny import EOS, edit_json
 
 import draftline
 from draftline import LLM, UsageError
+from draftline.runtime import EngineArgs
 from draftline.sampling.params import GenerateOptions, SamplingParams
 
 NAN = float("nan")
@@ -27,6 +28,12 @@ def test_the_three_spellings_of_the_options_agree():
         field.name: field.default for field in fields(SamplingParams)
     }
     assert list(GenerateOptions.__annotations__) == [parameter.name for parameter in parameters]
+
+
+def test_the_runtime_has_the_defaults_of_the_public_class():
+    _, *parameters = inspect.signature(LLM).parameters.values()
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+    assert vars(EngineArgs(model="m")) == {"model": "m"} | defaults
 
 
 def test_the_public_names_import_without_pytorch():

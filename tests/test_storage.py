@@ -17,8 +17,8 @@ WRITERS = {
     "report.html": "write = lambda: storage.write_text(path, 'x' * 100_000)",
     "checkpoint.pt": """
 import torch
-from draftline.training.checkpoint import Checkpoint
-write = lambda: Checkpoint('job', [], 0, weights={'w': torch.zeros(50_000)}).write(path)
+from draftline.training.checkpoint import TrainingState
+write = lambda: TrainingState('job', [], 0, weights={'w': torch.zeros(50_000)}).write(path)
 """,
     "model.safetensors": """
 import torch

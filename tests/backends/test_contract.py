@@ -88,8 +88,8 @@ def test_its_description(case):
 def test_a_text_in_chunks(case, chunk, length):
     cache, logits = case.model.new_cache(), []
     for first in range(0, length, chunk):
-        rows = SequenceInput.chain(cache, TOKENS[first : first + chunk], range(chunk))
-        logits.append(case.model.forward([rows])[0].logits)  # later passes leave these alone
+        seq = SequenceInput.chain(cache, TOKENS[first : first + chunk], range(chunk))
+        logits.append(case.model.forward([seq])[0].logits)  # later passes leave these alone
         cache.keep(range(chunk))
     case.check(np.concatenate([to_host(values) for values in logits]), TOKENS[:length])
     assert cache.nbytes >= length * 2 * 2 * 24 * 2
@@ -105,10 +105,10 @@ def test_a_prompt_is_read_whole_with_its_hidden_states(case, length):
 
 
 def test_only_the_wanted_rows_get_logits(case):
-    rows = SequenceInput.chain(case.cache_after(TOKENS[:30]), TOKENS[30:50], [3, 4, 17])
-    (output,) = case.model.forward([rows])
-    for logits, row in zip(output.logits, rows.logits_indices, strict=True):
-        case.check(logits[None], TOKENS[: 31 + row])
+    seq = SequenceInput.chain(case.cache_after(TOKENS[:30]), TOKENS[30:50], [3, 4, 17])
+    (output,) = case.model.forward([seq])
+    for logits, node in zip(output.logits, seq.logits_indices, strict=True):
+        case.check(logits[None], TOKENS[: 31 + node])
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 12, 24])
@@ -116,19 +116,19 @@ def test_only_the_wanted_rows_get_logits(case):
 def test_a_tree_grown_over_two_passes_and_any_path_kept(case, size, prefix):
     random, prefix = np.random.default_rng([size, prefix]), TOKENS[:prefix]
     tokens = random.integers(VOCAB, size=size).tolist()
-    parents = [int(random.integers(max(COMMITTED, row - 3), row)) for row in range(size)]
+    parents = [int(random.integers(max(COMMITTED, node - 3), node)) for node in range(size)]
     paths = []
-    for row, parent in enumerate(parents):
-        paths.append([*(paths[parent] if parent != COMMITTED else []), row])
+    for node, parent in enumerate(parents):
+        paths.append([*(paths[parent] if parent != COMMITTED else []), node])
 
     cache, logits = case.cache_after(prefix), []
     for part in (slice(size // 2), slice(size // 2, size)):
         if tokens[part]:
-            rows = SequenceInput(cache, tokens[part], parents[part], range(len(tokens[part])))
-            logits += list(case.model.forward([rows])[0].logits)
+            seq = SequenceInput(cache, tokens[part], parents[part], range(len(tokens[part])))
+            logits += list(case.model.forward([seq])[0].logits)
     assert (cache.length, cache.pending) == (len(prefix), size)
-    for row, path in enumerate(paths):
-        case.check(logits[row][None], prefix + [tokens[index] for index in path])
+    for node, path in enumerate(paths):
+        case.check(logits[node][None], prefix + [tokens[index] for index in path])
     path = paths[random.integers(size)]
     cache.keep(path)
     case.check_next(cache, prefix + [tokens[index] for index in path])
@@ -140,10 +140,10 @@ def test_a_batch_of_unequal_sequences(case):
         SequenceInput.chain(case.cache_after(TOKENS[start:new]), TOKENS[new:end], range(end - new))
         for start, new, end in spans
     ]
-    for (start, _, end), rows, output in zip(spans, batch, case.model.forward(batch), strict=True):
+    for (start, _, end), seq, output in zip(spans, batch, case.model.forward(batch), strict=True):
         case.check(output.logits, TOKENS[start:end])
-        rows.cache.keep(range(len(rows.tokens)))
-        case.check_next(rows.cache, TOKENS[start:end])
+        seq.cache.keep(range(len(seq.tokens)))
+        case.check_next(seq.cache, TOKENS[start:end])
 
 
 @pytest.mark.parametrize("length", [0, 3, 40])
@@ -157,14 +157,14 @@ def test_truncating_to_well_behind_a_window(case, length):
 @pytest.mark.parametrize("layers", [[2, 0, 1], [1]])
 @torch.no_grad()
 def test_hidden_states_of_a_tree(case, layers):
-    rows = SequenceInput(case.cache_after(TOKENS[:12]), [7, 8, 9], [COMMITTED, 0, 0], [1])
-    (output,) = case.model.forward([rows], layers)
+    seq = SequenceInput(case.cache_after(TOKENS[:12]), [7, 8, 9], [COMMITTED, 0, 0], [1])
+    (output,) = case.model.forward([seq], layers)
     assert output.hidden.shape == (len(layers), 3, 72)
-    for row, path in enumerate([[7], [7, 8], [7, 9]]):
+    for node, path in enumerate([[7], [7, 8], [7, 9]]):
         expected = case.reference(torch.tensor([TOKENS[:12] + path]), output_hidden_states=True)
         for layer, states in zip(layers, output.hidden, strict=True):
-            wanted = expected.hidden_states[layer][0, -1]
-            np.testing.assert_allclose(states[row], wanted, atol=case.tolerance)
+            expected_states = expected.hidden_states[layer][0, -1]
+            np.testing.assert_allclose(states[node], expected_states, atol=case.tolerance)
 
 
 @pytest.mark.parametrize("length", [0, 30, 64, 100, 150])

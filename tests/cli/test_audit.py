@@ -66,8 +66,8 @@ def test_a_biased_verifier_fails(fault, audit, tmp_path, monkeypatch):
 
 def test_a_broken_rollback_fails(audit, command, target, draft, monkeypatch):
     class KeepsTheFirstBranch:
-        def __init__(self, work):
-            self.cache, self.parents = work.running.cache, list(work.rows().parents)
+        def __init__(self, item):
+            self.cache, self.parents = item.sequence.cache, list(item.model_input().parents)
 
         def keep(self, path):
             wrong = list(path[:1])
@@ -77,10 +77,10 @@ def test_a_broken_rollback_fails(audit, command, target, draft, monkeypatch):
 
     commit = Engine._commit
 
-    def broken(self, work):
-        work.running.cache = stand_in = KeepsTheFirstBranch(work)
-        commit(self, work)
-        work.running.cache = stand_in.cache
+    def broken(self, item):
+        item.sequence.cache = stand_in = KeepsTheFirstBranch(item)
+        commit(self, item)
+        item.sequence.cache = stand_in.cache
 
     monkeypatch.setattr(Engine, "_commit", broken)
     passed, checks = audit("--draft", draft, "--samples=0")
@@ -92,10 +92,10 @@ def test_a_broken_rollback_fails(audit, command, target, draft, monkeypatch):
 def test_rounding_on_pytorch_is_told_from_a_fault(audit, draft, monkeypatch):
     output = Network.output
 
-    def rounds_by_rows(self, logits, hidden):  # as most processors do, but not all
+    def rounds_by_pass_size(self, logits, hidden):  # as most processors do, but not all
         return output(self, logits * (1 + (self.dtype.itemsize == 2) * len(logits) / 64), hidden)
 
-    monkeypatch.setattr(Network, "output", rounds_by_rows)
+    monkeypatch.setattr(Network, "output", rounds_by_pass_size)
     flags = ["--draft", draft, "--dtype=bfloat16", "--samples=0"]
     passed, checks = audit(*flags)
     found = [difference for check in checks.values() for difference in check["differences"]]

@@ -39,7 +39,7 @@ def together(llm, asks):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """For each pass of a native model, the model and each sequence's rows."""
+    """For each pass of a native model, the model and each sequence's tokens."""
     forward, seen = NativeModel.forward, []
 
     def watched(self, batch, *more):
@@ -80,7 +80,7 @@ def test_generate_batch(target, draft, plain, passes):
         ["abc", [1, 2], [{"role": "user", "content": "hi"}], "abc"],
     )
     results = llm.generate_batch(prompts, max_tokens=20, logprobs=1)
-    assert max(len(rows) for _, rows in passes) == 4
+    assert max(len(counts) for _, counts in passes) == 4
     assert results[2] == plain.chat(prompts[2], max_tokens=20, logprobs=1)
     assert results[0] == results[3] == plain.generate("abc", max_tokens=20, logprobs=1)
     assert llm.generate_batch([]) == []
@@ -115,16 +115,16 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(target, pass
         )
         llm._runtime.scheduler.run_until(lambda: order)
     llm._runtime.scheduler.run_until(lambda: "long" in order)
-    assert max(sum(rows) for _, rows in passes) <= 32 + 2
+    assert max(sum(counts) for _, counts in passes) <= 32 + 2
     assert order.index("short") < 5
     assert order.count("running") == len(passes)
 
 
-def test_a_prompt_that_several_share_is_read_once(target, passes):
+def test_a_prompt_that_several_share_is_prefilled_once(target, passes):
     results = LLM(target, draft=None).generate_batch(
         [f"{'x' * 500}{letter}" for letter in "abcd"], max_tokens=1
     )
-    assert sum(sum(rows) for _, rows in passes) < 560
+    assert sum(sum(counts) for _, counts in passes) < 560
     assert min(result.stats.cached_tokens for result in results[1:]) > 480
 
 
@@ -135,10 +135,13 @@ def test_side_requests_leave_a_conversation_cached_in_both_models(target, draft,
         llm.generate(f"{system}title {index}", max_tokens=9)
     passes.clear()
     assert llm.generate(system + "x" * 200 + "y", max_tokens=9).stats.cached_tokens == 230
-    assert max(sum(rows) for _, rows in passes) <= 3
+    assert max(sum(counts) for _, counts in passes) <= 3
     passes.clear()
     assert llm.generate(system + "x" * 200, max_tokens=9, cache_salt="b").stats.cached_tokens == 0
-    assert sum(sum(rows) for model, rows in passes if model is not llm._runtime.engine.target) > 230
+    assert (
+        sum(sum(counts) for model, counts in passes if model is not llm._runtime.engine.target)
+        > 230
+    )
 
 
 def test_lookup_knows_nothing_of_other_requests(target):

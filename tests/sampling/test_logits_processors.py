@@ -49,9 +49,12 @@ def test_tokens_that_tie_at_the_top_k_cut_count_towards_top_p(array):
 @ARRAYS
 def test_penalties_count_the_answer_and_the_path_but_not_the_prompt(array):
     options = SamplingParams(frequency_penalty=0.5, presence_penalty=0.25, logit_bias={"3": 2})
-    rules, logits = LogitsProcessors(options, prompt=[0]), array(np.zeros((2, 4), np.float32))
-    rules.commit(1)
-    assert rules.apply(logits, [(1, 2), ()]).tolist() == [[0, -1.25, -0.75, 2], [0, -0.75, 0, 2]]
+    processors, logits = LogitsProcessors(options, prompt=[0]), array(np.zeros((2, 4), np.float32))
+    processors.commit(1)
+    assert processors.apply(logits, [(1, 2), ()]).tolist() == [
+        [0, -1.25, -0.75, 2],
+        [0, -0.75, 0, 2],
+    ]
     assert not logits.any()
 
 

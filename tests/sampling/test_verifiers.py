@@ -57,7 +57,7 @@ class Picker:
 def sample(verifiers, policy=None, mixed=False, array=np.asarray):
     """The p-value of the sampled sequences against their exact probabilities."""
     clock = Clock()
-    target = TableModel(lambda _, last: TARGET[last], VOCAB, clock, lambda rows: max(1, rows / 7))
+    target = TableModel(lambda _, last: TARGET[last], VOCAB, clock, lambda count: max(1, count / 7))
     drafters = [
         ModelDrafter(
             "", None, TableModel(lambda _, t, d=d: d[t], VOCAB, clock, lambda _: 0.02, 0.02)

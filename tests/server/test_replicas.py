@@ -41,7 +41,7 @@ def test_two_replicas(endless):
                 address = ipaddress.ip_address(socket.laddr.ip)
                 assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process
 
-        for prompt in ("a", "b" * 190_000):  # left in mid-stream, and while the prompt is read
+        for prompt in ("a", "b" * 190_000):  # left in mid-stream, and during prefill
             with server.chat([{"role": "user", "content": prompt}], stream=True):
                 eventually(lambda: sum(replicas(server).values()) == 1)
             eventually(lambda: sum(replicas(server).values()) == 0)

@@ -1,5 +1,7 @@
 """Drafts from a model with another tokenizer."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,8 +34,7 @@ def tokenizers(smollm, tmp_path_factory):
     inner.train_from_iterator([TEXTS["prose"], TEXTS["korean"][:12]], trainer)
     inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     write_json(folder / "config.json", {})
-    (folder / "tokenizer.json").write_text(inner.to_str())
-    saved = open_checkpoint(folder).read_json("tokenizer.json")
+    saved = json.loads(inner.to_str())
     write_json(folder / "tokenizer.json", saved | {"added_tokens": []})
     sources = {"smollm": smollm, "gpt2": "distilbert/distilgpt2", "sentencepiece": folder}
     return {name: open_checkpoint(source).tokenizer for name, source in sources.items()}
@@ -53,7 +54,7 @@ def test_any_bytes_are_spelled_whole(token_bytes, data, after):
 
 
 def knowing(text, token_bytes, vocab_size):
-    """A draft that continues `text` if what it has read begins it, in the tokens that its
+    """A draft that continues `text` if what it has cached begins it, in the tokens that its
     tokenizer gives the whole text wherever it can."""
     usual, at = {}, 0
     for token in token_bytes.split(text):
@@ -63,10 +64,10 @@ def knowing(text, token_bytes, vocab_size):
     def forward(batch, hidden_layers=()):
         (seq,), first = batch, batch[0].cache.pending
         logits = TableModel.forward(model, batch)[0].logits
-        for row, wanted in zip(logits, seq.logits_indices, strict=True):
-            read = token_bytes.of([*seq.cache.tokens, *seq.cache.paths[first + wanted]])
-            if text.startswith(read) and (rest := text[len(read) :]):
-                row[usual.get(len(read), token_bytes.split(rest[:30], read[-4:])[0])] = 30
+        for row, index in zip(logits, seq.logits_indices, strict=True):
+            cached = token_bytes.of([*seq.cache.tokens, *seq.cache.paths[first + index]])
+            if text.startswith(cached) and (rest := text[len(cached) :]):
+                row[usual.get(len(cached), token_bytes.split(rest[:30], cached[-4:])[0])] = 30
         return [Output(logits, None)]
 
     model.forward = forward

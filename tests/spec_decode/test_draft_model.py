@@ -64,17 +64,17 @@ def test_embeddings_padded_differently(target, tmp_path, padded, verifier, caplo
 
 @pytest.mark.parametrize("length", [300, 900])
 def test_both_models_reuse_a_prefix(target, draft, plain, monkeypatch, length):
-    llm, prefix, rows = LLM(target, draft=draft, draft_tokens=2), "x" * length, []
+    llm, prefix, counts = LLM(target, draft=draft, draft_tokens=2), "x" * length, []
     llm.generate(prefix + "a", max_tokens=9)
     forward = NativeModel.forward
 
     def counted(self, batch, *more):
-        rows.append(len(batch[0].tokens))
+        counts.append(len(batch[0].tokens))
         return forward(self, batch, *more)
 
     monkeypatch.setattr(NativeModel, "forward", counted)
     result = llm.generate(prefix + "bc", max_tokens=9)
-    assert max(rows) <= 3
+    assert max(counts) <= 3
     assert result.stats.cached_tokens == length
     assert result == plain.generate(prefix + "bc", max_tokens=9)
 

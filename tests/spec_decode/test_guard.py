@@ -6,6 +6,7 @@ from support.tiny import VOCAB, load
 
 from draftline import LLM, Pick, UsageError
 from draftline.backends.model import SequenceInput
+from draftline.spec_decode.base import BaseDrafter, BaseSession
 
 NAN, INF = float("nan"), float("inf")
 NONSENSE = [
@@ -104,3 +105,28 @@ def test_a_layer_that_the_target_lacks(target):
     watcher.hidden_layers = [3]
     with pytest.raises(UsageError, match="from 0 to 2"):
         LLM(target, draft=watcher)
+
+
+class Batched(BaseDrafter, BaseSession):
+    name, batches = "batched", True
+
+    def __init__(self):
+        self.batch_sizes = []
+
+    def start(self, context):
+        return self
+
+    def prepare(self, queries):
+        self.batch_sizes.append(len(queries))
+        raise RuntimeError("broken")
+
+    def propose(self, paths):
+        return [[Pick(1, 0.99)] for _ in paths]
+
+
+def test_a_drafter_written_on_the_base_is_batched_and_guarded(target, plain, caplog):
+    drafter, prompts = Batched(), ["a", "b"]
+    results = LLM(target, draft=drafter).generate_batch(prompts, max_tokens=20)
+    assert results == plain.generate_batch(prompts, max_tokens=20)
+    assert drafter.batch_sizes == [2]
+    assert caplog.text.count("the drafter batched failed") == 2

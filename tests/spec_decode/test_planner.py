@@ -9,10 +9,10 @@ from draftline.spec_decode.planner.policy import FixedChain
 
 VOCAB, PROMPT = 1500, [0] * 40
 MACHINES = {
-    "memory-bound": lambda rows: max(1 + rows / 50, rows / 5.5),
-    "quantised": lambda rows: max(1, 0.3 + rows / 3),
-    "compute-bound": lambda rows: rows,
-    "flat": lambda rows: 1 + rows / 200,
+    "memory-bound": lambda count: max(1 + count / 50, count / 5.5),
+    "quantised": lambda count: max(1, 0.3 + count / 3),
+    "compute-bound": lambda count: count,
+    "flat": lambda count: 1 + count / 200,
 }
 
 
@@ -44,13 +44,13 @@ class World:
             return peaked((last + 1 + wrong) % VOCAB, confidence[last])
 
         def timed(cost):
-            return lambda rows: 0.1 * self.load * cost(rows) * random.lognormal(0, 0.05)
+            return lambda count: 0.1 * self.load * cost(count) * random.lognormal(0, 0.05)
 
-        target_cost = timed(lambda rows: self.curve(rows))
+        target_cost = timed(lambda count: self.curve(count))
         self.target = TableModel(
             lambda _, last: peaked(last + 1, 0.9), VOCAB, self.clock, target_cost
         )
-        draft_cost = timed(lambda rows: size * (0.85 + 0.15 * rows))
+        draft_cost = timed(lambda count: size * (0.85 + 0.15 * count))
         self.draft = TableModel(guess, VOCAB, self.clock, draft_cost, size)
         self.engine = engine_for(self.target, [ModelDrafter("draft", None, self.draft)], policy)
 
@@ -114,7 +114,7 @@ def test_it_follows_a_change_of_load_and_of_shape():
     assert speedup() > 0.9 * before
 
 
-def test_a_long_prompt_is_read_only_for_an_answer_that_repays_it():
+def test_a_long_prompt_is_prefilled_only_for_an_answer_that_repays_it():
     world = World(size=0.15)
     assert world.speedup([0] * 2000, tokens=8) > 0.9
     assert not world.draft.passes
@@ -139,11 +139,11 @@ def test_drafts_shrink_as_load_grows_and_throughput_never_falls(machine):
 
     world, gains, drafted = World(machine), [], []
     for clients in (1, 2, 4, 8, 16, 48):
-        (plain, _), (rate, rows) = (
+        (plain, _), (rate, size) = (
             throughput(world, clients, speculate) for speculate in (False, True)
         )
         gains.append(rate / plain)
-        drafted.append(rows)
+        drafted.append(size)
     assert min(gains) > 0.97
     if machine == "memory-bound":
         assert gains[1] > 1.4

@@ -73,7 +73,7 @@ def test_output_is_plain(method, lookup, policy, deep, drafts, caplog):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_drafts_after_a_cache_hit_or_a_pause_are_those_of_a_cold_start(
+def test_drafts_after_a_cache_hit_or_a_preemption_are_those_of_a_cold_start(
     method, backend, deep, drafts, trees
 ):
     llm = LLM(deep, draft=drafts[method], draft_tokens=3, backend=backend)
@@ -92,7 +92,7 @@ def test_drafts_after_a_cache_hit_or_a_pause_are_those_of_a_cold_start(
         tokens += chunk.token_ids
         if index in (1, 3):
             assert llm._runtime.scheduler._preempt_one([])
-            if index == 3:  # so that all is read again
+            if index == 3:  # so that all is prefilled again
                 llm.clear_cache()
     assert tokens == result.token_ids
     shared = trees.keys() & cold.keys()

@@ -64,7 +64,7 @@ def spread(logits, ids):
     return full
 
 
-def _decoder_layer(w, prefix, read, residual, theta):
+def _decoder_layer(w, prefix, inputs, residual, theta):
     def linear(name, x):
         return x @ w[f"{prefix}{name}_proj.weight"].T + w.get(f"{prefix}{name}_proj.bias", 0)
 
@@ -73,15 +73,15 @@ def _decoder_layer(w, prefix, read, residual, theta):
         turned = (x[..., : DIM // 2] + 1j * x[..., DIM // 2 :]) * np.exp(1j * angles)
         return np.concatenate([turned.real, turned.imag], -1)
 
-    q, k, v = (linear(f"self_attn.{part}", read).reshape(len(read), -1, DIM) for part in "qkv")
+    q, k, v = (linear(f"self_attn.{part}", inputs).reshape(len(inputs), -1, DIM) for part in "qkv")
     q = turn(norm(q, w.get(f"{prefix}self_attn.q_norm.weight")))
     k = turn(norm(k, w.get(f"{prefix}self_attn.k_norm.weight")))
     k, v = (np.repeat(states, HEADS // KV_HEADS, axis=1) for states in (k, v))
     weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", q, k) / DIM**0.5))
     attended = np.einsum("hij,jhd->ihd", weights / weights.sum(-1, keepdims=True), v)
-    x = residual + linear("self_attn.o", attended.reshape(len(read), -1))
-    read = norm(x, w[f"{prefix}post_attention_layernorm.weight"])
-    return x + linear("mlp.down", silu(linear("mlp.gate", read)) * linear("mlp.up", read))
+    x = residual + linear("self_attn.o", attended.reshape(len(inputs), -1))
+    inputs = norm(x, w[f"{prefix}post_attention_layernorm.weight"])
+    return x + linear("mlp.down", silu(linear("mlp.gate", inputs)) * linear("mlp.up", inputs))
 
 
 # Each writer returns logits(the target's weights, its states by layer, tokens, path).
@@ -135,9 +135,9 @@ def eagle3(folder, speculators=None, embedding=False, file="model.safetensors"):
         for _ in range(len(path) + 1):
             embedded = table[[*tokens[1:], *path][: len(h)]]
             normed = norm(h, w[f"{prefix}hidden_norm.weight"])
-            read = np.hstack([norm(embedded, w[f"{prefix}input_layernorm.weight"]), normed])
+            inputs = np.hstack([norm(embedded, w[f"{prefix}input_layernorm.weight"]), normed])
             residual = normed if flags.get("norm_before_residual") else h
-            out = _decoder_layer(w, prefix, read, residual, 500.0)[-1]
+            out = _decoder_layer(w, prefix, inputs, residual, 500.0)[-1]
             final = norm(out, w["norm.weight"])
             h = np.vstack([h, final if flags.get("norm_output") else out])
         return spread(w["lm_head.weight"] @ final, KEPT)

@@ -32,7 +32,9 @@ def logits(model, cache=None):
 
 
 @given(tokens=NUMBERS, parents=NUMBERS, indices=NUMBERS, layers=NUMBERS, path=NUMBERS)
-def test_any_rows_are_run_or_refused_without_a_trace(model, tokens, parents, indices, layers, path):
+def test_any_inputs_are_run_or_refused_without_a_trace(
+    model, tokens, parents, indices, layers, path
+):
     cache = model.new_cache()
     try:
         model.forward([SequenceInput(cache, tokens, parents, indices)], layers)
@@ -56,7 +58,7 @@ def test_any_rows_are_run_or_refused_without_a_trace(model, tokens, parents, ind
         ([1, 2], [-1, 0], [1, 1], "logits indices"),
     ],
 )
-def test_bad_rows(model, tokens, parents, indices, message):
+def test_bad_sequences(model, tokens, parents, indices, message):
     with pytest.raises(ValueError, match=message):
         model.forward([SequenceInput(model.new_cache(), tokens, parents, indices)])
 
@@ -164,7 +166,7 @@ def test_kernels_that_disagree_with_the_portable_ones_are_passed_over(monkeypatc
     assert caplog.text.count("wrong results") == len(usable) - 1
 
 
-def test_bad_inputs_and_blocks(model):
+def test_bad_hidden_states_and_blocks(model):
     for inputs in (np.zeros((1, 71), np.float32), np.zeros((2, 72), np.float32)):
         with pytest.raises(ValueError, match="one state"):
             model.forward([SequenceInput(model.new_cache(), [1], [-1], [], inputs)])

@@ -1,4 +1,4 @@
-"""A row's logits are the same bits whatever else is in the pass."""
+"""A token's logits are the same bits whatever else is in the pass."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ def checkpoint(request, tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model"), **SHAPES[request.param])
 
 
-def read(model, tokens, chunk=1, cache=None):
+def logits_of(model, tokens, chunk=1, cache=None):
     cache, logits = cache or model.new_cache(), []
     for first in range(0, len(tokens), chunk):
         part = tokens[first : first + chunk]
@@ -46,22 +46,22 @@ def cache_after(model, tokens):
 
 def test_chains_and_prefill_chunks_of_any_length(checkpoint, weights):
     model = load(checkpoint, weights)
-    expected = read(model, TOKENS)
+    expected = logits_of(model, TOKENS)
     for chunk in [*range(2, 33), 63, 64, 65, 96, 200]:
-        assert_array_equal(read(model, TOKENS, chunk), expected)
+        assert_array_equal(logits_of(model, TOKENS, chunk), expected)
 
 
 def test_rows_read_without_logits(checkpoint, weights):
     model = load(checkpoint, weights)
-    expected, cache = read(model, TOKENS[:90]), cache_after(model, TOKENS[:70])
+    expected, cache = logits_of(model, TOKENS[:90]), cache_after(model, TOKENS[:70])
     logits = model.forward([SequenceInput.chain(cache, TOKENS[70:90], [3, 4, 19])])[0].logits
     assert_array_equal(logits, expected[[73, 74, 89]])
 
 
 def test_thread_counts(checkpoint, weights):
-    expected = read(load(checkpoint, weights, threads=1), TOKENS[:80])
+    expected = logits_of(load(checkpoint, weights, threads=1), TOKENS[:80])
     for threads in (2, 3, 7):
-        assert_array_equal(read(load(checkpoint, weights, threads), TOKENS[:80], 13), expected)
+        assert_array_equal(logits_of(load(checkpoint, weights, threads), TOKENS[:80], 13), expected)
 
 
 def test_trees_and_the_path_that_is_kept(checkpoint, weights):
@@ -69,24 +69,26 @@ def test_trees_and_the_path_that_is_kept(checkpoint, weights):
     for size in range(1, 33):
         prefix = TOKENS[: random.choice([0, 3, 50, 60])]
         tokens = random.integers(VOCAB, size=size).tolist()
-        parents = [int(random.integers(max(COMMITTED, row - 4), row)) for row in range(size)]
+        parents = [int(random.integers(max(COMMITTED, node - 4), node)) for node in range(size)]
         paths = []
-        for row, parent in enumerate(parents):
-            paths.append([*(paths[parent] if parent != COMMITTED else []), row])
+        for node, parent in enumerate(parents):
+            paths.append([*(paths[parent] if parent != COMMITTED else []), node])
 
         cache, logits, split = cache_after(model, prefix), [], random.integers(size)
         for part in (slice(split), slice(split, size)):  # grown over two passes
-            rows = SequenceInput(cache, tokens[part], parents[part], range(len(tokens[part])))
-            logits += list(model.forward([rows])[0].logits)
+            seq = SequenceInput(cache, tokens[part], parents[part], range(len(tokens[part])))
+            logits += list(model.forward([seq])[0].logits)
         other = cache_after(model, prefix)
-        for row, path in enumerate(paths):
+        for node, path in enumerate(paths):
             text = [tokens[index] for index in path]
-            assert_array_equal(logits[row], read(model, text, 32, other)[-1])
+            assert_array_equal(logits[node], logits_of(model, text, 32, other)[-1])
             other.truncate(len(prefix))
 
         cache.keep(path)
         assert (cache.length, cache.pending) == (len(prefix) + len(path), 0)
-        assert_array_equal(read(model, [5], 1, cache), read(model, [*prefix, *text, 5], 99)[-1:])
+        assert_array_equal(
+            logits_of(model, [5], 1, cache), logits_of(model, [*prefix, *text, 5], 99)[-1:]
+        )
 
 
 def test_batches(checkpoint, weights):
@@ -99,7 +101,7 @@ def test_batches(checkpoint, weights):
         for start, new, end in spans
     ]
     for (start, new, end), output in zip(spans, model.forward(batch), strict=True):
-        assert_array_equal(output.logits, read(model, TOKENS[start:end])[new - start :])
+        assert_array_equal(output.logits, logits_of(model, TOKENS[start:end])[new - start :])
 
 
 def test_a_truncated_cache(checkpoint, weights):
@@ -108,12 +110,14 @@ def test_a_truncated_cache(checkpoint, weights):
     before = cache.nbytes
     cache.truncate(40)
     assert cache.nbytes == before / 4
-    assert_array_equal(read(model, TOKENS[40:80], 7, cache), read(model, TOKENS[:80])[40:])
+    assert_array_equal(
+        logits_of(model, TOKENS[40:80], 7, cache), logits_of(model, TOKENS[:80])[40:]
+    )
 
 
 def test_avx512_gives_the_bits_of_avx2(checkpoint, weights, instruction_set, monkeypatch):
     if not instruction_set.startswith("avx512"):
         pytest.skip("only these round as AVX2 does")
-    wide = read(load(checkpoint, weights), TOKENS, 7)
+    wide = logits_of(load(checkpoint, weights), TOKENS, 7)
     monkeypatch.setenv("DRAFTLINE_KERNELS", "avx2")
-    assert_array_equal(wide, read(load(checkpoint, weights), TOKENS, 7))
+    assert_array_equal(wide, logits_of(load(checkpoint, weights), TOKENS, 7))

@@ -1,12 +1,17 @@
 """What cannot be run faithfully is refused, in one line that gives the cause."""
 
+import re
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.tiny import edit_json
+from support.tiny import edit_json, load, native_logits
+from typer.main import get_command
 
 from draftline import LLM, ModelError
 from draftline.backends import machine
+from draftline.backends.native.layout import WEIGHT_FORMATS
+from draftline.cli.main import app
 
 
 def refusal(folder, **arguments):
@@ -32,6 +37,9 @@ def edit_tensors(folder, changes):
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"residual_multiplier": 0.2}, "residual_multiplier"),
+        ({"model_type": "granite", "logit_scale": 2}, "logit_scale"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
         ({"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
@@ -99,3 +107,25 @@ def test_cgroup_limits(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     assert machine.free_memory() == 4000
     assert machine.default_threads() == 1 or machine.sys.platform == "darwin"
+
+
+def test_each_part_of_a_fused_matrix_keeps_its_stored_type(folder):
+    name, whole = "model.layers.0.mlp.up_proj.weight", load(folder)
+    half = load_file(folder / "model.safetensors")[name].astype(np.float16)
+    edit_tensors(folder, {name: half})
+    mixed = load(folder)
+    gate_up = mixed.layout.spec.layers[0].feed_forward.sublayer.gate_up
+    assert [segment.format for segment in mixed.layout.linears[gate_up]] == ["f32", "f16"]
+    assert mixed.info.parameters == whole.info.parameters
+    np.testing.assert_array_equal(
+        native_logits(mixed, [1, 2, 3]), native_logits(load(folder, "f32"), [1, 2, 3])
+    )
+
+
+def test_the_help_names_every_weight_format():
+    (option,) = [
+        option
+        for option in get_command(app).commands["generate"].params
+        if option.name == "weights"
+    ]
+    assert set(re.findall(r"\w+", option.help)) - {"or"} == set(WEIGHT_FORMATS)

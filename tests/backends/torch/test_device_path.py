@@ -128,9 +128,9 @@ def test_a_drafter_of_tensors_that_are_nonsense(start, target, fill, caplog):
 def test_a_short_request_records_nothing_new_and_slots_are_conserved(target):
     model = as_on_a_gpu(TorchBackend("cpu", None, False).load(open_checkpoint(target)))
     before, cache = TapeRecorder.recordings, model.new_cache()
-    for rows in range(1, 20):
-        model.forward([SequenceInput.chain(cache, range(rows), [rows - 1])])
-        cache.keep(range(rows // 2))
+    for count in range(1, 20):
+        model.forward([SequenceInput.chain(cache, range(count), [count - 1])])
+        cache.keep(range(count // 2))
     assert TapeRecorder.recordings == before
     cache.truncate(7)
     assert model.kv_bytes == 7 * model.info.kv_bytes_per_token

@@ -69,15 +69,15 @@ def test_a_state_that_cannot_be_rewound(kind, tmp_path, target, caplog):
         LLM(tmp_path, draft="lookup")
     with pytest.raises(ModelError, match=r"cannot be rewound.*cannot draft"):
         LLM(target, draft=tmp_path)
-    llm, rows = LLM(tmp_path), []
+    llm, counts = LLM(tmp_path), []
     assert "decodes plainly" in caplog.text
     llm._runtime.engine.target.network.module.register_forward_pre_hook(
-        lambda _, __, named: rows.append(named["input_ids"].shape[1]), with_kwargs=True
+        lambda _, __, named: counts.append(named["input_ids"].shape[1]), with_kwargs=True
     )
     for prompt in (PROMPT, PROMPT[:9], [*PROMPT, 1, 2]):
         result = llm.generate(prompt, max_tokens=12, prediction=PROMPT, **options)
         assert result.token_ids == greedy(model, prompt, 12, **options)
-        assert rows[-12:] == [len(prompt)] + [1] * 11
+        assert counts[-12:] == [len(prompt)] + [1] * 11
 
 
 @pytest.mark.parametrize(
