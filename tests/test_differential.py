@@ -10,7 +10,7 @@ import random
 import pytest
 from support import heads
 from support.drafters import Oracle
-from support.tiny import EOS, VOCAB, write_model, write_tokenizer
+from support.tiny import EOS, FORMATS, VOCAB, write_model, write_tokenizer
 
 from draftline import LLM, Pick
 from draftline.engine.results import collect
@@ -135,7 +135,7 @@ def check_case(draw, llm, plain, texts):
 def test_the_output_is_always_plain(number, tmp_path, caplog):
     draw = random.Random(number)
     target, drafts = some_models(draw, tmp_path)
-    weights = draw.choice(["f32", "f16", "bf16", "int8", "w8a8", "int4"])
+    weights = draw.choice(FORMATS)
     plain, texts = LLM(target, draft=None, weights=weights, threads=1), [[5, 6, 7] * 30]
     kv_bytes_per_token = plain._runtime.engine.target.info.kv_bytes_per_token
     for case in range(CASES_FOR_A_MODEL):

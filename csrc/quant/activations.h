@@ -89,6 +89,7 @@ INLINE void round_block(Lanes low, Lanes high, InputBlock& block) {
 // that cancels the half range added to unsigned weights of WeightBits.
 template <int WeightBits>
 struct Int8Activations {
+    static_assert(WeightBits == 4 || WeightBits == 8, "no other width has its offset and overflow bound");
     static constexpr int kBits = 8;
     static constexpr size_t kBlockBytes = sizeof(InputBlock);
 

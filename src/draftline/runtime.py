@@ -93,7 +93,7 @@ class Runtime:
         a `model` that stands in for the target's, and its `clock`."""
         target = replace(self.target, model=model or self.target.model)
         engine = _engine(target.model, list(drafters), policy, clock)
-        return Runtime(target, engine, self.inputs, KvBudget(engine, self.budget.limit, None))
+        return Runtime(target, engine, self.inputs, KvBudget(engine, self.budget.kv_memory, None))
 
     def describe(self) -> dict[str, Any]:
         checkpoint = self.target.checkpoint

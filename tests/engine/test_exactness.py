@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 from support.drafters import Oracle
-from support.tiny import VOCAB, write_json, write_model
+from support.tiny import FORMATS, VOCAB, write_json, write_model
 
 from draftline import LLM
 
@@ -53,7 +53,7 @@ def plain_answer(target, weights, sampling):
     return answer_of(LLM(target, draft=None, weights=weights), sampling)
 
 
-@pytest.mark.parametrize("weights", ["f32", "f16", "bf16", "int8", "w8a8", "int4"])
+@pytest.mark.parametrize("weights", FORMATS)
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 def test_every_drafter_format_and_option(target, draft, weights, policy):
     for drafters in (draft, [draft, "lookup", target]):

@@ -7,9 +7,11 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from draftline.backends.model import SequenceInput
+from draftline.backends.native import _kernels
 from draftline.backends.native.backend import NativeBackend
 from draftline.checkpoint.registry import open_checkpoint
 
+FORMATS = list(_kernels.weight_formats())
 BOS, EOS, VOCAB = 256, 257, 258
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"

@@ -89,13 +89,13 @@ class Sweep:
     LENGTHS = (1, 2, 3, 4, 6, 8)
 
     def __init__(self, runtime: Runtime) -> None:
-        self._llm, self._stats = runtime, {length: list[Stats]() for length in self.LENGTHS}
+        self._runtime, self._stats = runtime, {length: list[Stats]() for length in self.LENGTHS}
 
     def add(self, given: Input, options: GenerateOptions, on_run: Callable[[], None]) -> None:
         """Only decoding is compared, so the target reuses the prompt. Its drafters do not."""
-        prefixes = self._llm.engine.prefix_cache
+        prefixes = self._runtime.engine.prefix_cache
         for length, stats in self._stats.items():
-            fixed = self._llm.with_drafters(self._llm.engine.drafters, FixedChain(length))
+            fixed = self._runtime.with_drafters(self._runtime.engine.drafters, FixedChain(length))
             fixed.engine.clear_drafters()
             fixed.engine.prefix_cache = prefixes
             stats.append(collect(fixed.stream(given, **options)).stats)

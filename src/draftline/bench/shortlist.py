@@ -41,13 +41,14 @@ def shortlist(target: Target) -> Iterator[Entry]:
 def _cached(target: Target) -> Iterator[Entry]:
     """Heads that fit, and smaller models with the target's vocabulary."""
     own, info = target.checkpoint, target.model.info
+    own_size = own.weight_bytes()
     for checkpoint in cached_checkpoints():
         with suppress(DraftlineError, OSError):  # most are other things altogether
             if checkpoint.location == own.location or checkpoint.is_pickled:
                 continue
             if read_head(checkpoint, info):
                 yield Entry(checkpoint.name, "Hub cache", 0, checkpoint)
-            elif (size := checkpoint.weight_bytes()) < own.weight_bytes() and share_vocabulary(
+            elif (size := checkpoint.weight_bytes()) < own_size and share_vocabulary(
                 own.tokenizer, checkpoint.tokenizer
             ):
                 # In int4 it would be a quarter of what is stored.

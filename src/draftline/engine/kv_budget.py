@@ -26,6 +26,8 @@ class KvBudget:
             engine.prefix_cache,
             *(drafter.prefix_cache for drafter in engine.drafters if drafter.prefix_cache),
         ]
+        self.kv_memory = limit
+        """As the user gave it."""
         self.limit = limit or self._target.free_memory() // 2
         self.context_length = self._context_length(max_context)
 

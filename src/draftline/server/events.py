@@ -22,7 +22,7 @@ class Function:
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: Sequence[Message]
-    """As chat templates take them: content is text, and a call's arguments are an object."""
+    """As chat templates take them, with content as text. A call's arguments may be JSON text."""
     functions: Sequence[Function] = ()
     tool_choice: Literal["none", "auto", "required"] = "auto"
     required_function: str | None = None
@@ -47,6 +47,8 @@ class ServiceRequest:
     """Answers to each prompt. Events number them prompt by prompt."""
     stream: bool = False
     """If not, events may be held back until the last."""
+    every_pass: bool = False
+    """Whether a pass that releases no text gives a Delta too."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ _LOAD = {
     "waiting": ("queue_depth", "Answers that wait to start, or are preempted."),
     "preemptions": (
         "pauses",
-        "Times that an answer was preempted for KV memory, on this replica.",
+        "Preemptions for KV memory, since the replica began.",
     ),
     "kv_bytes": ("kv_bytes", "KV memory in use, cached prefixes and draft models included."),
     "kv_request_bytes": ("kv_request_bytes", "The target's KV caches for answers under way."),

@@ -64,7 +64,9 @@ class LocalService:
                     raise chunk
                 now, source = time.monotonic(), answers[index].request
                 first_token = first_token_times.setdefault(index, now)
-                yield answers[index].delta(index, chunk)
+                delta = answers[index].delta(index, chunk)
+                if delta.parts or delta.logprobs is not None or request.every_pass:
+                    yield delta
                 if chunk.finish_reason:
                     unfinished -= 1
                     yield Finished(

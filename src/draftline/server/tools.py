@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from draftline.sampling.grammar import json_rule
@@ -70,10 +71,11 @@ class ToolUse:
         return "\n".join([*rules, *_call_rules(self.functions)])
 
     def _message(self, message: Message) -> Message:
+        calls = list(map(_with_parsed_arguments, message.get("tool_calls", ())))
         if self._template.mentions("tool_calls"):
-            return message
-        plain = dict(message)
-        for call in plain.pop("tool_calls", ()):
+            return {**message, "tool_calls": calls} if calls else message
+        plain = {key: value for key, value in message.items() if key != "tool_calls"}
+        for call in calls:
             plain["content"] += (
                 f"{OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSE}"
             )
@@ -83,6 +85,15 @@ class ToolUse:
                 "content": f"<tool_response>\n{plain['content']}\n</tool_response>",
             }
         return plain
+
+
+def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates expect the arguments as an object, where clients send them as text."""
+    arguments = call["function"]["arguments"]
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments or "{}")
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def _tool(function: Function) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Trains an EAGLE-3 head, unrolled on its own outputs, and saves it in the `speculators` layout.
 
-Its embedding is the target's, and its output matrix the target's tokens for the draft vocabulary.
+Its embedding is the target's, and its output matrix the target's rows for the draft vocabulary.
 """
 
 import math

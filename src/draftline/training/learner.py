@@ -56,7 +56,7 @@ class Loss(NamedTuple):
 class Learner(torch.nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Sequence[Example]) -> Loss:
-        """`hits` has a token for each draft position, given that the ones before it were right."""
+        """`hits` has a row for each draft position, given that the ones before it were right."""
 
     @abstractmethod
     def optimiser(self) -> torch.optim.Optimizer: ...
@@ -67,10 +67,10 @@ class Learner(torch.nn.Module, ABC):
 
 
 class SoftTargets:
-    """The target's distributions for some tokens, over the draft vocabulary.
+    """The target's distributions at some positions, over the draft vocabulary.
 
     Most of a step would go into a head's logits. So in training they are taken only for the tokens
-    that the target gives most weight in these tokens, and for a sample that stands for the rest.
+    that the target gives most weight at these positions, and for a sample that stands for the rest.
     """
 
     def __init__(self, final: Tensor, output: Tensor, vocabulary: Tensor, sampled: bool) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support.tiny import VOCAB, load, write_model
+from support.tiny import FORMATS, VOCAB, load, write_model
 
 from draftline.backends.model import COMMITTED, SequenceInput
 
@@ -16,7 +16,7 @@ TOKENS = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
 
 pytestmark = [
     pytest.mark.usefixtures("instruction_set"),
-    pytest.mark.parametrize("weights", ["f32", "f16", "bf16", "int8", "w8a8", "int4"]),
+    pytest.mark.parametrize("weights", FORMATS),
 ]
 
 

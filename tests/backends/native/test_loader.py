@@ -77,7 +77,7 @@ def test_integer_tensors(folder):
     assert "stored as I8" in refusal(folder)
 
 
-@pytest.mark.parametrize("weights", ["stored", "f16", "bf16", "int8", "w8a8", "int4"])
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
 def test_weights_that_are_not_finite(folder, weights, instruction_set):
     damaged = np.ones((72, 100), np.float32)
     damaged[3, 4] = np.nan

@@ -23,7 +23,7 @@ class ChainCache:
     def __init__(self, model: "ChainModel") -> None:
         self._model, self._supports_rollback = model, model.info.supports_rollback
         self.committed: list[int] = []
-        self.tokens: list[int] = []  # of the pending tokens
+        self.tokens: list[int] = []  # the pending ones
         self.parents: list[int] = []
         self.past: Any = None  # the model's own cache
         self.held: list[int] = []  # the text in it

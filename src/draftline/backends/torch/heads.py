@@ -112,7 +112,7 @@ class TorchMedusa:
         ]
         blocks = sum(weight.nbytes for chain in self._blocks for weight, _ in chain)
         outputs = sum(
-            load(branch).nbytes for branch in {tensor.output for tensor in head.heads} if branch
+            load(tensor).nbytes for tensor in {branch.output for branch in head.heads} if tensor
         )
         read = blocks + sum(output.nbytes for output in self._outputs)
         self.info = replace(info, pass_bytes=read, own_bytes=blocks + outputs)
@@ -122,9 +122,8 @@ class TorchMedusa:
             hidden = _to(self._target, state[None])
             for weight, bias in self._blocks[head]:
                 hidden = hidden + functional.silu(functional.linear(hidden, weight, bias))
-            return self._target.output(functional.linear(hidden, self._outputs[head]), None).logits[
-                0
-            ]
+            logits = functional.linear(hidden, self._outputs[head])
+            return self._target.output(logits, None).logits[0]
 
 
 def _to(target: Network, array: States) -> torch.Tensor:

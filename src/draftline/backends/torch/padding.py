@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 class Padded(NamedTuple, Generic[Table]):
     inputs: Table  # [tokens, positions or slots; batch; tokens]
     reads: Table  # [batch, context] slots
-    visible: Table  # [reach, batch, 1, tokens, context]
+    visible: Table  # [span, batch, 1, tokens, context]
 
 
 def pad(

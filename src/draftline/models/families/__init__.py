@@ -1,1 +1,1 @@
-"""One file for each family. Any module here that defines `FAMILY` is found by the registry."""
+"""One file for each family. Each defines `FAMILY`, and the registry finds it."""

@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from fastapi import APIRouter, Response
@@ -123,7 +122,13 @@ class _Adapter(ABC, Generic[Body]):
         options["stop"] = [*filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)]
         options["prediction"] = body.prediction and schema.text_of(body.prediction.content)
         options["response_format"] = body.response_format
-        return ServiceRequest(input=input, options=options, n=body.n, stream=body.stream)
+        return ServiceRequest(
+            input=input,
+            options=options,
+            n=body.n,
+            stream=body.stream,
+            every_pass=body.stream_options.include_sources,
+        )
 
     def _finish_reason(self, event: Finished) -> str:
         return event.reason
@@ -230,7 +235,7 @@ class _Completion(_Adapter[schema.Completion]):
         return {"text": event.echo} if event.echo else {}
 
     def _piece(self, delta: Delta) -> Json:
-        text = "".join(delta.pieces)
+        text = "".join(part.text for part in delta.parts)
         if delta.logprobs is None:
             return {"text": text} if text else {}
         logprobs = {
@@ -251,18 +256,8 @@ def _message(message: schema.Message) -> Json:
         include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True
     )
     if message.tool_calls:
-        more["tool_calls"] = list(map(_tool_call, message.tool_calls))
+        more["tool_calls"] = [call.model_dump() for call in message.tool_calls]
     return {"role": role, "content": schema.text_of(message.content)} | more
-
-
-def _tool_call(call: schema.ToolCall) -> Json:
-    """Templates expect the arguments as an object, where the API has them as text."""
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments or "{}")
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 def _check_size(schemas: object) -> None:
