@@ -6,7 +6,7 @@ Passes of both cost what they do on the machines of docs/performance.md, with no
 
     draftline batch FILE -o greedy.jsonl --max-tokens 128
     draftline batch FILE -o sampled.jsonl --max-tokens 128 --temperature 0.8 --seed 1
-    python benchmarks/ablation.py FILE greedy.jsonl sampled.jsonl PROBE_SHARE=0 MARGIN=1,OVERLAP=0
+    python benchmarks/ablation.py FILE greedy.jsonl sampled.jsonl LOCALITY=0 JUMP_SHARE=0,JUMP_STD=0
 
 Each further argument changes some of spec_decode/planner/constants.py.
 """
@@ -16,6 +16,7 @@ import json
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -41,11 +42,13 @@ class Costs:
     one_token: float  # seconds
     relative: tuple[float, ...]  # for each of SIZES
     per_context_token: float = 0
+    attention_knee: float = 5.5  # tokens of a sequence, past which arithmetic bounds attention
 
     def seconds(self, batch):
         tokens = sum(len(seq.tokens) for seq in batch)
-        # Attention is bound by memory up to about five tokens of a sequence, then by arithmetic.
-        attended = sum(seq.cache.length * max(len(seq.tokens) / 5.5, 1) for seq in batch)
+        attended = sum(
+            seq.cache.length * max(len(seq.tokens) / self.attention_knee, 1) for seq in batch
+        )
         products = np.interp(tokens, SIZES, self.relative) * max(tokens / SIZES[-1], 1)
         return self.one_token * products + self.per_context_token * attended
 
@@ -67,8 +70,10 @@ class Workload:
     clients: int = 1
     max_tokens: int = 128
     prompt_tokens: range = range(10**6)
-    padding: int = 0  # tokens in front of every second prompt
-    useless: bool = False  # the draft is as sure as ever, of the wrong tokens
+    padding: int = 0  # tokens added to every second prompt
+    wrong: float = 0  # the share of places where the draft is as sure as ever, of other tokens
+    lookup: bool = True
+    prediction: bool = False  # the answer is given, with every twentieth token changed
     busy: bool = False  # a neighbour comes and goes
     cold: bool = False  # each request has a new planner, as in `draftline generate`
 
@@ -82,15 +87,18 @@ WORKLOADS = {
     "mixed": Workload(sampling=("greedy", "sampled")),
     "busy": Workload(INT8, busy=True),
     "long": Workload(padding=5000, prompt_tokens=range(200, 10**6)),
+    "long135": Workload(replace(SMALL, attention_knee=2), None, padding=5000),
     "brief": Workload(INT4, max_tokens=12),
     "lookup": Workload(draft=None),
     "lookup4": Workload(INT4, None),
+    "edit": Workload(prediction=True),
     "costly": Workload(draft=INT4),
-    "useless": Workload(INT8, useless=True),
+    "useless": Workload(INT8, wrong=1, lookup=False),
+    "misled": Workload(INT8, wrong=0.4),
     "small": Workload(SMALL),
     "tiny": Workload(replace(DRAFT, one_token=0.003), SMALL),
-    "idle": Workload(SMALL, useless=True),
-    "idle3": Workload(replace(DRAFT, one_token=0.003), SMALL, useless=True),
+    "idle": Workload(SMALL, wrong=1, lookup=False),
+    "idle3": Workload(replace(DRAFT, one_token=0.003), SMALL, wrong=1, lookup=False),
     "4 avx512": Workload(AVX512, clients=4, prompt_tokens=range(200)),
     "4 users": Workload(clients=4, prompt_tokens=range(200)),
     "16 users": Workload(clients=16, prompt_tokens=range(200)),
@@ -142,6 +150,7 @@ class SimulatedModel:
 
     kv_bytes = 0
     new_cache = TextCache
+    free_memory = staticmethod(lambda: 1 << 30)
 
     def __init__(self, info, costs, clock, top_logits):
         size = int(costs.one_token * 4e10)
@@ -177,9 +186,11 @@ class DraftLogits:
             self._known[key] = self._compute([*cache.tokens, *path])
         return self._known[key]
 
-    def wrong(self, cache, path):
-        tokens, values = self(cache, path[:1])
-        return (tokens * 31 + 7 * len(path)) % self._model.info.vocab_size, values
+    def spoiled(self, share, cache, path):
+        tokens, values = self(cache, path[:1] if share == 1 else path)
+        if hash((cache.length + len(path), (*cache.tokens[-1:], *path)[-1])) % 100 < 100 * share:
+            tokens = (tokens * 31 + 7 * len(path)) % self._model.info.vocab_size
+        return tokens, values
 
     def _compute(self, text):
         held = self._caches.pop(key := tuple(text[:64]), None)
@@ -218,7 +229,8 @@ class Ablation:
         for index, (line, prompt) in enumerate(chosen * (1 + workload.clients // 16)):
             sampling = workload.sampling[index % len(workload.sampling)]
             if index % 2 and workload.padding:
-                prompt = (*prompt[:140], *filler[: workload.padding][::-1], *prompt[140:])
+                head = 140 * (len(prompt) > 200)  # a long prompt keeps its instruction first
+                prompt = (*prompt[:head], *filler[: workload.padding][::-1], *prompt[head:])
             yield sampling, prompt, self._answers[sampling][line]
 
     def rate(self, workload, seed, speculate=True):
@@ -239,9 +251,9 @@ class Ablation:
         info, drafters = self._runtime.target.model.info, [LookupDrafter()]
         target = SimulatedModel(info, workload.target, clock, recorded)
         if workload.draft:
-            logits = self._draft_logits.wrong if workload.useless else self._draft_logits
+            logits = partial(self._draft_logits.spoiled, workload.wrong)
             draft = SimulatedModel(info, workload.draft, clock, logits)
-            drafters = [ModelDrafter("draft", None, draft), *drafters[workload.useless :]]
+            drafters = [ModelDrafter("draft", None, draft), *drafters * workload.lookup]
         results, start = [], clock()
         for group in [[text] for text in texts] if workload.cold else [texts]:
             runtime = self._runtime.with_drafters(drafters, model=target, clock=clock)
@@ -249,6 +261,10 @@ class Ablation:
             requests = []
             for index, (sampling, prompt, answer) in enumerate(group):
                 options = {"speculate": speculate, "cache_salt": str(index), **SAMPLING[sampling]}
+                if workload.prediction:
+                    options["prediction"] = [
+                        token if (place + index) % 20 else 42 for place, token in enumerate(answer)
+                    ]
                 params = SamplingParams(max_tokens=workload.max_tokens, **options)
                 requests.append((answer, runtime.request(prompt, params)))
             for answer, result in as_completed(runtime.scheduler, requests, workload.clients):

@@ -34,9 +34,8 @@ class Engine:
         """One pass, in which each sequence computes as many tokens as it is given. One that has
         more to prefill gives None, and one that fails its error."""
         start = self._clock()
-        context = sum(seq.cache.length for seq, _ in scheduled)
         batch = [ScheduledSequence.of(seq, count) for seq, count in scheduled]
-        self._draft(batch, sum(count for _, count in scheduled), context)
+        self._draft(batch, sum(count for _, count in scheduled))
         drafted = self._clock()
         tokens = self._forward(batch)
         computed = self._clock()  # only now is a GPU sure to have finished
@@ -46,7 +45,7 @@ class Engine:
                     self._commit(item)
 
         if any(seq.drafters for seq, _ in scheduled):
-            self.policy.observe_pass(tokens, context, computed - drafted)
+            self.policy.observe_pass(tokens, computed - drafted)
         outcomes = [
             (item.candidates, item.result.token_ids)
             for item in batch
@@ -99,7 +98,7 @@ class Engine:
         for drafter in self.drafters:
             drafter.clear_cache()
 
-    def _draft(self, batch: list[ScheduledSequence], tokens: int, context: int) -> None:
+    def _draft(self, batch: list[ScheduledSequence], tokens: int) -> None:
         # Drafters start after the first token, so that they never delay it.
         decoding = [
             item
@@ -111,9 +110,7 @@ class Engine:
         ]
         if decoding:
             requests = [self._draft_request(item.sequence) for item in decoding]
-            for item, plan in zip(
-                decoding, self.policy.draft(requests, tokens, context), strict=True
-            ):
+            for item, plan in zip(decoding, self.policy.draft(requests, tokens), strict=True):
                 item.candidates, item.tree = plan
                 if item.sequence.cache.pending:  # from self-speculative drafting
                     item.sequence.cache.keep([])

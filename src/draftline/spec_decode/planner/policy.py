@@ -20,11 +20,11 @@ class Policy(ABC):
     """Whether it may decline to draft."""
 
     @abstractmethod
-    def draft(self, batch: Sequence[DraftRequest], tokens: int, context: int) -> list[Plan]:
+    def draft(self, batch: Sequence[DraftRequest], tokens: int) -> list[Plan]:
         """Queries the drafters, and chooses what the target is to verify. With no drafts the pass
-        would have `tokens`, over `context` cached ones; other requests' are among both."""
+        would have `tokens`, other requests' included."""
 
-    def observe_pass(self, tokens: int, context: int, seconds: float) -> None:
+    def observe_pass(self, tokens: int, seconds: float) -> None:
         """A target pass took this long."""
         return
 
@@ -39,7 +39,7 @@ class _Fixed(Policy):
     def __init__(self, size: int) -> None:
         self.max_nodes, self._calibration = size, Calibration()
 
-    def draft(self, batch: Sequence[DraftRequest], tokens: int, context: int) -> list[Plan]:
+    def draft(self, batch: Sequence[DraftRequest], tokens: int) -> list[Plan]:
         all_candidates = (Candidates(request, self._calibration) for request in batch)
         return [
             (candidates, candidates.tree(self._grow(candidates))) for candidates in all_candidates
