@@ -13,6 +13,7 @@ from draftline import Pick
 from draftline.sampling.noise import GumbelNoise
 from draftline.sampling.verifiers import CoupledVerifier, Draw, RejectionVerifier
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
+from draftline.spec_decode.drafters.user import UserDrafter
 from draftline.spec_decode.planner.policy import FixedChain, FixedTree
 
 VOCAB, TOP_K, LENGTH, SAMPLES = 16, 4, 4, 4000
@@ -65,7 +66,7 @@ def sample(verifiers, policy=None, mixed=False, array=np.asarray):
         for d in DRAFTS[: 1 + mixed]
     ]
     target.array = drafters[0].model.array = array
-    engine = engine_for(target, [*drafters, Picker()] if mixed else drafters, policy)
+    engine = engine_for(target, [*drafters, UserDrafter(Picker())] if mixed else drafters, policy)
     results = [
         run(engine, [0], verifier, max_tokens=LENGTH, temperature=1, top_k=TOP_K)
         for verifier in itertools.islice(verifiers, SAMPLES)
