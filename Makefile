@@ -7,7 +7,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
   test-wheel
 
 demo: install
-	$(BIN)/draftline bench --limit 1 --show-answers
+	@$(BIN)/draftline bench --limit 1 --show-answers
 
 test: .venv/with-test
 	$(PYTEST) -m 'not simulation'
@@ -53,8 +53,9 @@ $(BIN)/pip:
 
 # Each stamp is older than a changed source, so the extension is rebuilt when it has to be.
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --editable .
-	touch $@
+	@echo "installing draftline into .venv and compiling its kernels, which takes a few minutes"
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
 
 .venv/with-%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --editable '.[$*]'

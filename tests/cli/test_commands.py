@@ -4,9 +4,13 @@ import json
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from support.tiny import write_model
+from tokenizers import Tokenizer
+
+from draftline import LLM
 
 COMMAND = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-P", "-m", "draftline"]
 LETTERS = [f"--logit-bias={token}=100" for token in range(64, 90)]
@@ -52,6 +56,65 @@ def test_json_with_sampling_flags_and_a_prediction(target, plain, tmp_path):
     assert record["token_ids"] == expected.token_ids
     assert record["logprobs"][3]["logprob"] == expected.logprobs[3].logprob
     assert record["stats"]["generated_tokens"] == 9
+
+
+def test_piped_text_is_appended_on_request(target, plain):
+    flags = ["--raw", "--json", "--max-tokens=9", "--stdin"]
+    done = run("generate", "Sum this up.", "-m", target, *flags, stdin="The tap leaks.")
+    expected = plain.generate("Sum this up.\n\nThe tap leaks.", max_tokens=9)
+    record = json.loads(done.stdout)
+    assert record["token_ids"] == expected.token_ids
+    assert record["stats"]["prompt_tokens"] == expected.stats.prompt_tokens
+    assert "warning" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "left"),
+    [
+        ('echo next | { "$@"; cat; }', True),
+        ('echo next > lines; { "$@"; cat; } < lines', True),
+        ('true | "$@"', False),
+        ('"$@" < /dev/null', False),
+        ('"$@" <&-', False),
+    ],
+)
+def test_input_beside_an_argument_is_left_with_a_warning(target, tmp_path, script, left):
+    command = [*COMMAND, "generate", "a", "-m", target, "--max-tokens=2", *LETTERS]
+    done = subprocess.run(
+        ["sh", "-c", script, "sh", *command], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert "2 tokens" in done.stderr
+    assert ("add --stdin" in done.stderr, done.stdout.endswith("next\n")) == (left, left)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--max-tokens=5"], "--max-tokens 5"),
+        (["--max-context=8"], "the end of the context"),
+        (["--max-tokens=5", "--stop=a"], ""),
+    ],
+)
+def test_the_closing_line_says_what_cut_the_answer(target, flags, cause):
+    letter = Tokenizer.from_file(f"{target}/tokenizer.json").token_to_id("a")
+    done = run("generate", "abc", "--raw", "-m", target, f"--logit-bias={letter}=100", *flags)
+    assert done.returncode == 0
+    assert done.stderr.splitlines()[-1].partition("; cut short by ")[2] == cause
+
+
+def test_version():
+    done = run("--version")
+    assert (done.returncode, done.stdout) == (0, f"draftline {version('draftline')}\n")
+
+
+def test_ngram_is_lookup_unless_it_is_a_folder(target, tmp_path, monkeypatch):
+    def names(*drafts):
+        return [drafter["name"] for drafter in LLM(target, draft=drafts).describe()["drafters"]]
+
+    monkeypatch.chdir(tmp_path)
+    assert names("ngram") == names("ngram", "lookup") == names("auto", "ngram") == ["lookup"]
+    (tmp_path / "ngram").symlink_to(target)
+    assert names("ngram") == ["ngram"]
 
 
 def test_show_drafts(target, draft):
@@ -102,6 +165,7 @@ def test_bench(target, draft, tmp_path):
     ("arguments", "cause"),
     [
         (["generate"], "prompt is empty"),
+        (["generate", "a", "--stdin"], "standard input is empty"),
         (["generate", "x" * 2000], "shorten"),
         (["generate", "a", "--temperature=nan"], "temperature"),
         (["generate", "a", "--max-tokens=many"], "--max-tokens"),

@@ -112,6 +112,16 @@ def test_a_chat_stream(server, include_usage):
         assert not any(choice.finish_reason for choice in own)
 
 
+def test_minus_one_is_a_random_seed_and_no_limit(server):
+    options = {"temperature": 2, "max_tokens": 30, "seed": -1, "logit_bias": LETTERS}
+    assert len({server.complete("ab", **options).choices[0].text for _ in range(3)}) == 3
+
+    options = {"temperature": 0, "logit_bias": LETTERS}
+    whole_context = server.chat(**options).usage.total_tokens
+    assert server.complete("ab", max_tokens=-1, **options).usage.total_tokens == whole_context
+    assert server.chat(max_completion_tokens=-1, **options).usage.total_tokens == whole_context
+
+
 def test_logprobs(server, plain):
     expected = plain.chat(HELLO, logprobs=3, **GREEDY)
     entries = server.chat(logprobs=True, top_logprobs=3, **GREEDY).choices[0].logprobs.content

@@ -92,7 +92,7 @@ def bench(
                 ("Plain", comparison.plain),
                 ("Speculative", comparison.speculative),
             ):
-                print(f"{name} ({display.closing_line(result.stats)}):\n{result.text}\n")
+                print(f"{name} ({display.summary(result.stats)}):\n{result.text}\n")
         _print_tables(results)
     if report:
         from draftline.bench.report import render

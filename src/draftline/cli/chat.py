@@ -41,7 +41,7 @@ def chat(
             display.note(f"error: {error} (the conversation is kept; /clear starts again)")
         else:
             history = [*messages, {"role": "assistant", "content": result.text}]
-            display.note(display.closing_line(result.stats))
+            display.note(display.closing_line(result, max_tokens))
 
 
 def _lines() -> Iterator[str]:

@@ -141,7 +141,15 @@ def _coloured(piece: str, source: str) -> str:
     return f"{_RED if source == 'corrected' else _GREEN}{piece}{_PLAIN}"
 
 
-def closing_line(stats: Stats) -> str:
+def closing_line(result: Result, max_tokens: int) -> str:
+    if result.finish_reason != "length":
+        return summary(result.stats)
+    at_limit = result.stats.generated_tokens == max_tokens
+    cause = f"--max-tokens {max_tokens}" if at_limit else "the end of the context"
+    return f"{summary(result.stats)}; cut short by {cause}"
+
+
+def summary(stats: Stats) -> str:
     parts = [f"{stats.generated_tokens} token{'s' * (stats.generated_tokens != 1)}"]
     if stats.target_passes:
         parts.append(f"{stats.tokens_per_second:.1f} tokens/s")

@@ -1,6 +1,8 @@
 """`draftline generate`"""
 
+import fcntl
 import sys
+import termios
 from typing import Annotated
 
 import typer
@@ -13,6 +15,9 @@ from draftline.text.encoding import decode_text
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="By default, standard input.")] = None,
     *,
+    stdin: Annotated[
+        bool, typer.Option("--stdin", help="Append standard input to the prompt.")
+    ] = False,
     model: flags.ModelFlags,
     max_tokens: flags.MaxTokens = 512,
     sampling: flags.SamplingFlags,
@@ -34,8 +39,7 @@ def generate(
         raise UsageError("logprobs are shown only in JSON; add --json")
     if system is not None and raw:
         raise UsageError("a system message needs the chat template; drop --system or --raw")
-    if prompt == "-" or (prompt is None and sys.stdin and not sys.stdin.isatty()):
-        prompt = decode_text(sys.stdin.buffer.read(), "standard input")
+    prompt = _read_prompt(prompt, stdin)
     if not prompt or not (raw or prompt.strip()):
         raise UsageError("the prompt is empty; give one as an argument or on standard input")
 
@@ -47,4 +51,33 @@ def generate(
     result = collect(stream) if json else display.show_answer(stream, show_drafts)
     if json:
         display.print_json({"format_version": display.FORMAT_VERSION} | result_record(result))
-    display.note(display.closing_line(result.stats))
+    if _has_unread_input():
+        display.note("warning: standard input was not read; add --stdin to append it to the prompt")
+    display.note(display.closing_line(result, max_tokens))
+
+
+def _read_prompt(argument: str | None, append: bool) -> str | None:
+    """Beside an argument, standard input is read only on request: it may feed a `while read`."""
+    if argument == "-" or (argument is None and (append or _is_redirected())):
+        return _read_input()
+    if not append:
+        return argument
+    if not (text := _read_input()).strip():
+        raise UsageError("standard input is empty; pipe text in, or drop --stdin")
+    return f"{argument}\n\n{text}"
+
+
+def _read_input() -> str:
+    return decode_text(sys.stdin.buffer.read(), "standard input") if sys.stdin else ""
+
+
+def _is_redirected() -> bool:
+    return bool(sys.stdin) and not sys.stdin.isatty()
+
+
+def _has_unread_input() -> bool:
+    """Counts the waiting bytes without taking any."""
+    try:
+        return _is_redirected() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except OSError:  # a device that has no count, such as /dev/null
+        return False

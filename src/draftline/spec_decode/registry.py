@@ -52,7 +52,7 @@ _BY_HEAD: Mapping[type, Callable[[Checkpoint, Any, Target], BaseDrafter]] = {
 
 
 def load_drafters(draft: Draft, target: Target) -> list[BaseDrafter]:
-    entries = list(draft) if isinstance(draft, list | tuple) else [draft]
+    entries = list(map(_unalias, draft if isinstance(draft, list | tuple) else [draft]))
     if draft is None or entries == ["none"]:
         return []
     if "none" in entries:
@@ -72,7 +72,13 @@ def load_drafters(draft: Draft, target: Target) -> list[BaseDrafter]:
     return [*drafters, *(load_drafter(entry, target) for entry in distinct)]
 
 
+def _unalias(entry: object) -> object:
+    """`ngram` is vLLM's name for lookup."""
+    return "lookup" if entry == "ngram" and not os.path.isdir("ngram") else entry
+
+
 def load_drafter(entry: object, target: Target) -> BaseDrafter:
+    entry = _unalias(entry)
     if isinstance(entry, str):
         method = next((method for method in _BY_NAME if re.fullmatch(method.pattern, entry)), None)
         if method and not method.is_folder(entry):

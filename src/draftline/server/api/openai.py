@@ -117,6 +117,9 @@ class _Adapter(ABC, Generic[Body]):
         options = body.model_dump(include=_AS_GIVEN, exclude_none=True) | more
         if options.get("top_k") in (0, -1):  # as other servers spell "off"
             options["top_k"] = None
+        for name in ("seed", "max_tokens"):
+            if options.get(name) == -1:  # as llama.cpp's clients spell "random" and "no limit"
+                del options[name]
         if options.get("top_p") == 0:
             options |= {"top_p": 1, "temperature": 0}
         options["stop"] = [*filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)]
