@@ -18,6 +18,14 @@ from draftline.backends.model import SequenceInput
 from draftline.sampling.arrays import to_host
 from draftline.spec_decode.registry import load_drafters
 
+
+def specforge(folder):
+    """It names the outputs of layers 1, 3 and 4, which are the inputs that `eagle3` fuses."""
+    logits = eagle3(folder)
+    edit_json(folder / "config.json", eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 3, 4]})
+    return logits
+
+
 QWEN = {"model_type": "qwen3", "head_dim": heads.DIM}
 LAYOUTS = {
     "eagle1": eagle1,
@@ -25,6 +33,7 @@ LAYOUTS = {
     "eagle1 for qwen2": partial(eagle1, qkv_bias=True, model_type="qwen2"),
     "eagle3": eagle3,
     "eagle3 pickled": partial(eagle3, embedding=True, file="pytorch_model.bin"),
+    "specforge": specforge,
     "speculators": partial(eagle3, speculators={}),
     **{
         flag: partial(eagle3, speculators={flag: True})

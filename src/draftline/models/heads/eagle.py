@@ -91,14 +91,23 @@ def usual_layers(target_layers: int) -> tuple[int, int, int]:
     return min(2, target_layers - 1), target_layers // 2, max(target_layers - 3, 0)
 
 
+def _feature_layers(config: Config, target_layers: int) -> tuple[int, ...]:
+    """The target's layers whose inputs are fused. SpecForge's `eagle_config` names outputs."""
+    key = "eagle_aux_hidden_state_layer_ids"
+    for section, offset in ((config, 0), (config.section("eagle_config"), 1)):
+        if (layers := section.get(key)) is None:
+            continue
+        if not isinstance(layers, list) or {type(layer) for layer in layers} != {int}:
+            raise config.invalid(key, "a list of layers")
+        # From the end, -1 is the last layer's output either way.
+        return tuple(layer + offset if layer >= 0 else layer for layer in layers)
+    return tuple(usual_layers(target_layers))
+
+
 def eagle3_spec(config: Config, target_layers: int) -> EagleSpec:
     inner = config.section("transformer_layer_config").values
     decoder = _decoder(Config(config.model, {"model_type": "qwen3", **inner}) if inner else config)
-    key = "eagle_aux_hidden_state_layer_ids"
-    layers = config.get(key, config.section("eagle_config").get(key))
-    layers = list(usual_layers(target_layers)) if layers is None else layers
-    if not isinstance(layers, list) or {type(layer) for layer in layers} != {int}:
-        raise config.invalid(key, "a list of layers")
+    layers = _feature_layers(config, target_layers)
     if config.flag("norm_before_fc") and config.flag("fc_norm"):
         raise config.invalid("fc_norm", "false where norm_before_fc is true")
 
@@ -125,7 +134,7 @@ def eagle3_spec(config: Config, target_layers: int) -> EagleSpec:
             layers=(first, *rest),
             output=Weight(decoder.output.name, (outputs, hidden)),
         ),
-        target_layers=tuple(layers),
+        target_layers=layers,
         target_size=target_size,
         fusion=FeatureFusion(
             Weight("fc.weight", (hidden, joined)),
