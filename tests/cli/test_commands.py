@@ -102,6 +102,13 @@ def test_the_closing_line_says_what_cut_the_answer(target, flags, cause):
     assert done.stderr.splitlines()[-1].partition("; cut short by ")[2] == cause
 
 
+def test_help_shows_a_type_only_for_flags_that_take_a_value():
+    lines = run("generate", "--help").stdout.splitlines()
+    typed = {line.split()[1]: "<" in line for line in lines if line[2:4] == "--"}
+    assert typed["--max-tokens"]
+    assert not any(typed[flag] for flag in ("--raw", "--speculate", "--help"))
+
+
 def test_version():
     done = run("--version")
     assert (done.returncode, done.stdout) == (0, f"draftline {version('draftline')}\n")

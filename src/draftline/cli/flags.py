@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from draftline.errors import UsageError
 from draftline.text.encoding import read_text
@@ -168,6 +169,17 @@ def _bias(text: str) -> tuple[int, float]:
         return int(token), float(bias)
     except ValueError:
         raise UsageError(f"--logit-bias takes ID=BIAS, such as 504=-2.5, not {text!r}") from None
+
+
+class Command(TyperCommand):
+    """Shows a switch bare. Typer would put `<bool>` after it, as if it took a value."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters = super().get_params(ctx)
+        for parameter in parameters:
+            if isinstance(parameter, TyperOption) and parameter.is_flag:
+                parameter.metavar = ""
+        return parameters
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

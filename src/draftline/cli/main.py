@@ -13,7 +13,7 @@ from draftline.cli.audit import audit
 from draftline.cli.batch import batch
 from draftline.cli.bench import bench
 from draftline.cli.chat import chat
-from draftline.cli.flags import with_flag_groups
+from draftline.cli.flags import Command, with_flag_groups
 from draftline.cli.generate import generate
 from draftline.cli.serve import serve
 from draftline.cli.train import train
@@ -26,7 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (generate, chat, batch, serve, bench, advise, audit, train):
-    app.command()(with_flag_groups(command))
+    app.command(cls=Command)(with_flag_groups(command))
 
 
 def _print_version(wanted: bool) -> None:
