@@ -36,6 +36,7 @@ class EngineArgs:
     """The arguments of `LLM`, which documents them."""
 
     model: Any
+    revision: str | None = None
     draft: Draft = "auto"
     draft_tokens: int | str = "auto"
     tree_nodes: int | None = None
