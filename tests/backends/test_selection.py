@@ -41,6 +41,21 @@ def test_auto_is_native_where_it_can_be(target, neox):
     assert on_torch(target, weights="bf16").describe()["dtype"] == "bfloat16"
 
 
+def test_a_target_that_falls_to_pytorch_says_so(target, neox, tmp_path, caplog):
+    LLM(target, draft=neox), on_torch(neox), LLM(target, dtype="float32")
+    assert "rounding" not in caplog.text
+    save(tmp_path, {"model_type": "mixtral", "num_local_experts": 2})
+    LLM(tmp_path, draft=neox)
+    (line,) = (message for message in caplog.messages if "rounding" in message)
+    assert "PyTorch" in line and "MixtralForCausalLM" in line
+
+
+def test_a_target_that_a_gpu_takes_to_pytorch_says_so(target, monkeypatch, caplog):
+    monkeypatch.setattr("draftline.backends.selection.BackendSelector._has_gpu", lambda _: True)
+    assert backend_of(target) == "torch"
+    assert "not bit for bit, because there is a GPU" in caplog.text
+
+
 def test_target_and_draft_may_be_on_different_back_ends(target, neox, plain):
     llm = LLM(target, draft=neox, draft_tokens=2)
     assert answer(llm) == answer(plain)

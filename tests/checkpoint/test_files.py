@@ -1,11 +1,15 @@
+import os
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors.numpy import load_file
 from support.tiny import write_json
 
 from draftline import LLM, ModelError
+from draftline.checkpoint.registry import open_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -52,10 +56,22 @@ def test_a_config_saved_with_a_byte_order_mark(folder, plain):
     assert LLM(folder).generate("a", max_tokens=5) == plain.generate("a", max_tokens=5)
 
 
+def test_a_tensor_that_takes_several_reads(folder, monkeypatch):
+    path, preadv = folder / "model.safetensors", os.preadv
+    expected = load_file(path)["lm_head.weight"]
+    tensor = open_checkpoint(folder).tensors().take("lm_head.weight", *expected.shape)
+    monkeypatch.setattr(os, "preadv", lambda file, to, at: preadv(file, [to[0][:1001]], at))
+    np.testing.assert_array_equal(tensor.read(), expected)
+    np.testing.assert_array_equal(tensor.read(3, 40), expected[3:40])
+    os.truncate(path, tensor.offset + 5000)
+    with pytest.raises(ModelError, match="cut short"):
+        tensor.read()
+
+
 def test_without_a_network_only_cached_models_load(smollm, monkeypatch):
     expected = LLM(smollm).generate("Hello", max_tokens=3)
 
-    def unreachable(*arguments):
+    def unreachable(*arguments, **named):
         raise LocalEntryNotFoundError("no route")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
@@ -65,7 +81,7 @@ def test_without_a_network_only_cached_models_load(smollm, monkeypatch):
 
 
 def test_a_mirror_that_answers_a_missing_file_with_a_bare_404(target, plain, monkeypatch):
-    def download(model, name):
+    def download(model, name, revision):
         if (target / name).exists():
             return str(target / name)
         refusal = OSError("404")

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CPU_ROOT = Path("/sys/devices/system/cpu")
 
 
 def may_have_gpu() -> bool:
@@ -26,7 +27,7 @@ def default_threads() -> int:
             return int(subprocess.check_output(performance_cores, stderr=subprocess.DEVNULL))
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+        limits.append(len({_core_of(cpu) for cpu in os.sched_getaffinity(0)}))
     for group in _cgroups("cpu"):
         with suppress(ValueError):  # raised where there is no quota
             quota, period = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -43,6 +44,14 @@ def free_memory() -> int:
             stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
             limits.append(limit - int(stat.get("anon") or stat.get("total_rss") or 0))
     return max(min(limits), 0)
+
+
+def _core_of(cpu: int) -> str:
+    """The same for SMT siblings. Where the topology is hidden, each CPU counts as a core."""
+    try:
+        return (_CPU_ROOT / f"cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
 
 
 def _cgroups(controller: str) -> list[Path]:

@@ -11,6 +11,7 @@ from draftline.backends.backend import Backend
 from draftline.backends.model import Model
 from draftline.backends.native.backend import NativeBackend
 from draftline.backends.native.layout import WEIGHT_FORMATS
+from draftline.checkpoint.files import split_revision
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.errors import ModelError, UnsupportedError, UsageError, one_line
@@ -73,23 +74,34 @@ class BackendSelector:
                 f"{self._for_torch} and {self._for_native} ask for different back ends; drop one"
             )
 
-    def open(self, source: Any) -> Checkpoint:
-        return open_checkpoint(source, trust_remote_code=self.trust_remote_code)
+    def open(self, source: Any, revision: str | None = None) -> Checkpoint:
+        return open_checkpoint(source, revision=revision, trust_remote_code=self.trust_remote_code)
 
-    def load_target(self, model: Any, tokenizer: Any) -> Target:
+    def load_target(self, model: Any, revision: str | None, tokenizer: Any) -> Target:
         if is_module(model):
+            if revision is not None:
+                raise UsageError(
+                    "revision is for a Hub id, not a model that is already loaded; "
+                    "give it to from_pretrained()"
+                )
             return self._adopt(model, tokenizer)
         if tokenizer is not None:
             raise UsageError("tokenizer is for a model that is already loaded; leave it out")
-        checkpoint = self.open(model)
+        checkpoint = self.open(*split_revision(model, revision))  # so its name is the id alone
         backend: Backend[Any]
         if self._for_torch:
-            backend = self._torch_for(f"{self._for_torch} needs PyTorch")
+            backend, cause = self._torch_for(f"{self._for_torch} needs PyTorch"), None
         elif not self._for_native and self.device == "auto" and self._has_gpu():
-            backend = self._torch
+            backend, cause = self._torch, "there is a GPU"
         else:
-            backend = self._native_if_it_can(checkpoint, self._for_native)
+            backend, cause = self._native_if_it_can(checkpoint, self._for_native)
         backend.check(checkpoint)
+        if cause:
+            log.warning(
+                "running on PyTorch, where drafting is exact only up to rounding and not bit for "
+                "bit, because %s",
+                cause,
+            )
         if backend.on_cpu:
             self.device = "cpu"  # for its drafts
         _ = checkpoint.chat_template, checkpoint.eos_token_ids  # any fault shows before a download
@@ -100,7 +112,7 @@ class BackendSelector:
         """A draft follows its target onto a GPU. On a CPU the native kernels are much quicker."""
         backend = target.backend
         if backend.on_cpu:
-            backend = self._native_if_it_can(checkpoint, None)
+            backend, _ = self._native_if_it_can(checkpoint, None)
         supported = self.draft_weights in backend.weight_formats
         model: Model = backend.load(
             checkpoint, self.draft_weights if supported else _DTYPES[self.dtype]
@@ -160,7 +172,10 @@ class BackendSelector:
             raise ModelError(f"{cause}; {INSTALL_TORCH}")
         return self._torch
 
-    def _native_if_it_can(self, checkpoint: Checkpoint, asked_by: str | None) -> Backend[Any]:
+    def _native_if_it_can(
+        self, checkpoint: Checkpoint, asked_by: str | None
+    ) -> tuple[Backend[Any], str | None]:
+        """The back end, and if that is PyTorch, why."""
         name = checkpoint.name
         try:
             NativeBackend.check(checkpoint)
@@ -171,8 +186,8 @@ class BackendSelector:
         except UnsupportedError as error:
             if asked_by:
                 raise ModelError(f"{error}, by leaving out {asked_by}") from error
-            return self._torch_for(error.cause)
-        return self._native
+            return self._torch_for(error.cause), error.cause
+        return self._native, None
 
     def _has_gpu(self) -> bool:
         if not machine.may_have_gpu():

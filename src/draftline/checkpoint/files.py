@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
@@ -14,24 +15,29 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from draftline.errors import USE_ORIGINAL, ModelError, UsageError, one_line
 
 _SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
+_REVISION = re.compile(r"(?!/|.*\.\.)[^\s\0]+")  # it is also a path in the Hub's cache
 
 
 class ModelFiles:
     """One model's files. Each is fetched when first asked for, so that a model that cannot run is
-    refused before its weights are downloaded. Files already in the Hub's cache need no network."""
+    refused before its weights are downloaded. Files already in the Hub's cache need no network.
 
-    def __init__(self, model: str | os.PathLike[str], name: str | None = None) -> None:
-        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-            raise UsageError(f"a model must be a Hub id or a folder, not {model!r}")
+    The config decides the commit, and every other file is taken from that commit.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], name: str | None = None, revision: str | None = None
+    ) -> None:
+        source, self._wanted = split_revision(model, revision)
         self.name = name or os.fspath(model)
-        self._folder = _local_folder(model)
+        self._folder = _local_folder(source)
+        self.source = os.fspath(self._folder or source)
+        self.revision: str | None = None
+        """The Hub commit that the files come from."""
         self._unreachable: ModelError | None = None
         self._config_path = self.find("config.json") or self._refuse_packaging("config.json")
-
-    @property
-    def revision(self) -> str | None:
-        """The Hub commit that the files come from."""
-        return None if self._folder else self._config_path.parent.name
+        if not self._folder:
+            self.revision = self.folder.name
 
     @property
     def folder(self) -> Path:
@@ -46,7 +52,7 @@ class ModelFiles:
         """The file, or None if the model has none. Offline, a file not in the cache is absent."""
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
-        cached = hub.try_to_load_from_cache(self.name, name)
+        cached = hub.try_to_load_from_cache(self.source, name, revision=self._pinned)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
         return None if self._unreachable else self._download(name)
@@ -86,30 +92,69 @@ class ModelFiles:
         return [self.require(shard) for shard in sorted(set(shards.values()))]
 
     def damaged(self, name: str, cause: str) -> ModelError:
-        remedy = "replace it" if self._folder else f"run `hf download --force-download {self.name}`"
+        download = f"hf download --force-download {self.source} --revision {self._pinned or 'main'}"
+        remedy = "replace it" if self._folder else f"run `{download}`"
         return ModelError(f"cannot read {name} of {self.name} ({cause}); {remedy}")
 
     def raise_if_unreachable(self) -> None:
         if self._unreachable:
             raise self._unreachable
 
+    @property
+    def _pinned(self) -> str | None:
+        return self.revision or self._wanted
+
     def _has_weights(self, name: str) -> bool:
         return bool(self.find(name) or self.find(f"{name}.index.json"))
 
     def _download(self, name: str) -> Path | None:
         try:
-            return Path(hub.hf_hub_download(self.name, name))
+            return Path(hub.hf_hub_download(self.source, name, revision=self._pinned))
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the client passes on its HTTP library's errors too
             # A mirror's 404 does not say what is missing. After the config, it is this file.
-            if _status(error) != 404 or name == "config.json":
-                self._unreachable = ModelError(_explain_download(self.name, name, error))
+            no_revision = isinstance(error, hub_errors.RevisionNotFoundError)
+            if no_revision or _status(error) != 404 or name == "config.json":
+                self._unreachable = ModelError(self._explain_download(name, error))
             return None
+
+    def _explain_download(self, name: str, error: Exception) -> str:
+        model, status = self.source, _status(error)
+        if isinstance(error, hub_errors.GatedRepoError):
+            return f"{model} is gated; accept its terms on huggingface.co and run `hf auth login`"
+        if isinstance(error, hub_errors.RevisionNotFoundError) and self.revision:
+            return (
+                f"{model} is partly cached at commit {self.revision}, which the Hub no longer has; "
+                f"run `hf download {model} --revision {self._wanted or 'main'}`"
+            )
+        no_repository = isinstance(error, hub_errors.RepositoryNotFoundError)
+        if self._wanted and status == 404 and not no_repository:
+            return (
+                f"the Hub has no revision {self._wanted} of {model}; "
+                "give one of its branches, tags or commits"
+            )
+        if no_repository or status in (401, 403, 404):
+            return (
+                f"{model} is neither a folder nor a model that the Hub will serve; "
+                "check the name, or run `hf auth login` if it is private"
+            )
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            return (
+                f"cannot save {name} of {model} ({one_line(error)}); "
+                "free some space, or set HF_HOME to another folder"
+            )
+        return (
+            f"{name} of {model}{f'@{self._wanted}' if self._wanted else ''} is not in the local "
+            "cache and the Hub cannot be reached; check the network and HF_HUB_OFFLINE, or give a "
+            "local folder"
+        )
 
     def _listing(self) -> Collection[str]:
         try:
-            return os.listdir(self._folder) if self._folder else hub.list_repo_files(self.name)
+            if self._folder:
+                return os.listdir(self._folder)
+            return hub.list_repo_files(self.source, revision=self._pinned)
         except Exception:  # the listing only sharpens an error that is raised anyway
             return []
 
@@ -135,6 +180,42 @@ class ModelFiles:
         )
 
 
+def split_revision(model: Any, revision: str | None = None) -> tuple[Any, str | None]:
+    """The Hub id or folder, and the revision that `ID@revision` or `revision` asks for."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise UsageError(f"a model must be a Hub id or a folder, not {model!r}")
+    if isinstance(model, str) and "@" in model[1:] and not _exists(model):
+        # A Hub id holds no @, but the path of a folder may.
+        split = model.rpartition if _exists(model.rpartition("@")[0]) else model.partition
+        source, _, inline = split("@")
+        if _exists(source) or _is_hub_id(source):
+            if revision not in (None, inline):
+                raise UsageError(f"{model} and the revision {revision} disagree; give only one")
+            model, revision = source, inline
+    if revision is None:
+        return model, None
+    if not isinstance(revision, str) or not _REVISION.fullmatch(revision):
+        raise UsageError(f"a revision must be a branch, tag or commit, not {revision!r:.60}")
+    if _exists(model):
+        raise UsageError(
+            f"{model} is on this machine, and only models on the Hub have revisions; "
+            f"leave out the revision {revision}"
+        )
+    return model, revision
+
+
+def _exists(path: str | os.PathLike[str]) -> bool:
+    return os.path.exists(os.path.expanduser(path))
+
+
+def _is_hub_id(name: Any) -> bool:
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
 def _local_folder(model: str | os.PathLike[str]) -> Path | None:
     """The folder that `model` names, or None if it is to be looked for on the Hub."""
     name = os.fspath(model)
@@ -145,12 +226,10 @@ def _local_folder(model: str | os.PathLike[str]) -> Path | None:
         raise ModelError(f"{name} is a GGUF file, which is not read; {USE_ORIGINAL}")
     if os.path.exists(path):
         raise ModelError(f"{name} is a file; give the model's folder, which holds config.json")
-    try:
-        validate_repo_id(model)  # type: ignore[arg-type]
-    except ValueError:
+    if not _is_hub_id(model):
         raise ModelError(
             f"there is no folder {name}; give a model's folder, or a Hub id such as owner/name"
-        ) from None
+        )
     return None
 
 
@@ -160,22 +239,3 @@ def _is_inside(name: object) -> bool:
 
 def _status(error: Exception) -> int | None:
     return getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-
-
-def _explain_download(model: str, name: str, error: Exception) -> str:
-    if isinstance(error, hub_errors.GatedRepoError):
-        return f"{model} is gated; accept its terms on huggingface.co and run `hf auth login`"
-    if isinstance(error, hub_errors.RepositoryNotFoundError) or _status(error) in (401, 403, 404):
-        return (
-            f"{model} is neither a folder nor a model that the Hub will serve; "
-            "check the name, or run `hf auth login` if it is private"
-        )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
-        return (
-            f"cannot save {name} of {model} ({one_line(error)}); "
-            "free some space, or set HF_HOME to another folder"
-        )
-    return (
-        f"{name} of {model} is not in the local cache and the Hub cannot be reached; "
-        "check the network and HF_HUB_OFFLINE, or give a local folder"
-    )

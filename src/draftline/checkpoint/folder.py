@@ -40,6 +40,10 @@ class FolderCheckpoint:
         return self.files.name
 
     @property
+    def source(self) -> str:
+        return self.files.source
+
+    @property
     def revision(self) -> str | None:
         return self.files.revision
 
@@ -62,7 +66,8 @@ class FolderCheckpoint:
     def eos_token_ids(self) -> frozenset[int]:
         source, eos = "generation_config.json", self.generation_config.get("eos_token_id")
         if eos is None:
-            source, eos = "config.json", self.config.get("eos_token_id")
+            inherited = self.config.section("text_config").get("eos_token_id")
+            source, eos = "config.json", self.config.get("eos_token_id", inherited)
         ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
         if not all(type(token) is int for token in ids):
             raise self.damaged(source, "eos_token_id must be a token id or a list of them")
@@ -87,6 +92,8 @@ class FolderCheckpoint:
     def chat_template(self) -> ChatTemplate:
         tokenizer, own_file = self.tokenizer, self._text_files.read_text("chat_template.jinja")
         source = own_file or tokenizer.config.get("chat_template")
+        if not source and "vision_config" in self.config:  # it may be kept with the processor
+            source = self._text_files.read_json("chat_template.json").get("chat_template")
         return ChatTemplate(self.name, source, tokenizer.named_tokens)
 
     @property
@@ -134,4 +141,6 @@ class FolderCheckpoint:
         files.raise_if_unreachable()
         from draftline.checkpoint.in_memory import stage
 
-        return stage(self.name, self.config.values, self.name, self.trust_remote_code)
+        return stage(
+            self.name, self.config.values, self.source, self.trust_remote_code, self.revision
+        )

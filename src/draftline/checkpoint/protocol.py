@@ -23,6 +23,10 @@ class Checkpoint(Protocol):
         """As the user gave it, for messages."""
 
     @property
+    def source(self) -> str:
+        """The Hub id, with no revision, or the folder."""
+
+    @property
     def revision(self) -> str | None:
         """The Hub commit that it comes from."""
 

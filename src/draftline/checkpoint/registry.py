@@ -13,10 +13,11 @@ from draftline.errors import DraftlineError
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str], *, trust_remote_code: bool = False
+    source: str | os.PathLike[str], *, revision: str | None = None, trust_remote_code: bool = False
 ) -> Checkpoint:
-    """`source` is a folder or a Hub id."""
-    return FolderCheckpoint(ModelFiles(source), trust_remote_code=trust_remote_code)
+    """`source` is a folder, a Hub id, or `ID@revision`."""
+    files = ModelFiles(source, revision=revision)
+    return FolderCheckpoint(files, trust_remote_code=trust_remote_code)
 
 
 def cached_checkpoints() -> Iterator[Checkpoint]:

@@ -20,6 +20,7 @@ from draftline.checkpoint.tensors import Tensor, Tensors
 from draftline.errors import ModelError, one_line
 
 _NUMPY_TYPES = {"F32": "f4", "F16": "f2", "BF16": "u2", "I64": "i8", "I32": "i4"}
+_MAX_READ = 1 << 30  # bytes; at 2 GiB Linux reads less than was asked for, and macOS refuses
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,13 @@ class _StoredTensor(Tensor):
     def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
         count = (self.shape[0] if last is None else last) - first
         rows = np.empty((count, *self.shape[1:]), _NUMPY_TYPES[self.dtype])
+        unread, start = rows.reshape(-1).view(np.uint8).data, self.offset + first * rows.strides[0]
         try:
             with open(self.path, "rb") as file:
-                start = self.offset + first * rows.strides[0]
-                if os.preadv(file.fileno(), [rows.view(np.uint8).data], start) < rows.nbytes:
-                    raise OSError("it was cut short while being read")
+                while unread:
+                    if not (size := os.preadv(file.fileno(), [unread[:_MAX_READ]], start)):
+                        raise OSError("it was cut short while being read")
+                    unread, start = unread[size:], start + size
         except OSError as error:
             raise ModelError(f"cannot read {self.path} ({one_line(error)}); try again") from error
         return rows

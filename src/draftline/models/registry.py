@@ -38,7 +38,10 @@ _NULL_TURNS_OFF = ("num_key_value_heads", "sliding_window")  # any other null me
 def read_spec(config: Config, prefix: str = "model.") -> ModelSpec:
     """Raises UnsupportedError for what PyTorch may still run. `prefix` begins tensors' names."""
     family = _family_of(config)
-    given = family.text_config(config).values.items()
+    text_config = family.text_config(config)
+    if text_type := text_config.get("model_type"):
+        family = _family_of(Config(config.model, {"model_type": text_type}))
+    given = text_config.values.items()
     values = {key: value for key, value in given if value is not None or key in _NULL_TURNS_OFF}
     config = Config(config.model, {**family.defaults, **values})
     for key, neutral in _NEUTRAL.items():

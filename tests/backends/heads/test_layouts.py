@@ -55,9 +55,12 @@ def deep(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=TARGET_LAYERS)
 
 
-@pytest.fixture(scope="module", params=["native", "torch"])
+@pytest.fixture(scope="module", params=["native", "torch", "torch padded"])
 def llm(request, deep):
-    return LLM(deep, draft=None, backend=request.param, draft_weights="f32")
+    llm = LLM(deep, draft=None, backend=request.param.split()[0], draft_weights="f32")
+    if "padded" in request.param:  # as on a GPU
+        llm._runtime.engine.target.network.pads_to_buckets = True
+    return llm
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

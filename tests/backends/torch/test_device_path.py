@@ -3,13 +3,16 @@
 import pytest
 import torch
 from support.drafters import Oracle
+from support.heads import TARGET_LAYERS, eagle3
 from support.recording import TapeRecorder, as_on_a_gpu
 from support.reference import on_torch, save
+from support.tiny import write_model
 from torch.overrides import TorchFunctionMode
 
 from draftline import LLM, ModelError
 from draftline.backends.model import SequenceInput
 from draftline.backends.torch.backend import TorchBackend
+from draftline.backends.torch.padding import Shape
 from draftline.checkpoint.registry import open_checkpoint
 
 PROMPT = "The quick brown fox, the quick brown dog"
@@ -97,6 +100,45 @@ def test_a_model_that_waits_for_the_device_runs_eagerly(start, folder, caplog):
     assert "runs without CUDA graphs" in caplog.text
     assert not llm.describe()["cuda_graphs"]
     assert llm.generate(PROMPT, max_tokens=9) == on_torch(folder).generate(PROMPT, max_tokens=9)
+
+
+class AttentionShapes(TorchFunctionMode):
+    """Collects the batch, token and context sizes that attention is called with."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            queries, keys = arguments[:2]
+            self.seen.add((len(queries), queries.shape[2], keys.shape[2]))
+        return function(*arguments, **named or {})
+
+
+def test_heads_and_eager_passes_repeat_a_few_shapes(tmp_path):
+    eagle3(tmp_path / "head")
+    model = write_model(tmp_path / "model", num_hidden_layers=TARGET_LAYERS)
+    llm = on_torch(model, draft=tmp_path / "head", draft_tokens=2)
+    runtime, runs = llm._runtime, []
+    for runtime.engine.target.network.pads_to_buckets in (False, True):
+        llm.clear_cache()
+        with AttentionShapes() as shapes:
+            results = llm.generate_batch(["a", "bc" * 70, "def"], max_tokens=25, logprobs=0)
+        runs.append((shapes.seen, results))
+    (unpadded, expected), (padded, results) = runs
+    assert len(padded) < 12 < 25 < len(unpadded)
+    assert {context for *_, context in padded} == {512}
+    assert {size for shape in padded for size in shape[:2]} <= {1, 2, 4, 256}
+    for result, plain in zip(results, expected, strict=True):
+        assert result.token_ids == plain.token_ids
+        logprobs = [[token.logprob for token in answer.logprobs] for answer in (result, plain)]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+
+
+def test_a_prefill_chunk_is_padded_by_little():
+    assert Shape(3, 33, 513).bucket() == (4, 64, 1024)
+    assert Shape(1, 1025, 1025).bucket() == (1, 1152, 2048)
 
 
 def test_logits_that_are_not_finite(start, target):

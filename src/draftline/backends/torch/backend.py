@@ -26,6 +26,8 @@ DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 TorchModel = TreeModel | ChainModel
 
+# These take images too, and have no class for text alone. Without images they are causal models.
+_WITH_IMAGES = ("llava", "mistral3")
 _GPU_SHARE = 0.8  # of free memory; the rest is for the KV cache and a draft
 
 
@@ -55,7 +57,8 @@ class TorchBackend:
         generative = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
         own = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
         others = [name for name in classes if name != own and not str(name).endswith(generative)]
-        if not own or others or checkpoint.config.get("is_encoder_decoder"):
+        is_causal = own or model_type in _WITH_IMAGES
+        if not is_causal or others or checkpoint.config.get("is_encoder_decoder"):
             raise ModelError(
                 f"{checkpoint.name} is a {(others or classes or [model_type])[0]}, not a "
                 "causal language model; use a model that continues text"
@@ -73,11 +76,14 @@ class TorchBackend:
         dtype = DTYPES.get(weights)
         place = self._place(checkpoint, dtype)
         models: Any = transformers.AutoModelForCausalLM
+        if checkpoint.config.get("model_type") in _WITH_IMAGES:
+            models = transformers.AutoModelForImageTextToText
         try:
             with quietly():
                 module, report = models.from_pretrained(
                     # Code that a model comes with is fetched by transformers.
-                    checkpoint.name if self._trust else checkpoint.location,
+                    checkpoint.source if self._trust else checkpoint.location,
+                    revision=checkpoint.revision,
                     dtype=dtype or "auto",
                     device_map=place,
                     trust_remote_code=self._trust,

@@ -14,8 +14,6 @@ from draftline.logger import log
 MAX_GRAPH_TOKENS = 64
 """A longer pass has enough arithmetic to hide its launches."""
 
-_MIN_CONTEXT = 512
-
 Inputs = Padded[torch.Tensor]
 
 
@@ -71,12 +69,8 @@ class Graphs:
         self._recorded: dict[Hashable, tuple[Inputs, Callable[[], Computed]]] = {}
         self._recorder = self._new_recorder()
 
-    def bucket(self, shape: Shape) -> Shape | None:
-        """The shape to pad a pass to, or None if it is to run eagerly."""
-        if not self.working or shape.tokens > MAX_GRAPH_TOKENS:
-            return None
-        sizes = shape._replace(context=max(shape.context, _MIN_CONTEXT))
-        return Shape(*(1 << (size - 1).bit_length() for size in sizes))
+    def can_run(self, shape: Shape) -> bool:
+        return self.working and shape.tokens <= MAX_GRAPH_TOKENS
 
     def run(self, key: Hashable, inputs: Inputs, work: Callable[[Inputs], Computed]) -> Computed:
         """`key` stands for the shape and all else that `work` depends on. Doing the work twice

@@ -61,15 +61,18 @@ class TorchEagle:
         with self._target.running():
             if (needed := sum(len(seq.tokens) for seq in batch)) > self._pool.free:
                 self._pool.grow(needed)
-            longest = max(len(seq.tokens) for seq in batch)
             sequences = []
-            inputs = np.zeros((len(batch), longest, self.info.hidden_size), np.float32)
-            for seq, own in zip(batch, inputs, strict=True):
+            for seq in batch:
                 assert isinstance(seq.cache, SlotCache)
                 seq.cache.append(seq.parents)
                 sequences.append((seq.cache, seq.tokens))
-                own[: len(seq.tokens)] = seq.hidden_states
+            longest = max(len(seq.tokens) for seq in batch)
             shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
+            if self._target.pads_to_buckets:
+                shape = shape.bucket()
+            inputs = np.zeros((shape.batch, shape.tokens, self.info.hidden_size), np.float32)
+            for index, seq in enumerate(batch):
+                inputs[index, : len(seq.tokens)] = seq.hidden_states
             arrays = pad(sequences, shape, self._spans)
             padded = Padded(*(to_device(array, self._target.device) for array in arrays))
             tokens, positions, _ = padded.inputs

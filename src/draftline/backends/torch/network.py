@@ -46,6 +46,8 @@ class Network:
         self.device: torch.device = torch.device("cpu") if offloaded else self._embedding.device
         self.keeps_tensors = self.device.type == "cuda"
         """Whether logits stay where they are. NumPy is quicker with those of a CPU."""
+        self.pads_to_buckets = self.device.type == "cuda"
+        """Whether passes with no graph are padded too. On a CPU, a new shape costs nothing."""
 
     @property
     def on_one_gpu(self) -> bool:

@@ -12,11 +12,21 @@ from draftline.backends.torch.slots import SPARE, SlotCache
 
 Table = TypeVar("Table")
 
+_MIN_CONTEXT = 512
+_TOKEN_STEP = 128  # past this, a power of two could double the arithmetic of a prefill chunk
+
 
 class Shape(NamedTuple):
     batch: int
     tokens: int
     context: int
+
+    def bucket(self) -> "Shape":
+        """The next of a few shapes. A CUDA graph is captured for each shape, and cuDNN plans its
+        attention for each."""
+        sizes = self._replace(context=max(self.context, _MIN_CONTEXT))
+        batch, tokens, context = (1 << (size - 1).bit_length() for size in sizes)
+        return Shape(batch, min(tokens, -(-self.tokens // _TOKEN_STEP) * _TOKEN_STEP), context)
 
 
 class Padded(NamedTuple, Generic[Table]):

@@ -99,12 +99,16 @@ class TreeModel:
             sequences.append((seq.cache, seq.tokens))
         longest = max(len(seq.tokens) for seq in batch)
         shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
-        bucket = self.graphs.bucket(shape) if self.graphs and not self.eager else None
-        padded = pad(sequences, bucket or shape, self._spans)
+        graphs = (
+            self.graphs if self.graphs and self.graphs.can_run(shape) and not self.eager else None
+        )
+        if graphs or self.network.pads_to_buckets:
+            shape = shape.bucket()
+        padded = pad(sequences, shape, self._spans)
         inputs = Padded(*(to_device(array, self.network.device) for array in padded))
-        if self.graphs and bucket:
+        if graphs:
             first, work = 0, partial(self._compute, first_column=0, hidden_layers=hidden_layers)
-            computed = self.graphs.run((bucket, hidden_layers, tuple(self.skipped)), inputs, work)
+            computed = graphs.run((shape, hidden_layers, tuple(self.skipped)), inputs, work)
         else:
             first = min(
                 (seq.logits_indices[0] for seq in batch if seq.logits_indices),

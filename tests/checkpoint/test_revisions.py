@@ -1,0 +1,215 @@
+"""One model is one commit. The Hub's own client talks to a stand-in on the loopback address."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from unittest.mock import Mock
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+import transformers
+from huggingface_hub import constants
+from support.heads import TARGET_LAYERS, medusa
+from support.reference import reference
+from support.tiny import edit_json, write_model, write_tokenizer
+
+from draftline import LLM, ModelError, UsageError
+from draftline.checkpoint.registry import open_checkpoint
+from draftline.cli.flags import ModelFlags
+from draftline.runtime import EngineArgs, Runtime
+
+ID, OLD, NEW, HEAD = "owner/model", "a" * 40, "b" * 40, "c" * 40
+
+
+class Repository(BaseHTTPRequestHandler):
+    """Serves the files of ID. Each commit is a folder under `server.root`."""
+
+    def do_GET(self):
+        self.server.requests += 1
+        path, refs = urlsplit(self.path).path, self.server.refs
+        if path.startswith(f"/api/models/{ID}/tree/"):
+            revision, *inside = map(unquote, path.partition("/tree/")[2].split("/"))
+            files = self.server.root.joinpath(refs.get(revision, revision), *inside).glob("*")
+            listing = [{"type": "file", "path": file.name, "size": 0, "oid": ""} for file in files]
+            return self.reply(200, {}, json.dumps(listing).encode())
+        if not path.startswith(f"/{ID}/resolve/"):
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        revision, name = map(unquote, path.removeprefix(f"/{ID}/resolve/").split("/", 1))
+        folder = self.server.root / refs.get(revision, revision)
+        if not folder.is_dir():
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if not (folder / name).is_file():
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": folder.name})
+        body = (folder / name).read_bytes()
+        etag = hashlib.sha256(body).hexdigest()
+        return self.reply(200, {"X-Repo-Commit": folder.name, "ETag": etag}, body)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Repository)
+    server.root, server.requests = tmp_path / "hub", 0
+    server.refs = {"main": NEW, "v1": OLD, "refs/pr/1": OLD}
+    for seed, commit in enumerate((OLD, NEW)):
+        write_model(server.root / commit, seed=seed)
+        edit_json(server.root / commit / "config.json", eos_token_id=None)
+    write_tokenizer(server.root / NEW, reverse=True)
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    for client in (huggingface_hub.hf_api.api, transformers.utils.hub.hf_api()):
+        monkeypatch.setattr(client, "endpoint", endpoint)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def answer(model, **arguments):
+    return LLM(model, **arguments).generate("hello", max_tokens=8).token_ids
+
+
+def cache_the_config_of_an_old_main(hub):
+    hub.refs["main"] = OLD
+    open_checkpoint(ID)
+    hub.refs["main"] = NEW
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_repository_that_gained_a_commit(hub, backend):
+    cache_the_config_of_an_old_main(hub)
+    assert answer(ID, backend=backend) == answer(hub.root / OLD) != answer(hub.root / NEW)
+    assert [path.name for path in open_checkpoint(ID).location.parent.iterdir()] == [OLD]
+
+
+def test_code_comes_from_the_same_commit(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    monkeypatch.syspath_prepend(tmp_path / "m")
+    expected = answer(hub.root / OLD)
+    for commit in (OLD, NEW):
+        (hub.root / commit / "custom.py").write_text(
+            "import transformers\n"
+            f"class Model(transformers.LlamaForCausalLM): commit = {commit!r}\n"
+        )
+        classes = {"AutoModelForCausalLM": "custom.Model"}
+        edit_json(hub.root / commit / "config.json", auto_map=classes)
+    cache_the_config_of_an_old_main(hub)
+    llm = LLM(ID, trust_remote_code=True)
+    assert llm._runtime.engine.target.network.module.commit == OLD
+    assert llm.generate("hello", max_tokens=8).token_ids == expected
+
+
+def test_a_tokenizer_is_converted_from_the_same_commit(hub):
+    expected = open_checkpoint(hub.root / OLD).tokenizer.encode("hello")
+    for folder in hub.root.iterdir():
+        edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer.backend_tokenizer.model.save(str(folder))
+        (folder / "tokenizer.json").unlink()
+    cache_the_config_of_an_old_main(hub)
+    assert open_checkpoint(ID).tokenizer.encode("hello") == expected
+
+
+@pytest.mark.parametrize("revision", ["v1", "refs/pr/1", OLD])
+def test_a_revision_and_then_no_network(hub, revision):
+    expected = answer(hub.root / OLD)
+    assert answer(ID) != expected == answer(ID, revision=revision)
+    hub.requests = 0
+    assert answer(f"{ID}@{revision}", revision=revision) == expected
+    assert LLM(f"{ID}@{revision}").describe()["model"] == {"name": ID, "revision": OLD}
+    assert LLM(ID).describe()["model"] == {"name": ID, "revision": NEW}
+    assert not hub.requests
+
+
+def test_drafts_heads_and_tokenizers_take_a_revision(hub, tmp_path):
+    medusa(hub.root / HEAD)
+    target = write_model(tmp_path / "target", num_hidden_layers=TARGET_LAYERS)
+    drafts = {f"{ID}@v1": OLD, f"{ID}@{HEAD}": HEAD, ID: NEW}
+    described = LLM(target, draft=list(drafts)).describe()["drafters"]
+    assert {drafter["name"]: drafter["revision"] for drafter in described} == drafts
+    tokenizer = LLM(reference({}), tokenizer=f"{ID}@v1")._runtime.inputs.tokenizer
+    assert tokenizer.encode("a") == open_checkpoint(hub.root / OLD).tokenizer.encode("a")
+
+
+def test_a_sibling_at_a_revision_replaces_the_automatic_one(hub, target, monkeypatch):
+    monkeypatch.setattr("draftline.spec_decode.registry.sibling_of", lambda *_: ID)
+    assert LLM(target, draft=["auto", f"{ID}@v1"]).drafters == [f"{ID}@v1", "lookup"]
+
+
+def test_a_folder_whose_name_holds_an_at_sign(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model(Path("m"), seed=1)
+    assert answer(str(write_model(Path("m@v1")))) == answer(tmp_path / "m@v1") != answer("m")
+    with pytest.raises(UsageError, match="m@v1 is on this machine"):
+        LLM("m@v1@v2")
+    with pytest.raises(ModelError, match=r"no folder \./gone@v1"):
+        LLM("./gone@v1")
+
+
+def test_revisions_that_cannot_be_met(hub, target):
+    for model, revision, error, cause in [
+        (f"{ID}@v1", "main", UsageError, "disagree"),
+        (f"{ID}@", None, UsageError, "must be a branch"),
+        (ID, "../main", UsageError, "must be a branch"),
+        (ID, 1, UsageError, "must be a branch"),
+        (target, "v1", UsageError, "only models on the Hub"),
+        (f"{target}@v1", None, UsageError, "only models on the Hub"),
+        (reference({}), "v1", UsageError, "already loaded"),
+        (ID, "v2", ModelError, f"no revision v2 of {ID}"),
+        ("owner/other@v1", None, ModelError, "neither a folder nor a model"),
+    ]:
+        with pytest.raises(error, match=cause):
+            LLM(model, revision=revision)
+
+
+def test_a_cached_commit_that_the_hub_has_dropped(hub):
+    cache_the_config_of_an_old_main(hub)
+    shutil.rmtree(hub.root / OLD)
+    with pytest.raises(ModelError, match=f"no longer has; run `hf download {ID}"):
+        LLM(ID)
+
+
+def test_commands_carry_the_revision(hub, command):
+    replica = Runtime.load(EngineArgs(**ModelFlags(model=ID, revision="v1").arguments()))
+    assert replica.describe()["model"]["revision"] == OLD
+    shared = ["-m", ID, "--revision", "v1", "--limit", 1, "--max-tokens", 8, "--json"]
+    _, advice, _ = command("advise", *shared, "--candidate", "lookup", "--search-minutes", 0)
+    assert f"--model {ID} --revision v1" in json.loads(advice)["flags"]
+    _, audit, _ = command("audit", *shared, "--draft", f"{ID}@v1", "--samples", 0)
+    assert json.loads(audit)["passed"]
+    assert OLD in advice and OLD in audit and NEW not in advice + audit
+
+
+def test_training_data_belongs_to_one_revision(hub, command, tmp_path, monkeypatch):
+    keys = []
+    monkeypatch.setattr(
+        "draftline.training.job.TrainingJob._train", lambda job, *_: keys.append(job._settings)
+    )
+    monkeypatch.setattr("draftline.training.job._accelerator", lambda _: Mock(process_index=0))
+    (tmp_path / "prompts.txt").write_text("a\nb\n")
+    for index, model in enumerate([[ID, "--revision", "v1"], [f"{ID}@{OLD}"], [ID]]):
+        files = ["--prompts", tmp_path / "prompts.txt", "--out", tmp_path / str(index)]
+        assert command("train", "medusa", *files, "-m", *model)[0] == 0
+    assert keys[0] == keys[1] != keys[2]
