@@ -1,9 +1,9 @@
-"""Prompts tokenise exactly as transformers' `apply_chat_template` does."""
+"""Prompts tokenise as `apply_chat_template` does in transformers, given tokenizer.json as it is."""
 
 import pytest
 import tokenizers
 from support.tiny import BOS, edit_json, write_json
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from draftline import LLM, DraftlineError
 from draftline.checkpoint.registry import open_checkpoint
@@ -27,7 +27,7 @@ TEMPLATES = {
 
 def compare(model, **variables):
     files = open_checkpoint(model)
-    expected = AutoTokenizer.from_pretrained(model).apply_chat_template(
+    expected = PreTrainedTokenizerFast.from_pretrained(model).apply_chat_template(
         MESSAGES, add_generation_prompt=True, **variables
     )["input_ids"]
     tokenizer = files.tokenizer

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from draftline import UsageError
-from draftline.text.prompts import read_prompts
+from draftline.text.prompts import read_prompts, read_rows, warn_of_unused_fields
 
 USER = [{"role": "user", "content": "Ça va?"}]
 RECORDS = [
@@ -45,8 +45,8 @@ def test_tables(tmp_path, encoding, delimiter, name):
 
 
 def test_a_table_with_no_prompt_column(tmp_path):
-    (tmp_path / "p.csv").write_text("question,answer\na,b")
-    with pytest.raises(UsageError, match="line 1: the table's columns are question, answer"):
+    (tmp_path / "p.csv").write_text("city,answer\na,b")
+    with pytest.raises(UsageError, match="line 1: the table's columns are 'city,answer'"):
         read_prompts(tmp_path / "p.csv")
 
 
@@ -59,6 +59,14 @@ def test_a_table_with_no_prompt_column(tmp_path):
         ("p.tsv", 'prompt\tid\n"Hi\t1\n5 inch"\t2\n"a" b\t3', ['"Hi', '5 inch"', '"a" b']),
         ("p.csv", 'id, prompt\n1, "a, b"', ["a, b"]),
         ("p.csv", "sep=;\nid;prompt\n1;a, b", ["a, b"]),
+        ("p.txt", "ID\tPrompt\tExpected answer\n1\tHi, you\tHello", ["Hi, you"]),
+        ("p.txt", "ID,Prompt,Expected answer\n1,Hi,Hello", ["Hi"]),
+        ("p.csv", "Prompts for May,\n,\nid,prompt\n1,Hi", ["Hi"]),
+        ("p.csv", "My list\nPrompt\nHi", ["Hi"]),
+        ("p.csv", "Question,Answer\n1.50,b", ["1.50"]),
+        ("p.txt", '{"a": 1} Is this valid?\nAnd this?', ['{"a": 1} Is this valid?', "And this?"]),
+        ("p.txt", '{"a": 1}\nb\nc', ['{"a": 1}', "b", "c"]),
+        ("p.txt", '["b", "a"]: sort it', ['["b", "a"]: sort it']),
     ],
 )
 def test_files_that_could_be_misread(tmp_path, name, text, expected):
@@ -78,6 +86,69 @@ def test_sharegpt(tmp_path):
         "user",
     ]
     assert prompt.content[-1]["content"] == "c"
+
+
+HI, BRIEF = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"system": "Be brief.", "prompt": "Hi"}, [BRIEF, HI]),
+        ({"System Prompt": "Be brief.", "Prompt": "Hi"}, [BRIEF, HI]),
+        ({"system": "Be brief.", "conversations": [{"from": "human", "value": "Hi"}]}, [BRIEF, HI]),
+        ({"system": "Be brief.", "messages": [BRIEF, HI]}, [BRIEF, HI]),
+        ({"system": float("nan"), "prompt": "Hi"}, "Hi"),
+        ({"instruction": "Sum up.", "input": "It leaks.", "output": "x"}, "Sum up.\n\nIt leaks."),
+        ({"instruction": "Greet.", "input": "", "output": "x"}, "Greet."),
+        ({"instruction": "Who?", "context": "Ann ran.", "response": "x"}, "Who?\n\nAnn ran."),
+        ({"question": "2 + 2?", "answer": "4"}, "2 + 2?"),
+        ({"prompts": ["Hi"]}, "Hi"),
+        ([{"Prompt": "Hi", "role": "tester"}], "Hi"),
+        ({"system": "Be brief.", "prompts": [{"prompt": "Hi"}]}, [BRIEF, HI]),
+        ([BRIEF, HI], [BRIEF, HI]),
+        ([{"from": "human", "value": "Hi"}], [HI]),
+        ({"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": [HI]}}, [HI]),
+    ],
+)
+def test_layouts(tmp_path, record, expected):
+    (tmp_path / "p.jsonl").write_text(f"{json.dumps(record)}\n" * 2)
+    assert [prompt.content for prompt in read_prompts(tmp_path / "p.jsonl")] == [expected] * 2
+
+
+def test_ids(tmp_path):
+    ids = [{"task_id": "HumanEval/3"}, {"id": None}, {"id": 0}]
+    (tmp_path / "p.json").write_text(json.dumps([{"prompt": "a"} | fields for fields in ids]))
+    prompts = read_prompts(tmp_path / "p.json")
+    assert [prompt.id for prompt in prompts] == ["HumanEval/3", "item 2", "0"]
+
+
+def test_a_format_that_is_not_read_is_named(tmp_path):
+    (tmp_path / "p.yaml").write_text("- one\n- two\n")
+    with pytest.raises(UsageError, match=r"\.yaml file.*JSON or CSV"):
+        read_prompts(tmp_path / "p.yaml")
+
+
+def test_what_is_passed_over_is_named(tmp_path, caplog):
+    (tmp_path / "p.csv").write_text("My title\nprompt,Expected answer\na,b")
+    warn_of_unused_fields(read_prompts(tmp_path / "p.csv"))
+    assert "My title" in caplog.text
+    assert "not used: 'expected_answer'" in caplog.text
+
+
+def test_no_error_counts_the_lines_before_it(tmp_path, monkeypatch):
+    """That would take a time that grows with the square of the bad rows."""
+    counted, initialise = [], json.JSONDecodeError.__init__
+
+    def noting(error, *arguments):
+        initialise(error, *arguments)
+        counted.append(error.lineno - 1)
+
+    monkeypatch.setattr(json.JSONDecodeError, "__init__", noting)
+    (tmp_path / "p.jsonl").write_text("{'prompt': 'a'}\n" * 500)
+    rows = read_rows(tmp_path / "p.jsonl")
+    assert (len(rows), len(counted), sum(counted)) == (500, 500, 0)
+    assert "line 500:" in str(rows[-1])
 
 
 def test_plain_text(tmp_path):
@@ -106,6 +177,12 @@ def test_plain_text(tmp_path):
         (b'id,prompt\n1,a\n2,"open\n3,b', "line 3: the quotes"),
         (b"id,prompt\n1,", "line 2: there is no prompt"),
         (b"prompt,Prompt\na,b", "line 1: .* exactly one"),
+        (b"id,id,prompt\n1,2,a", "line 2: two columns are named id"),
+        (b'{"prompt": "a", "prompt": "b"}', "'prompt' is there twice"),
+        (b'{"prompt": "a", "max_tokens": 1, "Max Tokens": 2}', "max_tokens is given twice"),
+        (b'{"prompt": "a", "system": 5}', "system must be text"),
+        (b'{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "keep one"),
+        (b'{"prompt": "a"}\n{"prom', "line 2: this is not valid JSON"),
         (b"one\ncaf\xe9", "line 2: this is not UTF-8"),
         ("text".encode("utf-16-le"), "not UTF-8"),
     ],

@@ -1,20 +1,30 @@
-"""Reads prompt files for every command: Spec-Bench, `prompt` or `messages`, ShareGPT, or text."""
+"""Reads prompt files for every command, in the layouts of common datasets."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from draftline.errors import UsageError
+from draftline.logger import log
 from draftline.text.chat import Message
 from draftline.text.encoding import read_text
-from draftline.text.records import records_in
+from draftline.text.fields import CHAT_FIELDS, TASK_FIELDS, field_name
+from draftline.text.records import is_conversation, records_in
+from draftline.text.tables import Cells
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _SPEAKERS = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
+_ID_FIELDS = ("question_id", "id", "task_id", "custom_id")
+_JSON_CELLS = (*CHAT_FIELDS, "stop", "logit_bias", "response_format", "chat_template_kwargs")
+_OTHER_FORMATS = {
+    *(".yaml", ".yml", ".toml", ".xml", ".html", ".rtf", ".docx", ".pdf"),
+    *(".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip", ".zst"),
+}
 
 
 @dataclass(frozen=True)
@@ -25,8 +35,16 @@ class Prompt:
     place: str = ""
     """Such as "line 3"."""
     record: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The row as it was written."""
     number: int = 0
     """The one in `place`."""
+    other_fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """Those that are no part of the prompt, by `field_name`. Later `turns` are among them."""
+
+    @property
+    def is_api_request(self) -> bool:
+        """Whether it is a row of an OpenAI Batch API file."""
+        return _is_api_request(self.record)
 
 
 def read_prompts(path: Path | None = None) -> list[Prompt]:
@@ -41,9 +59,10 @@ def read_prompts(path: Path | None = None) -> list[Prompt]:
 
 def read_rows(path: Path) -> list[Prompt | UsageError]:
     """The same, with an error in the place of each row that is bad."""
-    text = read_text(path, "surrogateescape")
-    rows: list[Prompt | UsageError] = []
-    for value, line, item in records_in(text, path.suffix.lower()):
+    suffix, rows = path.suffix.lower(), list[Prompt | UsageError]()
+    if suffix in _OTHER_FORMATS:
+        raise UsageError(f"{path} is a {suffix} file, which is not read; save it as JSON or CSV")
+    for value, line, item in records_in(read_text(path, "surrogateescape"), suffix):
         try:
             rows.append(_from_record("item" if item else "line", item or line, value))
         except UsageError as error:
@@ -54,38 +73,98 @@ def read_rows(path: Path) -> list[Prompt | UsageError]:
     return rows
 
 
+def warn_of_unused_fields(prompts: Iterable[Prompt], used: Iterable[str] = ()) -> None:
+    names = {name for prompt in prompts for name in prompt.other_fields}.difference(used)
+    if shown := [repr(name[:60]) for name in sorted(names - {"turns"})]:
+        more = f" and {len(shown) - 20} more" if len(shown) > 20 else ""
+        log.warning("these fields of the prompts are not used: %s", ", ".join(shown[:20]) + more)
+    if "turns" in names:
+        log.warning("only the first of each prompt's turns is used")
+
+
 def evenly_spaced(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     """At most `count`, evenly spaced, since files are often sorted by kind."""
     count = min(count, len(prompts))
     return [prompts[index * len(prompts) // count] for index in range(count)]
 
 
-def _from_record(unit: str, number: int, record: Any) -> Prompt:
-    if isinstance(record, UsageError):
-        raise record
-    if _NOT_UTF8.search(json.dumps(record, ensure_ascii=False)):
+def as_messages(content: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
+def _from_record(unit: str, number: int, value: Any) -> Prompt:
+    if isinstance(value, UsageError):
+        raise value
+    if _NOT_UTF8.search(json.dumps(value, ensure_ascii=False)):
         raise UsageError("this is not UTF-8; save it as UTF-8")
-    fields = record if isinstance(record, dict) else {"prompt": record}
-    turns = fields.get("turns")
-    first_turn = turns[0] if isinstance(turns, list) and turns else turns
-    content = fields.get("messages") or fields.get("prompt") or first_turn
-    content = content or _from_sharegpt(fields.get("conversations") or fields.get("conversation"))
-    is_chat = isinstance(content, list) and all(isinstance(message, dict) for message in content)
-    if not content or not (is_chat or (isinstance(content, str) and content.strip())):
-        raise UsageError(
-            'there is no prompt; give "prompt" (text), "messages", "turns" or "conversations"'
-        )
-    if is_chat and len(content) > 1 and content[-1].get("role") == "assistant":
-        content = content[:-1]  # the reference answer of a training set
-    place = f"{unit} {number}"
-    name = fields.get("question_id", fields.get("id", place))
-    return Prompt(str(name), str(fields.get("category") or "all"), content, place, fields, number)
+    record = value if isinstance(value, dict) else {"prompt": value}
+    fields, place = _fields(record), f"{unit} {number}"
+    name = next((fields.pop(key) for key in _ID_FIELDS if key in fields), place)
+    category = str(fields.pop("category", None) or "all")
+    content = _with_system(_take_prompt(fields), fields.pop("system", ""))
+    record = record.with_numbers() if isinstance(record, Cells) else record
+    return Prompt(str(name), category, content, place, record, number, fields)
 
 
-def _from_sharegpt(turns: object) -> list[Message] | None:
+def _is_api_request(record: Mapping[str, Any]) -> bool:
+    return "custom_id" in record and isinstance(record.get("body"), dict)
+
+
+def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    """By their usual names, without those that are null or, as pandas writes that, NaN."""
+    pairs, fields = list(record.items()), dict[str, Any]()
+    if _is_api_request(record):
+        pairs = [pair for pair in pairs if pair[0] not in ("method", "url", "body")]
+        pairs += record["body"].items()
+    for key, value in pairs:
+        name = field_name(key)
+        if isinstance(record, Cells) and name in _JSON_CELLS and value.startswith(("[", "{")):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value) or value
+        if value is not None and value == value and fields.setdefault(name, value) != value:
+            raise UsageError(f"{name:.60} is given twice, once as {key:.60}; keep one")
+    return fields
+
+
+def _take_prompt(fields: dict[str, Any]) -> str | list[Message]:
+    """Removes the fields that it uses."""
+    order = ("messages", "prompt", *CHAT_FIELDS, *TASK_FIELDS)
+    name = next((name for name in order if fields.get(name)), "")
+    content = fields.pop(name, None)
+    if name == "turns" and isinstance(content, list) and not is_conversation(content):
+        content, *later = content
+        fields |= {"turns": later} if later else {}
+    if name in TASK_FIELDS and isinstance(content, str):
+        # Alpaca's input follows its instruction, and so does Dolly's context.
+        parts = (key for key in ("input", "context") if isinstance(fields.get(key), str))
+        content = "\n\n".join([content, *filter(str.strip, map(fields.pop, parts))])
+    if isinstance(content, str) and content.strip() and name not in CHAT_FIELDS[2:]:
+        return content
+    if content and isinstance(content, list) and all(isinstance(turn, dict) for turn in content):
+        if name in CHAT_FIELDS[2:] or "role" not in content[0]:
+            content = _from_sharegpt(content)
+        elif len(content) > 1 and content[-1].get("role") == "assistant":
+            content = content[:-1]  # the reference answer of a training set
+        if content:
+            return list(content)
+    raise UsageError(
+        'there is no prompt; give "prompt" (text), "messages", "turns" or "conversations"'
+    )
+
+
+def _with_system(content: str | list[Message], system: object) -> str | list[Message]:
+    if not isinstance(system, str):
+        raise UsageError(f"system must be text, not {system!r:.60}")
+    messages, opening = as_messages(content), {"role": "system", "content": system}
+    if not system.strip() or messages[0] == opening:
+        return content
+    if messages[0].get("role") == "system":
+        raise UsageError("system differs from the conversation's own system message; keep one")
+    return [opening, *messages]
+
+
+def _from_sharegpt(turns: list[dict[str, Any]]) -> list[Message]:
     """The conversation up to the user's last turn."""
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        return None
     messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
         speaker = str(turn.get("from", turn.get("role"))).lower()

@@ -1,22 +1,23 @@
 """Splits a file's text into records, whichever way it was saved: JSON, a table, or lines."""
 
-import csv
-import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from draftline.errors import UsageError
+from draftline.errors import UsageError, one_line
+from draftline.logger import log
+from draftline.text.fields import PROMPT_FIELDS, field_name
+from draftline.text.tables import find_heading, table_rows
 
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*[{"\]]|\{\s*["\'}])')
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*[{"\[\]]|\{\s*["\'}])')
+_LINE_OF_JSON = re.compile(r'\s.*|[\[\]{}],?|[\[\]{}"].*[\[\]{},"]')
+_PROMPT_KEY = re.compile(f"""["']({"|".join(PROMPT_FIELDS)}|prompts)["'] *:""")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _ENDS_A_RECORD = re.compile(r"[ \t]*([\n,{]|$)")
 _NEXT_RECORD = re.compile(r"\n(?=[^\s\]}])")
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,18})(\.\d+)?")
-_STARTS_AS_TABLE = re.compile(r'(?i)\s*(?=.*\bprompt\b)"?\w+"?(?:[,;\t]"?\w+"?)+\n')
-_WHOLE_CELL = re.compile(r'(?!").*|"(?:[^"]|"")*"')
-_DELIMITERS = ",;\t"
+_LIST_FIELDS = ("prompts", "questions", "data", "rows", "examples", "instances")
 
 
 class Record(NamedTuple):
@@ -28,18 +29,42 @@ class Record(NamedTuple):
 
 
 def records_in(text: str, suffix: str) -> Iterator[Record]:
-    if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
-        return _json_values(text)
-    if suffix in (".csv", ".tsv") or _STARTS_AS_TABLE.match(text):
-        return _table_rows(text, "\t" if suffix == ".tsv" else ",")
+    if suffix in (".json", ".jsonl", ".ndjson") or _is_json(text):
+        return _json_records(text)
+    usual = {".csv": ",", ".tsv": "\t"}.get(suffix)
+    if heading := find_heading(text, usual):
+        return (Record(*row) for row in table_rows(text, heading))
     lines = enumerate(map(str.strip, text.split("\n")), 1)
-    return (Record(line, number) for number, line in lines if line)
+    records = [Record(line, number) for number, line in lines if line]
+    if usual and records:
+        cause = f"the table's columns are {records[0].value!r:.100}"
+        return iter([Record(UsageError(f"{cause}; name one of them prompt"), records[0].line)])
+    if len(records) > 1 and all("\t" in str(record.value) for record in records):
+        log.warning("each line is one prompt, tabs and all; for a table, head a column prompt")
+    return iter(records)
 
 
-def _json_values(text: str) -> Iterator[Record]:
+def _is_json(text: str) -> bool:
+    """As opposed to prompts, one on each line, of which the first is about some JSON."""
+    if not _STARTS_AS_JSON.match(text):
+        return False
+    lines = [line.rstrip() for line in text.split("\n") if line.strip()]
+    votes = [bool(_LINE_OF_JSON.fullmatch(line)) for line in lines]
+    return 2 * sum(votes) > len(votes) or bool(_PROMPT_KEY.search(lines[0]))
+
+
+class _Uncounted(str):
+    """JSONDecodeError counts the lines before each error, which is quadratic over many errors."""
+
+    def count(self, *_: Any) -> int:
+        return 0
+
+
+def _json_records(text: str) -> Iterator[Record]:
     """Values one after another, however they are laid out, and the items of arrays. After one
     that is broken, it goes on at the next line that is not indented."""
-    decoder, at, line, counted = json.JSONDecoder(), 0, 1, 0
+    decoder, document = json.JSONDecoder(object_pairs_hook=_object), _Uncounted(text)
+    end, line, counted = 0, 1, 0
 
     def advance(start: int) -> int:
         nonlocal line, counted
@@ -48,73 +73,56 @@ def _json_values(text: str) -> Iterator[Record]:
         line, counted = line + text.count("\n", counted, gap.end()), gap.end()
         return counted
 
-    while (start := advance(at)) < len(text):
+    while (start := advance(end)) < len(text):
         try:
-            value, at = decoder.raw_decode(text, start)
-            if not _ENDS_A_RECORD.match(text, at):
-                raise json.JSONDecodeError("Extra data", text, at)
+            value, end = decoder.raw_decode(document, start)
+            if not _ENDS_A_RECORD.match(text, end):
+                raise json.JSONDecodeError("Extra data", document, end)
         except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply")
-            at = found.end() if (found := _NEXT_RECORD.search(text, start)) else len(text)
-            broken = getattr(error, "lineno", line)
-            where = broken if text[start] == "[" or getattr(error, "pos", at) < at - 1 else line
+            end = found.end() if (found := _NEXT_RECORD.search(text, start)) else len(text)
+            cause, position = getattr(error, "msg", one_line(error)), getattr(error, "pos", start)
+            is_inside = text[start] == "[" or position < end - 1
+            where = line + is_inside * text.count("\n", start, position)
             yield Record(UsageError(f"this is not valid JSON ({cause}); mend or remove it"), where)
             continue
-        if not isinstance(value, list):
-            yield Record(value, line)
+        if not isinstance(value, list) or is_conversation(value):
+            yield from _unwrapped(value, line)
             continue
-        end = start + 1
+        item_end = start + 1
         for number in range(1, len(value) + 1):
-            item, end = decoder.raw_decode(text, advance(end))
+            item, item_end = decoder.raw_decode(text, advance(item_end))
             yield Record(item, line, number)
 
 
-def _table_rows(text: str, usual: str) -> Iterator[Record]:
-    text = re.sub(r"^sep=.\n", "\n", text)  # Excel's hint
-    heading = text.lstrip().partition("\n")[0]
-    delimiter = max(
-        _DELIMITERS, key=lambda mark: ("prompt" in _columns(heading.split(mark)), mark == usual)
-    )
-    # Programs that write tabs seldom quote. Spreadsheets do, and then quotes close where cells do.
-    cells = re.split("[\t\n]", text)
-    widths = {line.count("\t") for line in text.split("\n") if line}
-    bare = delimiter == "\t" and len(widths) == 1 and not all(map(_WHOLE_CELL.fullmatch, cells))
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if bare and widths != {0} else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
-        strict=True,
-    )
-    columns, line = list[str](), 1
-    try:
-        for cells in reader:
-            if columns and any(map(str.strip, cells)):
-                yield Record(_table_row(columns, cells, delimiter), line)
-            elif any(map(str.strip, cells)) and (columns := _columns(cells)).count("prompt") != 1:
-                cause = f"the table's columns are {', '.join(columns):.100}"
-                yield Record(UsageError(f"{cause}; name exactly one of them prompt"), line)
-                return
-            line = reader.line_num + 1
-    except csv.Error as error:
-        cause = f"the quotes from here on do not pair up ({error})"
-        yield Record(UsageError(f'{cause}; close them, and write a quote inside as ""'), line)
-
-
-def _table_row(columns: list[str], cells: list[str], delimiter: str) -> object:
-    if any(map(str.strip, cells[len(columns) :])):
-        return UsageError(
-            f"there are {len(cells)} cells under {len(columns)} headings; put quotes around "
-            f"any text that holds {delimiter!r}"
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        raise ValueError(
+            f"{Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice"
         )
-    texts = ("prompt", "id", "category", "stop", "prediction", "cache_salt")
-    return {
-        name: json.loads(cell) if name not in texts and _NUMBER.fullmatch(cell) else cell
-        for name, cell in zip(columns, cells, strict=False)
-        if cell
-    }
+    return value
 
 
-def _columns(cells: list[str]) -> list[str]:
-    return [cell.strip().strip('"').lower() for cell in cells]
+def is_conversation(value: object) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(turn, dict) and _is_turn(turn) for turn in value)
+    )
+
+
+def _is_turn(turn: dict[str, Any]) -> bool:
+    has_prompt = any(field_name(key) in PROMPT_FIELDS for key in turn)
+    return ("role" in turn or turn.keys() >= {"from", "value"}) and not has_prompt
+
+
+def _unwrapped(value: object, line: int) -> list[Record]:
+    """The rows of `{"prompts": [...]}`. Its other fields hold for each of them."""
+    names = {field_name(key): key for key in value} if isinstance(value, dict) else {}
+    if isinstance(value, dict) and names.keys().isdisjoint(PROMPT_FIELDS):
+        for key in (names[name] for name in _LIST_FIELDS if name in names):
+            if isinstance(value[key], list):
+                shared = {name: field for name, field in value.items() if name != key}
+                rows = (row if isinstance(row, dict) else {"prompt": row} for row in value[key])
+                return [Record(shared | row, line, item) for item, row in enumerate(rows, 1)]
+    return [Record(value, line)]

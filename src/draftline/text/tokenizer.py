@@ -1,11 +1,11 @@
-"""A model's tokenizer, set up as transformers sets it up."""
+"""A model's tokenizer, as its authors saved it in tokenizer.json."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, pre_tokenizers
+from tokenizers import AddedToken
 
 from draftline.errors import UsageError
 
@@ -76,7 +76,6 @@ class Tokenizer:
         inner, config = self._inner, self.config
         inner.no_padding()
         inner.no_truncation()
-        _match_pre_tokenizer(inner, config)
 
         known = {token.content for token in inner.get_added_tokens_decoder().values()}
         listed = config.get("added_tokens_decoder") or {}
@@ -92,15 +91,3 @@ class Tokenizer:
         inner.add_special_tokens(
             [token for token in self.named_tokens.values() if token not in known]
         )
-
-
-def _match_pre_tokenizer(inner: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
-    """For these two classes, transformers 5 overrides how tokenizer.json splits text."""
-    kind = str(config.get("tokenizer_class")).removesuffix("Fast")
-    prefix_space = config.get("add_prefix_space")
-    if kind == "GPT2Tokenizer":
-        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    elif kind == "LlamaTokenizer" and getattr(inner.model, "byte_fallback", False):
-        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
-        inner.normalizer = None
-        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)

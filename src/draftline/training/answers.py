@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-from draftline import offline
+from draftline.batch.results import ResultsFile
+from draftline.batch.rows import answer
 from draftline.engine.scheduler import MAX_RUNNING
 from draftline.logger import log
 from draftline.runtime import Runtime
@@ -29,7 +30,7 @@ def stored_answers(folder: Path, settings: str) -> dict[str, list[int]]:
 def add_answers(
     runtime: Runtime,
     rows: Mapping[str, Prompt],
-    results: offline.ResultsFile,
+    results: ResultsFile,
     *,
     max_tokens: int,
     raw: bool,
@@ -38,15 +39,13 @@ def add_answers(
 ) -> None:
     """Answers `rows` until they or the time run out."""
     end = time.monotonic() + seconds
-    answers = offline.answer(
-        runtime, rows, {"max_tokens": max_tokens}, raw=raw, concurrency=MAX_RUNNING
-    )
+    answers = answer(runtime, rows, {"max_tokens": max_tokens}, raw=raw, concurrency=MAX_RUNNING)
     with closing(answers):
         for done, (key, result) in enumerate(answers, 1):
             if isinstance(result, Exception):
                 log.warning("leaving out the prompt at %s: %s", rows[key].place, result)
             else:
-                results.add(key, rows[key], result)
+                results.add(key, rows[key], result.fields)
             on_answer(done)
             if done >= MAX_RUNNING and time.monotonic() > end:
                 return

@@ -15,9 +15,12 @@ import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list, gather_object
 
-from draftline import offline
 from draftline.backends import machine
 from draftline.backends.torch.backend import TorchBackend, usable_device
+from draftline.batch.keys import fingerprint, keyed, settings_of
+from draftline.batch.results import ResultsFile
+from draftline.batch.rows import request_for
+from draftline.checkpoint.files import split_revision
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.errors import ModelError, UsageError
 from draftline.logger import log
@@ -61,24 +64,27 @@ class TrainingJob:
     def run(self, load: Callable[..., Runtime]) -> None:
         if (self.out / "config.json").exists():
             raise UsageError(f"{self.out} holds a model already; name another folder, or remove it")
-        self._start, self._rows = time.monotonic(), offline.keyed(self.prompts)
+        self._start, self._rows = time.monotonic(), keyed(self.prompts)
         self._accelerator = accelerator = _accelerator(self.target["device"])
         self._data = self.data or self.out / "data"
         for folder in (self.out, self._data):
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-        model, weights, dtype = (self.target[name] for name in ("model", "weights", "dtype"))
-        settings = offline.settings_of(model, weights, dtype, self.max_tokens, self.raw)
-        self._settings = offline.fingerprint([settings, open_checkpoint(model).weights_digest()])
+        model, revision = split_revision(self.target["model"], self.target["revision"])
+        weights, dtype = self.target["weights"], self.target["dtype"]
+        settings = settings_of(model, weights, dtype, self.max_tokens, self.raw)
+        digest = open_checkpoint(model, revision=revision).weights_digest()
+        self._settings = fingerprint([settings, digest])
         own = self._data / f"answers-{accelerator.process_index}.jsonl"
         # While it is open, no other run can use the folder.
-        with closing(offline.ResultsFile(own, self._settings)) as results:
+        with closing(ResultsFile(own)) as results:
+            results.use_settings(self._settings)
             self._train(load, results)
         accelerator.end_training()
 
-    def _train(self, load: Callable[..., Runtime], results: offline.ResultsFile) -> None:
+    def _train(self, load: Callable[..., Runtime], results: ResultsFile) -> None:
         accelerator, path = self._accelerator, self.out / "checkpoint.pt"
-        job = offline.fingerprint([self.kind, self.student, self._settings, sorted(self._rows)])
+        job = fingerprint([self.kind, self.student, self._settings, sorted(self._rows)])
         checkpoint, runtime = self._checkpoint(path, job), self._target(load)
         teacher = Teacher.of(runtime.target, accelerator.device)
         student = self._student(runtime) if self.student else None
@@ -166,7 +172,7 @@ class TrainingJob:
         stored = stored_answers(self._data, self._settings).items()
         return dict(gather_object([pair for pair in stored if pair[0] in self._rows]))
 
-    def _answer(self, runtime: Runtime, states: States, results: offline.ResultsFile) -> None:
+    def _answer(self, runtime: Runtime, states: States, results: ResultsFile) -> None:
         accelerator, done = self._accelerator, self._answers()
         left = [pair for pair in self._rows.items() if pair[0] not in done]
         own = dict(left[accelerator.process_index :: accelerator.num_processes])
@@ -197,7 +203,7 @@ class TrainingJob:
             )
         texts = []
         for key in (key for key in keys if len(answers[key]) >= _SHORTEST_ANSWER):
-            prompt = offline.request_for(runtime, self._rows[key], {}, self.raw).prompt
+            prompt = request_for(runtime, self._rows[key], {}, self.raw).prompt
             texts.append(Text(np.array([*prompt, *answers[key]], np.int32), len(prompt)))
         if len(texts) < _FEWEST_TEXTS:
             raise UsageError(

@@ -1,0 +1,1 @@
+"""Answers a file of prompts into a file of results, and goes on where it was stopped."""

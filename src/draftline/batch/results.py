@@ -1,0 +1,157 @@
+"""The file of results: JSON Lines, in which each row's id leads to the prompt that it answers."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from draftline.errors import UsageError
+from draftline.logger import log
+from draftline.storage import replacing, writing
+from draftline.text.prompts import Prompt
+
+FORMAT_VERSION = 1
+
+_OPENING = b'{"format_version": '
+_PLACE = re.compile(r"(line|item) \d+")
+
+
+class ResultsFile:
+    """A row is on the disk before the next is begun, and one that a kill cut short is dropped."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._settings = path, ""
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a plain file; name a file for the results")
+        self._file = self._locked(path)
+        try:
+            self._labels: dict[str, dict[str, Any]] = {}
+            self._stored_settings = set[str]()
+            self._whole_bytes = self._read()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def done(self) -> Collection[str]:
+        return self._labels.keys()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def use_settings(self, settings: str, equivalents: Collection[str] = ()) -> None:
+        """It comes before any change to the file."""
+        if not self._stored_settings <= {settings, *equivalents}:
+            raise UsageError(
+                f"{self._path} holds results for another model or other options; use the same "
+                "weights and flags to go on with it, or name another file"
+            )
+        self._settings = settings
+        self._file.truncate(self._whole_bytes)
+        if self._whole_bytes and os.pread(self._file.fileno(), 1, self._whole_bytes - 1) != b"\n":
+            self._file.write(b"\n")
+
+    def follow(self, rows: Mapping[str, Prompt]) -> None:
+        """Gives each result the id and line that its row has now. One whose row has gone is moved
+        to another file if its id could now be taken for a different row's."""
+        labels = {key: _label(rows[key]) for key in self._labels if key in rows}
+        ids = {_id_in(_label(prompt)) for prompt in rows.values()}
+        strays = {key: _id_in(label) for key, label in self._labels.items() if key not in rows}
+        stale = {key for key, name in strays.items() if name in ids or _PLACE.fullmatch(name)}
+        if not stale and all(self._labels[key] == label for key, label in labels.items()):
+            return
+        path = self._path.resolve()
+        if stale:
+            aside = self._path.with_suffix(f".superseded{self._path.suffix}")
+            with writing(aside), aside.open("ab") as file:
+                file.writelines(_encoded(row) for row in self._rows() if row["key"] in stale)
+                file.flush()
+                os.fsync(file.fileno())
+            log.info("answers to %d changed or removed rows are now in %s", len(stale), aside)
+        with self._file, replacing(path) as partial:
+            self._file = self._locked(partial)
+            shutil.copymode(path, partial)
+            with partial.open("wb") as file:
+                kept = (row for row in self._rows() if row["key"] not in stale)
+                file.writelines(_encoded(row | labels.get(row["key"], {})) for row in kept)
+        self._labels = {key: label for key, label in self._labels.items() if key not in stale}
+        self._labels |= labels
+
+    def add(self, key: str, prompt: Prompt, fields: Mapping[str, Any]) -> None:
+        row = {"format_version": FORMAT_VERSION, **_label(prompt), **fields}
+        data = _encoded(row | {"key": key, "settings": self._settings})
+        end = self._file.seek(0, os.SEEK_END)
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            self._file.truncate(end)
+            raise OSError(
+                f"cannot write {self._path} ({error.strerror}); make room and run the job again"
+            ) from error
+
+    def _locked(self, path: Path) -> BinaryIO:
+        try:
+            file = path.open("a+b", buffering=0)
+        except OSError as error:
+            raise UsageError(f"cannot write {path} ({error.strerror}); check the path") from error
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                raise BlockingIOError  # another job has just replaced it
+        except BlockingIOError:
+            file.close()
+            raise UsageError(f"another job is writing {path}; wait for it to end") from None
+        return file
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        with self._path.open("rb") as lines:
+            yield from map(json.loads, filter(bytes.strip, lines))
+
+    def _read(self) -> int:
+        """Returns the bytes that whole rows take."""
+        whole = 0
+        with self._path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    if line.strip():
+                        self._note(json.loads(line))
+                except UsageError:
+                    raise
+                except (ValueError, KeyError, TypeError, RecursionError):
+                    torn = line.startswith(_OPENING) or _OPENING.startswith(line)
+                    if line.endswith(b"\n") or not torn:
+                        raise UsageError(
+                            f"{self._path}, line {number}: this is not a result of draftline "
+                            "batch; name another file for the results"
+                        ) from None
+                    break
+                whole += len(line)
+        return whole
+
+    def _note(self, row: Mapping[str, Any]) -> None:
+        if row["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{self._path} was written by a later draftline; upgrade to go on")
+        names = ("custom_id",) if "custom_id" in row else ("id", "line")
+        self._stored_settings.add(row["settings"])
+        self._labels[row["key"]] = {name: row.get(name) for name in names}
+
+
+def _label(prompt: Prompt) -> dict[str, Any]:
+    if prompt.is_api_request:
+        return {"custom_id": prompt.record["custom_id"]}
+    own = prompt.record.get("id")
+    return {"id": prompt.id if own is None or own != own else own, "line": prompt.number}
+
+
+def _id_in(label: Mapping[str, Any]) -> str:
+    return str(label.get("custom_id", label.get("id")))
+
+
+def _encoded(row: Mapping[str, Any]) -> bytes:
+    return (json.dumps(row, ensure_ascii=False) + "\n").encode()
