@@ -46,4 +46,7 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
 def token_ids(name: str, value: object, vocab_size: int) -> list[int]:
     if not isinstance(value, Iterable) or isinstance(value, bytes | dict | set):
         raise UsageError(f"{name} must be text or a list of token ids, not {type(value).__name__}")
-    return [whole(f"a token id in {name}", token, 0, vocab_size - 1) for token in value]
+    tokens = list(value)
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocab_size:
+        return tokens  # the usual case, without a Python call for each token
+    return [whole(f"a token id in {name}", token, 0, vocab_size - 1) for token in tokens]

@@ -22,6 +22,7 @@ class LLM:
 
     Args:
         model: A Hugging Face Hub id, a folder, or a transformers model that is already loaded.
+        revision: A branch, tag or commit on the Hub. `ID@revision` says the same, also for a draft.
         draft: A smaller model; an EAGLE or Medusa head; "lookup"; "skip", "exit:N" or "self:int4";
             a `Drafter`, or "module:Class"; a list of these; or None. "auto" is lookup, plus the
             target's sibling if one is known.
@@ -49,6 +50,7 @@ class LLM:
         self,
         model: "str | os.PathLike[str] | Module",
         *,
+        revision: str | None = None,
         draft: Draft = "auto",
         draft_tokens: int | str = "auto",
         tree_nodes: int | None = None,

@@ -13,7 +13,7 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if log.handlers == [self] and not logging.getLogger().handlers:
-            print(f"draftline: {record.getMessage()}", file=sys.stderr)
+            print(f"draftline: {self.format(record)}", file=sys.stderr)
 
 
 log = logging.getLogger("draftline")

@@ -74,7 +74,7 @@ class Runtime:
         selector = BackendSelector(
             **{field.name: getattr(args, field.name) for field in fields(BackendSelector)}
         )
-        target = selector.load_target(args.model, args.tokenizer)
+        target = selector.load_target(args.model, args.revision, args.tokenizer)
         engine = _engine(target.model, load_drafters(args.draft, target), policy, time.perf_counter)
         budget = KvBudget(engine, kv_memory, max_context)
         inputs = InputProcessor(

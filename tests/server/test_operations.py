@@ -20,6 +20,7 @@ from draftline.server.api.openai_schema import Chat, Completion
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 JSON = {"Content-Type": "application/json"}
+HUGE_CALL = {"function": {"name": "f", "arguments": json.dumps([[]] * 300_000)}}
 
 
 def send(server, route, body, headers=JSON, method="POST"):
@@ -74,6 +75,9 @@ def nested(depth):
         (schema({"$ref": "#/nowhere"}), "schema cannot be enforced"),
         (schema({"enum": ["x" * 300_000]}), "schemas take over"),
         (schema(nested(70)), "nested"),
+        ({"metadata": [[]] * 300_000}, "objects, lists and keys"),
+        ({"logit_bias": dict.fromkeys(range(4097), "x")}, "at most 4096"),
+        ({"messages": [{"role": "assistant", "tool_calls": [HUGE_CALL]}]}, "arguments have over"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -189,6 +193,34 @@ def test_clients_that_leave_or_stall_and_a_full_queue(endless):
         assert server.metric("requests_total", outcome="cancelled") == 3
         assert server.complete("abc", temperature=0).choices == expected
         assert "Traceback" not in server.log
+
+
+def test_a_client_that_stops_reading_loses_its_place(endless):
+    prelude = "from draftline.server import listener; listener.STALL_SECONDS = 1"
+    body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20}
+    with Server(endless, "--max-queue=1", "--draft=none", prelude=prelude) as server:
+        response = send(server, CHAT, body).getresponse()
+        with pytest.raises(openai.RateLimitError):
+            server.complete("abc")
+        eventually(lambda: server.metric("requests_total", outcome="cancelled") == 1)
+        assert server.complete("abc").choices
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            response.read()
+        assert server.log.endswith(f"{server.url}\n")  # and no complaint after it
+
+
+def test_a_long_echo_for_many_choices(endless):
+    with Server(endless) as server, pytest.raises(openai.BadRequestError, match="echo would"):
+        server.complete("a" * 70_000, n=128, echo=True)
+
+
+def test_the_reply_names_fields_that_had_no_effect(server):
+    messages = [{"role": "assistant", "content": "a", "prefix": True, "refusal": None}]
+    options = {"max_tokens": 2, "max_completion_tokens": 1}
+    expected = ["Message.prefix", "max_tokens"]
+    assert server.chat(messages, **options).ignored_fields == expected
+    assert list(server.chat(messages, stream=True, **options))[-1].ignored_fields == expected
+    assert "ignored_fields" not in server.chat(max_tokens=1).model_extra
 
 
 def test_memory_after_1000_requests_with_a_third_cancelled(endless, draft):

@@ -1,6 +1,7 @@
 """Two replicas on a real local Ray."""
 
 import ipaddress
+import pkgutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -8,7 +9,8 @@ import psutil
 import pytest
 from support.serving import HELLO, Server, eventually
 
-from draftline import LLM
+from draftline import LLM, DraftlineError
+from draftline.server import replicas as module
 
 
 def replicas(server, name="running_requests"):
@@ -16,6 +18,25 @@ def replicas(server, name="running_requests"):
         int(sample.labels["replica"].rpartition(":")[2]): sample.value
         for sample in server.samples(name)
     }
+
+
+@pytest.mark.parametrize("name", [module._API_SERVER, module._ADD_PORT, module._ROUTER_LOOP])
+def test_the_installed_ray_has_the_private_members_that_are_used(name):
+    module._private(name, "the replicas need another way")
+
+
+def test_a_private_member_that_has_gone_is_named(monkeypatch, caplog):
+    for name in (module._API_SERVER, module._ADD_PORT, module._ROUTER_LOOP):
+        owner, _, member = name.replace(":", ".").rpartition(".")
+        monkeypatch.delattr(pkgutil.resolve_name(owner), member)
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray must not start"))
+    with pytest.raises(DraftlineError, match=r"start_api_server.*metadata.*pip install"):
+        module._connect(None)
+    with pytest.raises(DraftlineError, match=r"add_port_to_grpc_server.*every interface"):
+        module._keep_on_loopback()
+    module._halt_the_router()
+    assert "_asyncio_loop" in caplog.text
 
 
 def test_two_replicas(endless):

@@ -1,10 +1,13 @@
+import random
+from bisect import bisect_left
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from draftline import LLM
 from draftline.spec_decode.drafters.lookup import LookupSession
-from draftline.spec_decode.drafters.ngram_index import NgramIndex
+from draftline.spec_decode.drafters.ngram_index import GrowingIndex, NgramIndex
 from draftline.spec_decode.drafters.prediction import PredictionSession
 
 
@@ -41,6 +44,38 @@ def test_reported_matches_are_real_and_whole(text, tail):
 
 def test_a_query_looks_at_few_places_however_long_the_text():
     assert len(NgramIndex([1] * 20_000).matches((1,) * 48, near=20_000)) <= 8
+
+
+def scanned_matches(text, tail, near):
+    """The slow twin of the indexes."""
+    found = {}
+    for order in (order for order in (16, 8, 4, 2, 1) if order <= len(tail)):
+        places = [at for at in range(order, len(text)) if text[at - order : at] == tail[-order:]]
+        first = min(bisect_left(places, near) - 2, len(places) - 8)
+        for place in places[max(first, 0) : first + 8]:
+            lengths = range(1, min(place, len(tail)) + 1)
+            found[place] = max(n for n in lengths if text[place - n : place] == tail[-n:])
+        if len(found) >= 4:
+            break
+    return found
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_indexes_find_what_a_scan_does(seed):
+    rng, text = random.Random(seed), []
+    vocabulary, length = rng.choice([1, 2, 5, 100_000]), rng.choice([0, 1, 3, 16, 60, 256, 400])
+    while len(text) < length:
+        start = rng.randrange(len(text) + 1)
+        text += [*text[start : start + rng.choice([0, 3, 70])], rng.randrange(vocabulary)]
+    text, cut = tuple(text[:length]), rng.randrange(length + 1)
+    fixed, growing = NgramIndex(text), GrowingIndex(NgramIndex(text[:cut]))
+    growing.extend(text[cut:])
+    assert tuple(growing[position] for position in range(len(growing))) == text
+    for _ in range(40):
+        end, near = rng.randrange(length + 1), rng.randrange(length + 1)
+        tail = (*text[:end], *[rng.randrange(vocabulary)] * rng.randrange(2))[-48:]
+        assert fixed.matches(tail, near) == scanned_matches(text, tail, near)
+        assert growing.matches(tail, length) == scanned_matches(text, tail, length)
 
 
 FILE = b"".join(b"row = table.get(%d)  # look it up\n" % number for number in range(100, 130))

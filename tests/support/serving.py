@@ -26,13 +26,14 @@ def eventually(condition, seconds=60):
 
 
 class Server:
-    def __init__(self, model, *flags, key="none"):
+    def __init__(self, model, *flags, key="none", prelude="pass"):
+        """`prelude` is Python to run in the server's process first."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [
             sys.executable,
             "-P",
-            "-m",
-            "draftline",
+            "-c",
+            f"{prelude}; import runpy; runpy.run_module('draftline', run_name='__main__')",
             "serve",
             "--port=0",
             "-m",

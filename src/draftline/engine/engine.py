@@ -10,6 +10,7 @@ from draftline.engine.hidden_states import HiddenStateCache, hidden_layers_of
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
 from draftline.engine.sequence import Computed, ScheduledSequence, Sequence
+from draftline.engine.trace import Trace
 from draftline.spec_decode.base import BaseDrafter, EngineContext
 from draftline.spec_decode.drafters.grammar import GrammarDrafter
 from draftline.spec_decode.drafters.prediction import PredictionDrafter
@@ -29,6 +30,7 @@ class Engine:
         self.prefix_cache: PrefixCache[Computed] = PrefixCache()
         self.hidden_state_caches: WeakSet[HiddenStateCache] = WeakSet()
         self.hidden_bytes_per_token = 4 * len(self._hidden_layers) * target.info.hidden_size
+        self.trace: Trace | None = None
 
     def step(self, scheduled: list[tuple[Sequence, int]]) -> list[Chunk | Exception | None]:
         """One pass, in which each sequence computes as many tokens as it is given. One that has
@@ -58,11 +60,16 @@ class Engine:
             item.sequence.request.count_step(
                 item.tree, seconds, drafted - start, computed - drafted
             )
+        if self.trace:
+            self.trace.record(batch, seconds, drafted - start, computed - drafted)
         return [item.result for item in batch]
 
     def admit(self, request: Request, running: Iterable[Sequence]) -> Sequence:
         """It starts from the longest prefix that is cached, or that is in one of `running`."""
-        salt, prefixes = request.params.cache_salt, (seq.prefix() for seq in running)
+        # The choices of one request share their prompt, so the furthest of them stands for all.
+        by_length = sorted(running, key=lambda seq: seq.cache.length)
+        furthest = {id(seq.request.prompt): seq for seq in by_length}.values()
+        salt, prefixes = request.params.cache_salt, (seq.prefix() for seq in furthest)
         computed, shared = self.prefix_cache.find(salt, request.tokens, prefixes)
         if computed:
             cache = computed[0].fork(shared)
@@ -87,8 +94,9 @@ class Engine:
     def release(self, seq: Sequence) -> None:
         for session in seq.sessions.values():
             session.close()
-        seq.cache.truncate(seq.cache.length)
-        self.prefix_cache.put(seq.prefix())
+        if seq.request.choice == 0:  # or one request's choices would evict every other prefix
+            seq.cache.truncate(seq.cache.length)
+            self.prefix_cache.put(seq.prefix())
 
     def clear_cache(self) -> None:
         self.prefix_cache.entries.clear()

@@ -8,6 +8,7 @@ from draftline.errors import ModelError
 from draftline.sampling.arrays import Array, is_tensor, library_of, row_max, to_host
 from draftline.sampling.logprobs import logprob_of
 from draftline.sampling.sampler import Sampler
+from draftline.spec_decode.drafters.ngram_index import IndexedTokens
 from draftline.spec_decode.tree import ROOT, DraftTree
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.stops import StopStrings
@@ -23,9 +24,11 @@ class Request:
         eos_ids: Collection[int],
         context_length: int,
         detokenizer: Detokenizer,
+        choice: int = 0,
     ) -> None:
-        self.prompt, self.sampler, self.params = tuple(prompt), sampler, sampler.params
-        self.prediction, self.tokens = tuple(prediction), list(prompt)
+        self.prompt, self.prediction = IndexedTokens.of(prompt), IndexedTokens.of(prediction)
+        self.sampler, self.params, self.choice = sampler, sampler.params, choice
+        self.tokens = list(prompt)
         self.drafts = Counter[str]()  # passes in which each drafter had a token
         # Drafted tokens by drafter and depth.
         self.drafted, self.accepted = Counter[tuple[str, int]](), Counter[tuple[str, int]]()

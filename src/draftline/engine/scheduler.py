@@ -3,14 +3,15 @@
 It has no thread. Whichever caller is waiting for output runs the next step, for everyone.
 """
 
+import os
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakSet
 
-from draftline.backends.prefix_cache import shared_length
 from draftline.engine.engine import Engine
 from draftline.engine.kv_budget import KvBudget
 from draftline.engine.request import Request
@@ -20,6 +21,8 @@ from draftline.errors import DraftlineError
 
 MAX_RUNNING = 64
 
+_schedulers: "WeakSet[Scheduler]" = WeakSet()
+
 
 @dataclass(eq=False)
 class RequestHandle:
@@ -28,6 +31,8 @@ class RequestHandle:
     """Called in the thread that runs the step. An error or a finish reason comes last."""
     is_active: Callable[[], bool] = lambda: True
     """Whether to advance it now."""
+    group: object = None
+    """The same for all the answers to one client's request."""
     sequence: Sequence | None = None
     delivered: int = 0
     done: bool = False
@@ -52,10 +57,14 @@ class Scheduler:
         self._change, self._busy = threading.Condition(), False
         self.load = Load(kv_budget_bytes=budget.limit)
         """As of the last step. Any thread may read it."""
+        self._forked_in_step = False
+        _schedulers.add(self)
 
     @property
     def idle(self) -> bool:
-        return not self._handles and not self._arrivals
+        """Whether a step would have nothing to do."""
+        due = (handle.done or handle.is_active() for handle in self._handles)
+        return not self._arrivals and not any(due)
 
     def submit(self, handle: RequestHandle) -> None:
         self._arrivals.append(handle)
@@ -76,9 +85,19 @@ class Scheduler:
         with self._exclusive(unless=lambda: False):
             self._engine.clear_cache()
 
+    def after_fork(self) -> None:
+        """A child has none of the other threads. One that was in a step has left the caches half
+        written and the back end's locks held."""
+        self._change, self._forked_in_step = threading.Condition(), self._busy
+
     @contextmanager
     def _exclusive(self, unless: Callable[[], object]) -> Iterator[bool]:
         """Waits for sole use of the engine, unless that stops mattering first."""
+        if self._forked_in_step and not unless():
+            raise DraftlineError(
+                "this process was forked while the model was generating; load the model again "
+                "here, or start the process with spawn"
+            )
         acquired = False
         try:
             with self._change:
@@ -186,7 +205,7 @@ class Scheduler:
 
     def _admit(self, handles: list[RequestHandle], handle: RequestHandle) -> bool:
         others = [other for other in handles if other.sequence]
-        if handle.done or (others and (self._full or len(others) >= MAX_RUNNING)):
+        if handle.done or (others and (self._full or _places_taken(others, handle) >= MAX_RUNNING)):
             return False
         try:
             handle.sequence = self._engine.admit(handle.request, self._running())
@@ -239,6 +258,13 @@ class Scheduler:
             handle.deliver(result)
 
 
+def _places_taken(running: list[RequestHandle], handle: RequestHandle) -> int:
+    """As `handle` sees them. The largest other group counts for at most half of the places, so
+    that one request with many answers cannot keep everyone else waiting."""
+    sizes = Counter(other.group for other in running if other.group not in (None, handle.group))
+    return len(running) - max(max(sizes.values(), default=0) - MAX_RUNNING // 2, 0)
+
+
 def _uncomputed(handle: RequestHandle) -> int:
     return handle.sequence.uncomputed if handle.sequence else len(handle.request.tokens)
 
@@ -247,5 +273,14 @@ def _shares_prefix(earlier: RequestHandle, handle: RequestHandle) -> bool:
     """Whether `earlier` has yet to prefill much of `handle`'s prompt, so that waiting pays."""
     if handle.request.params.cache_salt != earlier.request.params.cache_salt:
         return False
-    computed = len(earlier.request.tokens) - _uncomputed(earlier)
-    return shared_length(handle.request.tokens[:-1], earlier.request.tokens) - computed >= 16
+    tokens, others = handle.request.tokens, earlier.request.tokens
+    end = len(others) - _uncomputed(earlier) + 16
+    return end < len(tokens) and end <= len(others) and tokens[:end] == others[:end]
+
+
+def _after_fork() -> None:
+    for scheduler in _schedulers:
+        scheduler.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

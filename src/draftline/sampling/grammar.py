@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.errors import UsageError
+from draftline.logger import log
+from draftline.sampling.schema import Rewrite
 from draftline.text.token_bytes import TokenBytes
 
 # One layout leaves a model no whitespace to get lost in, and makes more tokens forced.
@@ -18,9 +20,23 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The right-hand side of a Lark rule for values of a JSON schema."""
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
+        copy = json.loads(json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"the schema is not JSON ({error}); give plain values") from None
+    try:
+        rewrite = Rewrite(copy)
+        rule = f"%json {json.dumps(copy)}"
+    except RecursionError:
+        raise UsageError("the schema nests too deeply, or without end; simplify it") from None
+    # llguidance takes a oneOf only if it can prove that the branches exclude each other.
+    if rewrite.has_one_of and "oneOf" in llguidance.LLMatcher.validate_grammar(f"start: {rule}"):
+        copy["x-guidance"]["coerce_one_of"] = True
+        rule = f"%json {json.dumps(copy)}"
+        rewrite.unenforced.add("that only one branch of a oneOf matches")
+    if rewrite.unenforced:
+        names = ", ".join(sorted(rewrite.unenforced))
+        log.warning("the schema is enforced except for: %.300s; validate the answer", names)
+    return rule
 
 
 class Grammars:

@@ -28,15 +28,16 @@ class LogitsProcessors:
     def __init__(
         self,
         params: SamplingParams,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | Array,
         allowed: Callable[[Sequence[int]], Array] | None = None,
     ) -> None:
-        """`allowed` gives a mask of the tokens that may follow a path."""
+        """Only which tokens are in `prompt` matters, and an int64 array of them is not copied.
+        `allowed` gives a mask of the tokens that may follow a path."""
         self._params, self._allowed = params, allowed
-        self._seen, self._answer = Counter(prompt), Counter[int]()
+        self._prompt = np.asarray(prompt if params.repetition_penalty != 1 else (), np.int64)
+        self._answer = Counter[int]()
 
     def commit(self, token: int) -> None:
-        self._seen[token] += 1
         self._answer[token] += 1
 
     def apply(self, logits: Array, paths: Sequence[Sequence[int]]) -> Scores:
@@ -47,10 +48,11 @@ class LogitsProcessors:
             scores, tokens, biases = _columns(scores, params.logit_bias, [()])
             scores[:, tokens] += biases
         if (penalty := params.repetition_penalty) != 1:
-            scores, tokens, times = _columns(scores, self._seen, paths)
-            old = scores[:, tokens]
-            new = xp.where(old > 0, old / penalty, old * penalty)
-            scores[:, tokens] = xp.where(times > 0, new, old)
+            scores, tokens, times = _columns(scores, self._answer, paths)
+            prompt = to_device_of(scores, self._prompt)
+            old, of_prompt = scores[:, tokens], scores[:, prompt]
+            scores[:, tokens] = xp.where(times > 0, _penalised(old, penalty), old)
+            scores[:, prompt] = _penalised(of_prompt, penalty)
         if params.frequency_penalty or params.presence_penalty:
             scores, tokens, times = _columns(scores, self._answer, paths)
             presence = xp.sign(times) * params.presence_penalty
@@ -85,6 +87,10 @@ def softmax(scores: Array) -> Distribution:
     xp = library_of(scores)
     weights = xp.asarray(xp.exp(scores - row_max(scores)), dtype=xp.float64)
     return weights / weights.sum()
+
+
+def _penalised(scores: Scores, penalty: float) -> Scores:
+    return library_of(scores).where(scores > 0, scores / penalty, scores * penalty)
 
 
 def _columns(

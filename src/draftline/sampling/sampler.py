@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from draftline.sampling.arrays import Array
 from draftline.sampling.grammar import Grammar
 from draftline.sampling.logits_processors import LogitsProcessors
 from draftline.sampling.params import SamplingParams
@@ -12,7 +13,7 @@ class Sampler:
     def __init__(
         self,
         params: SamplingParams,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | Array,
         verifier: Verifier,
         grammar: Grammar | None = None,
     ) -> None:

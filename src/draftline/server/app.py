@@ -5,14 +5,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from draftline.server.api import openai
+from draftline.server.api import openai_routes
 from draftline.server.auth import AuthMiddleware
-from draftline.server.errors import ApiError, unsupported
+from draftline.server.errors import ApiError
 from draftline.server.responses import Dispatcher, error_response
 from draftline.server.service import Service
 
@@ -32,10 +31,10 @@ class Settings:
 def create_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="draftline", version=version("draftline"), docs_url=None, redoc_url=None)
     app.add_middleware(AuthMiddleware, api_key=settings.api_key)
-    for kind in (ApiError, HTTPException, RequestValidationError):
+    for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, _handle)
     dispatcher = Dispatcher(service, settings.names, settings.max_queue)
-    app.include_router(openai.routes(dispatcher))
+    app.include_router(openai_routes.routes(dispatcher))
     page = Path(__file__).with_name("playground.html").read_text(encoding="utf-8")
 
     @app.get("/health")
@@ -62,25 +61,4 @@ async def _handle(request: Request, error: Exception) -> Response:
         response = error_response(ApiError(error.status_code, str(error.detail)))
         response.headers.update(error.headers or {})
         return response
-    if isinstance(error, RequestValidationError):
-        return error_response(_first_fault(error))
     return error_response(ApiError.of(error))
-
-
-def _first_fault(error: RequestValidationError) -> ApiError:
-    """Of the ways that a value fails to be one of several types, the deepest is the telling one."""
-    faults = error.errors()
-    same_field = [fault for fault in faults if fault["loc"][:2] == faults[0]["loc"][:2]]
-    fault = max(
-        same_field, key=lambda fault: (len(fault["loc"]), not fault["type"].endswith("_type"))
-    )
-    # The location also names the branches of unions, which mean nothing to a client.
-    steps = [step for step in map(str, fault["loc"][1:]) if step.isdecimal() or _is_field(step)]
-    param = ".".join(steps or map(str, fault["loc"][1:2]))[:200]
-    if fault["type"] == "extra_forbidden":
-        return unsupported(".".join(map(str, fault["loc"][1:]))[:200])
-    return ApiError(400, f"{param} is not valid: {fault['msg']}", param)
-
-
-def _is_field(step: str) -> bool:
-    return step.isidentifier() and step.islower() and step not in ("str", "int")

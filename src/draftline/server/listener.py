@@ -1,18 +1,56 @@
 """Listens, serves, and on SIGTERM or Ctrl-C finishes the answers under way before it ends."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
 import sys
 
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from draftline.errors import UsageError
 from draftline.logger import log
 from draftline.server.app import Settings, create_app
 from draftline.server.service import Service
 
+STALL_SECONDS = 30
+"""A connection that has taken none of its output for this long is closed."""
+
 _DRAIN_SECONDS = 300
+
+
+class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """Drops a client that has stopped reading. The application sees a disconnect, and frees its
+    place. ASGI has no way to do this, and a graceful close would wait for the client to read."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._start_timer()
+
+    def resume_writing(self) -> None:
+        self._stop_timer()
+        super().resume_writing()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(error)
+
+    def _start_timer(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        self._timer = self.loop.call_later(STALL_SECONDS, self._check_progress, unsent)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _check_progress(self, unsent: int) -> None:
+        if self.transport.get_write_buffer_size() < unsent:
+            self._start_timer()
+        else:
+            self.transport.abort()
 
 
 def bind(host: str, port: int, *, keyed: bool) -> socket.socket:
@@ -41,6 +79,7 @@ def bind(host: str, port: int, *, keyed: bool) -> socket.socket:
 def serve(service: Service, settings: Settings, listener: socket.socket) -> None:
     config = uvicorn.Config(
         create_app(service, settings),
+        http=_Connection,
         log_level="warning",
         lifespan="off",
         timeout_keep_alive=75,  # longer than clients and load balancers keep an idle connection

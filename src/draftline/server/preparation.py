@@ -1,6 +1,6 @@
 """Turns a ServiceRequest into the engine's requests, and their chunks into events."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,20 @@ from draftline.errors import UsageError
 from draftline.logger import log
 from draftline.runtime import Runtime
 from draftline.sampling.params import SamplingParams
-from draftline.server.errors import unsupported
-from draftline.server.events import Conversation, Delta, ScoredToken, ServiceRequest, TextPrompts
+from draftline.server.errors import ApiError, unsupported
+from draftline.server.events import (
+    Conversation,
+    Delta,
+    Finished,
+    ScoredToken,
+    ServiceRequest,
+    TextPrompts,
+)
 from draftline.server.tools import ToolUse
 from draftline.text.output_parser import CLOSE, THINK, OutputParser, State
 from draftline.text.token_bytes import TokenBytes
 
+_MAX_ECHO = 8 << 20  # characters, in all the choices together
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # The tokens before the prefix, the suffix and the middle, then any that also end the middle.
 _FILL_IN = (
@@ -49,6 +57,20 @@ class Answer:
                 self._scored(token) for token in chunk.logprobs if token.token_id not in eos_ids
             ]
         return Delta(index, parts, scored, chunk.pieces, chunk.sources)
+
+    def finished(self, index: int, first_token_seconds: float, decode_seconds: float) -> Finished:
+        request = self.request
+        assert request.finish_reason
+        return Finished(
+            index=index,
+            reason=request.finish_reason,
+            stats=request.stats,
+            first_token_seconds=first_token_seconds,
+            decode_seconds=decode_seconds,
+            drafts=request.drafts,
+            drafted=request.drafted,
+            accepted=request.accepted,
+        )
 
     def _scored(self, token: TokenLogprob) -> ScoredToken:
         data, offset = self.token_bytes.of([token.token_id]), self.offset
@@ -89,19 +111,22 @@ class Preparer:
 
     def _completions(self, texts: TextPrompts, request: ServiceRequest) -> list[Answer]:
         markers = self._fill_in_markers() if texts.suffix else ()
-        params, answers = self._params(request, markers), list[Answer]()
-        for given in texts.prompts:
-            prompt = (
-                self._around(given, texts.suffix, markers)
-                if markers
-                else self._inputs.encode(given)
-            )
-            choices = self._inputs.requests(prompt, params, chat=False, choices=request.n)
+        prompts: Iterable[Sequence[int]] = map(self._inputs.encode, texts.prompts)
+        if markers:
+            suffix = self._inputs.encode(texts.suffix, special=False)
+            prompts = (self._around(given, suffix, markers) for given in texts.prompts)
+        params, n = self._params(request, markers), request.n
+        choices = self._inputs.batch(prompts, params, chat=False, choices=n)
+        answers, echoed = list[Answer](), 0
+        for index, given in enumerate(texts.prompts):
             text = given if isinstance(given, str) else self._tokenizer.decode(given)
             echo = text if texts.echo else None
+            if (echoed := echoed + n * len(echo or "")) > _MAX_ECHO:
+                message = f"echo would repeat over {_MAX_ECHO} characters; lower n, or leave it out"
+                raise ApiError(400, message, "echo")
             answers += (
                 Answer(choice, OutputParser("content", ()), self._token_bytes, echo, len(text))
-                for choice in choices
+                for choice in choices[index * n : (index + 1) * n]
             )
         return answers
 
@@ -116,11 +141,13 @@ class Preparer:
                 return markers
         raise unsupported("suffix", "this model has no fill-in-the-middle tokens, so leave it out")
 
-    def _around(self, prefix: str | list[int], suffix: str, markers: Sequence[str]) -> list[int]:
+    def _around(
+        self, prefix: str | list[int], suffix: Sequence[int], markers: Sequence[str]
+    ) -> list[int]:
         first, second, third = (self._tokenizer.token_id(marker) or 0 for marker in markers[:3])
-        before, after = (self._inputs.encode(text, special=False) for text in (prefix, suffix))
+        before = self._inputs.encode(prefix, special=False)
         start = self._tokenizer.encode("", add_special_tokens=True)[:1]
-        return [*start, first, *before, second, *after, third]
+        return [*start, first, *before, second, *suffix, third]
 
 
 def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import asyncio
 import ipaddress
 import logging
 import os
+import pkgutil
 import secrets
 import threading
 import time
@@ -25,6 +26,12 @@ from draftline.server.service import LocalService
 
 _REPORT_SECONDS = 0.5
 _SILENT_SECONDS = 5  # after which a replica is taken to be dead
+
+# Ray's private members that this module depends on. Any release may move them.
+_API_SERVER = "ray._private.node:Node.start_api_server"
+_ADD_PORT = "ray.serve._private.replica:add_port_to_grpc_server"
+_ROUTER_LOOP = "ray.serve._private.router:SingletonThreadRouter._asyncio_loop"
+_KNOWN_RAY = "2.61"
 
 
 class _LoadBoard:
@@ -50,9 +57,9 @@ class _LoadBoard:
 class _Replica:
     def __init__(self, arguments: dict[str, Any], board: Any) -> None:
         ray: Any = import_module("ray")
-        if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
-            _keep_on_loopback()
         try:
+            if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+                _keep_on_loopback()
             self._service = LocalService(Runtime.load(EngineArgs(**arguments)))
         except DraftlineError as error:
             ray.get(board.failure.remote(str(error)))
@@ -166,7 +173,8 @@ def _connect(address: str | None) -> Any:
         else:
             # With the dashboard and usage reports off, this process has no work left, and yet it
             # would ask three clouds' metadata addresses where it is running.
-            with mock.patch("ray._private.node.Node.start_api_server"):
+            _private(_API_SERVER, "it would probe cloud metadata addresses")
+            with mock.patch(_API_SERVER.replace(":", ".")):
                 ray.init("local", include_dashboard=False, object_store_memory=1 << 27, **quiet)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise UsageError(
@@ -176,28 +184,40 @@ def _connect(address: str | None) -> Any:
     return ray
 
 
+def _private(name: str, consequence: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        raise DraftlineError(
+            f"this version of Ray has no {name}, so {consequence}; "
+            f"pip install 'ray[serve]~={_KNOWN_RAY}.0'"
+        ) from None
+
+
 def _keep_on_loopback() -> None:
     """Once a replica has started, Serve opens a port for calls to it on every interface, even if
     the rest of Ray is on loopback. It has no setting for that."""
-    from ray.serve._private import replica
-
-    if add_port := getattr(replica, "add_port_to_grpc_server", None):
-        vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, "127.0.0.1:0")
+    add_port = _private(_ADD_PORT, "a replica would listen on every interface")
+    mock.patch(
+        _ADD_PORT.replace(":", "."), lambda server, _: add_port(server, "127.0.0.1:0")
+    ).start()
 
 
 def _halt_the_router() -> None:
     """Serve's router follows the replicas from a thread that outlives Ray. If one comes up as Ray
     shuts down, that thread prints a traceback, or starts another Ray. It has no way to end, and
     complains if its loop stops, so it is left waiting."""
-    from ray.serve._private.router import SingletonThreadRouter
-
+    try:
+        loop = _private(_ROUTER_LOOP, "it may print a traceback as it shuts down")
+    except DraftlineError as error:
+        return log.warning("warning: %s", error)
     halted = threading.Event()
 
     def wait_for_ever() -> None:
         halted.set()
         threading.Event().wait()
 
-    if loop := getattr(SingletonThreadRouter, "_asyncio_loop", None):
+    if loop:
         loop.call_soon_threadsafe(wait_for_ever)
         halted.wait(_SILENT_SECONDS)
 

@@ -6,43 +6,22 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
+from draftline.server.api.adapter import MAX_ANSWERS, Adapter, Json, check_answers
 from draftline.server.errors import ApiError
-from draftline.server.events import Delta, Finished, Opened, ServiceRequest
+from draftline.server.events import Finished
 from draftline.server.metrics import Metrics
 from draftline.server.service import Service
-
-MAX_ANSWERS = 128
-"""In one request: `n` times its prompts."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-Json = dict[str, Any]
-
-
-class Adapter(Protocol):
-    """One request and its reply, in one wire protocol."""
-
-    stream: bool
-    answers: int
-    end_of_stream: str
-
-    def request(self) -> ServiceRequest:
-        """It runs in a worker thread, and may raise ApiError."""
-
-    def write(self, event: Opened | Delta | Finished) -> list[Json]:
-        """The objects to stream. With no stream, none until the whole reply, at the last event."""
-
-    def error(self, error: ApiError) -> Json: ...
 
 
 @dataclass
@@ -63,9 +42,7 @@ class Dispatcher:
         return name or self.names[0]
 
     def respond(self, adapter: Adapter) -> Response:
-        if adapter.answers > (limit := min(MAX_ANSWERS, self.max_queue)):
-            message = f"n times the prompts is {adapter.answers}; ask for {limit} at most"
-            raise ApiError(400, message, "n")
+        check_answers(adapter, min(MAX_ANSWERS, self.max_queue))
         return _EventResponse(self, adapter)
 
 

@@ -12,8 +12,11 @@ from draftline.engine.results import Chunk
 from draftline.engine.scheduler import Load, RequestHandle
 from draftline.runtime import Runtime
 from draftline.server.errors import ApiError
-from draftline.server.events import Event, Finished, Opened, ServiceRequest
+from draftline.server.events import Event, Opened, ServiceRequest
 from draftline.server.preparation import Preparer
+
+MAX_UNSENT_CHUNKS = 512
+"""A request is paused while this many of its chunks wait for its client."""
 
 
 class Service(Protocol):
@@ -43,7 +46,14 @@ class LocalService:
         arrived, loop = time.monotonic(), asyncio.get_running_loop()
         queue: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
 
+        delivered = taken = 0  # each is written by one thread
+
+        def is_active() -> bool:
+            return delivered - taken < MAX_UNSENT_CHUNKS
+
         def deliver(index: int, chunk: Chunk | Exception) -> None:
+            nonlocal delivered
+            delivered += 1
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(queue.put_nowait, (index, chunk))
 
@@ -51,8 +61,9 @@ class LocalService:
         try:
             answers = await asyncio.to_thread(self._preparer.answers, request)
             for index, answer in enumerate(answers):
-                handles.append(RequestHandle(answer.request, partial(deliver, index)))
-                self._scheduler.submit(handles[-1])
+                handle = RequestHandle(answer.request, partial(deliver, index), is_active, queue)
+                handles.append(handle)
+                self._scheduler.submit(handle)
             self._work.set()
             for index, answer in enumerate(answers):
                 if answer.opening is not None:
@@ -60,25 +71,19 @@ class LocalService:
             unfinished, first_token_times = len(answers), dict[int, float]()
             while unfinished:
                 index, chunk = await queue.get()
+                taken += 1
+                if delivered - taken >= MAX_UNSENT_CHUNKS - 1:  # the engine may have paused it
+                    self._work.set()
                 if isinstance(chunk, Exception):
                     raise chunk
-                now, source = time.monotonic(), answers[index].request
+                now = time.monotonic()
                 first_token = first_token_times.setdefault(index, now)
                 delta = answers[index].delta(index, chunk)
                 if delta.parts or delta.logprobs is not None or request.every_pass:
                     yield delta
                 if chunk.finish_reason:
                     unfinished -= 1
-                    yield Finished(
-                        index=index,
-                        reason=chunk.finish_reason,
-                        stats=source.stats,
-                        first_token_seconds=first_token - arrived,
-                        decode_seconds=now - first_token,
-                        drafts=source.drafts,
-                        drafted=source.drafted,
-                        accepted=source.accepted,
-                    )
+                    yield answers[index].finished(index, first_token - arrived, now - first_token)
         except Exception as error:
             yield ApiError.of(error)
         finally:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from draftline.sampling.grammar import json_rule
+from draftline.server.api.adapter import MAX_STRUCTURE
 from draftline.server.errors import ApiError, unsupported
 from draftline.server.events import Conversation, Function
 from draftline.text.chat import ChatTemplate, Message
@@ -44,6 +45,7 @@ class ToolUse:
 
     def template_input(self) -> tuple[list[Message], dict[str, Any]]:
         """The messages and the variables for the template. What it would drop goes in as text."""
+        _check_arguments(self._conversation.messages)
         messages = list(map(self._message, self._conversation.messages))
         if not self.functions:
             return messages, {}
@@ -75,16 +77,27 @@ class ToolUse:
         if self._template.mentions("tool_calls"):
             return {**message, "tool_calls": calls} if calls else message
         plain = {key: value for key, value in message.items() if key != "tool_calls"}
-        for call in calls:
-            plain["content"] += (
-                f"{OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSE}"
-            )
+        plain["content"] += "".join(
+            f"{OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSE}" for call in calls
+        )
         if plain["role"] == "tool":
             plain |= {
                 "role": "user",
                 "content": f"<tool_response>\n{plain['content']}\n</tool_response>",
             }
         return plain
+
+
+def _check_arguments(messages: Sequence[Message]) -> None:
+    """JSON inside a string has not been through the body's limits."""
+    calls = (call for message in messages for call in message.get("tool_calls", ()))
+    arguments = (call["function"]["arguments"] for call in calls)
+    text = "".join(given for given in arguments if isinstance(given, str))
+    if sum(map(text.count, "[{:")) > MAX_STRUCTURE:
+        message = (
+            f"the calls' arguments have over {MAX_STRUCTURE} objects, lists and keys; send less"
+        )
+        raise ApiError(400, message, "messages")
 
 
 def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:

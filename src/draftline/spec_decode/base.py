@@ -50,6 +50,8 @@ class BaseDrafter(ABC):
     cross_tokenizer = False
     credited_first = False
     """Whether it gets the credit for every token that it proposed, even if another was surer."""
+    failure: str | None = None
+    """The traceback of its latest failure. Requests go on without it, but a measurement stops."""
 
     @abstractmethod
     def start(self, context: EngineContext) -> BaseSession:

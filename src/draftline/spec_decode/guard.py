@@ -1,6 +1,7 @@
 """Stands between the engine and a drafter, so that no failure or nonsense gets past."""
 
 import operator
+import traceback
 from collections.abc import Sequence
 from itertools import islice
 from typing import TypeAlias
@@ -40,6 +41,7 @@ class GuardedSession:
         cause = f"{type(error).__name__}: {one_line(error)}"
         log.warning("the drafter %s failed (%s); going on without it", self.drafter.name, cause)
         log.debug("its traceback:", exc_info=error)
+        self.drafter.failure = "".join(traceback.format_exception(error))
         self.close()
 
     @property

@@ -65,7 +65,7 @@ def load_drafters(draft: Draft, target: Target) -> list[BaseDrafter]:
         return []
     drafters = []
     if "auto" in entries:
-        drafters = _sibling(target)
+        drafters = _sibling(target, entries)
         loaded = ["auto", *(drafter.name for drafter in drafters)]
         entries = [entry for entry in (*entries, "lookup") if entry not in loaded]
     distinct = [entry for index, entry in enumerate(entries) if entry not in entries[:index]]
@@ -125,11 +125,13 @@ def _model_drafter(
     return CrossTokenizerDrafter(name, revision, model, tokenizer, target.checkpoint.tokenizer)
 
 
-def _sibling(target: Target) -> list[BaseDrafter]:
+def _sibling(target: Target, entries: Sequence[object]) -> list[BaseDrafter]:
     sibling = sibling_of(target.checkpoint.config, target.checkpoint.tokenizer)
     if sibling is None:
         log.info("no draft model is known for %s; drafting by lookup", target.checkpoint.name)
         return []
+    if any(isinstance(entry, str) and entry.startswith(f"{sibling}@") for entry in entries):
+        return []  # it is loaded at that revision
     try:
         drafter = _load_model(target.selector.open(sibling), target)
     except ModelError as error:

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions, completions and model list."""
+"""The adapters for OpenAI's chat completions and completions."""
 
 import json
 import secrets
@@ -6,16 +6,15 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, Generic, TypeVar
-
-from fastapi import APIRouter, Response
 
 from draftline.engine.results import total
 from draftline.server import events
 from draftline.server.api import openai_schema as schema
+from draftline.server.api.adapter import Json
 from draftline.server.errors import ApiError, unsupported
 from draftline.server.events import Delta, Finished, Opened, ScoredToken, ServiceRequest
-from draftline.server.responses import Dispatcher, Json
 from draftline.spec_decode.drafters.prediction import PredictionDrafter
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
@@ -25,30 +24,6 @@ _AS_GIVEN = {
 }
 
 Body = TypeVar("Body", bound=schema.Generation)
-
-
-def routes(dispatcher: Dispatcher) -> APIRouter:
-    router, started = APIRouter(), int(time.time())
-
-    @router.post("/v1/chat/completions")
-    async def chat_completions(body: schema.Chat) -> Response:
-        return dispatcher.respond(_Chat(body, dispatcher.served_name(body.model), body.n))
-
-    @router.post("/v1/completions")
-    async def completions(body: schema.Completion) -> Response:
-        name, answers = dispatcher.served_name(body.model), body.n * len(body.prompts)
-        return dispatcher.respond(_Completion(body, name, answers))
-
-    @router.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(name) for name in dispatcher.names]}
-
-    @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        name = dispatcher.served_name(name)
-        return {"id": name, "object": "model", "created": started, "owned_by": "draftline"}
-
-    return router
 
 
 class _Adapter(ABC, Generic[Body]):
@@ -99,16 +74,18 @@ class _Adapter(ABC, Generic[Body]):
     def _conclusion(self, chunks: list[Json]) -> list[Json]:
         finished = [self._finished[index] for index in range(self.answers)]
         usage = {"usage": _usage(finished, self.body.n)}
-        speculation = {"speculation": _speculation(finished)}
+        extras: Json = {"speculation": _speculation(finished)}
+        if self.body.ignored:
+            extras["ignored_fields"] = self.body.ignored
         if self.stream:
             usage_chunks: list[Json] = [self._head | {"choices": []} | usage]
-            return [chunks[0] | speculation, *usage_chunks * self.body.stream_options.include_usage]
+            return [chunks[0] | extras, *usage_chunks * self.body.stream_options.include_usage]
         choices = []
         for index, pieces in sorted(self._pieces.items()):
             logprobs = _joined(piece["logprobs"] for piece in pieces if "logprobs" in piece)
             ending = {"logprobs": logprobs or None, "finish_reason": pieces[-1]["finish_reason"]}
             choices.append({"index": index} | self._whole(pieces) | ending)
-        return [self._head | {"choices": choices} | usage | speculation]
+        return [self._head | {"choices": choices} | usage | extras]
 
     def _request(
         self, input: events.Conversation | events.TextPrompts, **more: Any
@@ -151,15 +128,15 @@ class _Adapter(ABC, Generic[Body]):
     def _whole(self, pieces: Sequence[Json]) -> Json: ...
 
 
-class _Chat(_Adapter[schema.Chat]):
+class ChatAdapter(_Adapter[schema.Chat]):
     _id_prefix, _whole_object, _chunk_object = (
         "chatcmpl",
         "chat.completion",
         "chat.completion.chunk",
     )
 
-    def __init__(self, body: schema.Chat, model: str, answers: int) -> None:
-        super().__init__(body, model, answers)
+    def __init__(self, body: schema.Chat, model: str) -> None:
+        super().__init__(body, model, body.n)
         self._calls = Counter[int]()
 
     def request(self) -> ServiceRequest:
@@ -217,8 +194,11 @@ class _Chat(_Adapter[schema.Chat]):
         return {"message": message}
 
 
-class _Completion(_Adapter[schema.Completion]):
+class CompletionAdapter(_Adapter[schema.Completion]):
     _id_prefix, _whole_object, _chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: schema.Completion, model: str) -> None:
+        super().__init__(body, model, body.n * len(body.prompts))
 
     def request(self) -> ServiceRequest:
         body = self.body
@@ -264,7 +244,8 @@ def _message(message: schema.Message) -> Json:
 
 
 def _check_size(schemas: object) -> None:
-    if len(json.dumps(schemas)) > schema.MAX_SCHEMA_BYTES:
+    sizes = accumulate(map(len, json.JSONEncoder().iterencode(schemas)))
+    if any(size > schema.MAX_SCHEMA_BYTES for size in sizes):
         raise ApiError(400, f"the schemas take over {schema.MAX_SCHEMA_BYTES} bytes; shorten them")
 
 

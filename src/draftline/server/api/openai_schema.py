@@ -1,15 +1,41 @@
-"""What a request in OpenAI's API may hold, and the limits on it. A null counts as absent."""
+"""What a request in OpenAI's API may hold, and the limits on it. A null counts as absent.
 
-from typing import Annotated, Any, Literal
+Pydantic collects an error for every bad item in every branch of a union. So here each list stops
+at its first, and a mapping is measured before its entries are validated.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from draftline.server.responses import MAX_ANSWERS
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from draftline.server.api.adapter import MAX_ANSWERS
+from draftline.server.errors import ApiError, unsupported
 
 MAX_SCHEMA_BYTES = 256 << 10
 """For its tools and response format together."""
 
+_MAX_BIASES = 4096
+_MAX_IGNORED = 32  # names in a reply
+
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(max_length=1000)]
+
+
+def _few_biases(given: Any) -> Any:
+    if isinstance(given, dict) and len(given) > _MAX_BIASES:
+        raise ValueError(f"it should have at most {_MAX_BIASES} entries")
+    return given
 
 
 class _Strict(BaseModel):
@@ -17,12 +43,21 @@ class _Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return (
-            {key: value for key, value in given.items() if value is not None}
-            if isinstance(given, dict)
-            else given
-        )
+    def _known_fields(cls, given: Any, info: ValidationInfo) -> Any:
+        """Leaves out nulls. One unknown field is kept, to be refused; or where they are ignored,
+        their names go to the context."""
+        if not isinstance(given, dict):
+            return given
+        fields = cls.model_fields
+        known = {key: given[key] for key in fields if given.get(key) is not None}
+        unknown = (key for key, value in given.items() if value is not None and key not in fields)
+        if cls.model_config["extra"] == "forbid":
+            return known | dict.fromkeys(islice(unknown, 1))
+        if info.context is not None and len(known) < len(given):
+            info.context.update(
+                f"{cls.__name__}.{key:.100}" for key in islice(unknown, _MAX_IGNORED)
+            )
+        return known
 
 
 class _Lenient(_Strict):
@@ -49,10 +84,10 @@ class ToolCall(_Lenient):
 
 class Message(_Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
+    content: str | _List[TextPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: _List[ToolCall] = []
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
@@ -72,7 +107,7 @@ class Tool(_Lenient):
 
 class Prediction(_Strict):
     type: Literal["content"]
-    content: str | list[TextPart]
+    content: str | _List[TextPart]
 
 
 class StreamOptions(_Lenient):
@@ -93,9 +128,11 @@ class Generation(_Strict):
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = []
+    stop: _Stop | Annotated[_List[_Stop], Field(max_length=64)] = []
     logit_bias: Annotated[
-        dict[Annotated[str, Field(max_length=12)], float], Field(max_length=4096)
+        dict[Annotated[str, Field(max_length=12)], float],
+        Field(max_length=_MAX_BIASES),
+        BeforeValidator(_few_biases),
     ] = {}
     presence_penalty: float = 0
     frequency_penalty: float = 0
@@ -113,21 +150,61 @@ class Generation(_Strict):
     prompt_cache_key: Any = None
     prompt_cache_retention: Any = None
 
+    _ignored: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        """Validates a parsed body, or raises ApiError."""
+        unknown: set[str] = set()
+        try:
+            body = cls.model_validate(given, context=unknown)
+        except ValidationError as error:
+            raise _first_fault(error) from None
+        return body.ignoring(unknown)
+
+    def ignoring(self, unknown: set[str]) -> Self:
+        self._ignored = tuple(sorted({*unknown, *islice(self._unused(), _MAX_IGNORED)}))
+        return self
+
+    @property
+    def ignored(self) -> list[str]:
+        """What was accepted and has no effect, for the reply to name."""
+        return list(self._ignored[:_MAX_IGNORED])
+
+    def _unused(self) -> Iterator[str]:
+        given, used = self.response_format or {}, {"type"}
+        if given.get("type") == "json_schema" and isinstance(given.get("json_schema"), dict):
+            used.add("json_schema")
+            prefix = "response_format.json_schema"
+            yield from _others(prefix, given["json_schema"], {"schema", "name", "strict"})
+        yield from _others("response_format", given, used)
+
 
 class Chat(Generation):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=10_000)]
+    messages: Annotated[_List[Message], Field(min_length=1, max_length=10_000)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: Annotated[list[Tool], Field(max_length=256)] = []
+    tools: Annotated[_List[Tool], Field(max_length=256)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
-    modalities: list[Literal["text"]] = []
+    modalities: _List[Literal["text"]] = []
+
+    def _unused(self) -> Iterator[str]:
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            yield "max_tokens"
+        replaced = (
+            {"messages", "tools"} if self.tools and self.tool_choice != "none" else {"messages"}
+        )
+        yield from (
+            f"chat_template_kwargs.{key}" for key in replaced & self.chat_template_kwargs.keys()
+        )
+        yield from super()._unused()
 
 
 class Completion(Generation):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | _List[int] | _List[str] | _List[_List[int]]
     suffix: str = ""
     echo: bool = False
     best_of: int | None = None
@@ -142,3 +219,31 @@ class Completion(Generation):
 
 def text_of(content: str | list[TextPart]) -> str:
     return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
+def _others(prefix: str, given: dict[str, Any], used: set[str]) -> Iterator[str]:
+    return (
+        f"{prefix}.{key:.100}"
+        for key, value in given.items()
+        if value is not None and key not in used
+    )
+
+
+def _first_fault(error: ValidationError) -> ApiError:
+    """Of the ways that a value fails to be one of several types, the deepest is the telling one."""
+    faults = error.errors(include_url=False, include_input=False)
+    same_field = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+    fault = max(
+        same_field, key=lambda fault: (len(fault["loc"]), not fault["type"].endswith("_type"))
+    )
+    location = list(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        return unsupported(".".join(location)[:200])
+    # The location also names the branches of unions, which mean nothing to a client.
+    steps = [step for step in location if step.isdecimal() or _is_field(step)]
+    param = ".".join(steps or location[:1])[:200]
+    return ApiError(400, f"{param} is not valid: {fault['msg']}", param)
+
+
+def _is_field(step: str) -> bool:
+    return step.isidentifier() and step.islower() and step not in ("str", "int")

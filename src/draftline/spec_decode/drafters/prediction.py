@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftline.spec_decode.base import BaseDrafter, BaseSession
-from draftline.spec_decode.drafters.ngram_index import LONGEST_MATCH, NgramIndex, match_odds
+from draftline.spec_decode.drafters.ngram_index import LONGEST_MATCH, IndexedTokens, match_odds
 from draftline.spec_decode.protocol import DraftContext, Path, Pick
 
 _CONFIRMED = 4  # tokens in a row after which a place is taken as the right one
@@ -36,7 +36,7 @@ class PredictionDrafter(BaseDrafter):
 
 class PredictionSession(BaseSession):
     def __init__(self, prediction: Sequence[int]) -> None:
-        self._index = NgramIndex(prediction)
+        self._index = IndexedTokens.of(prediction).ngram_index()
         self._tail: tuple[int, ...] = ()
         self._alignments: dict[Path, _Alignment] = {(): _Alignment(0, 0, 0)}
 
@@ -62,7 +62,7 @@ class PredictionSession(BaseSession):
     def _advance(self, alignment: _Alignment, path: Path) -> _Alignment:
         cursor, run, anchor = alignment
         options = []
-        if self._index.tokens[cursor : cursor + 1] == [path[-1]]:
+        if self._index.tokens[cursor : cursor + 1] == path[-1:]:
             options.append(_Alignment(cursor + 1, min(run + 1, LONGEST_MATCH), anchor))
         if not options or run < _SURE:
             matches = self._index.matches((*self._tail, *path)[-LONGEST_MATCH:], near=anchor)

@@ -1,0 +1,81 @@
+"""Writes one JSON line for each step: the draft trees, what was accepted, and the times."""
+
+import json
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from draftline.engine.request import Request
+from draftline.engine.results import Chunk
+from draftline.engine.sequence import ScheduledSequence
+from draftline.errors import UsageError
+from draftline.logger import log
+from draftline.spec_decode.tree import ROOT
+from draftline.storage import writing
+
+FORMAT_VERSION = 1
+
+_OPENING = b'{"format_version": 1, "step": '
+
+
+class Trace:
+    def __init__(self, path: Path) -> None:
+        """It replaces an earlier trace, and no other file."""
+        with writing(path):
+            if path.is_file():
+                with path.open("rb") as file:
+                    if file.read(len(_OPENING)) not in (b"", _OPENING):
+                        raise UsageError(f"{path} exists and is not a trace; name another file")
+            path.write_bytes(b"")
+        self._path: Path | None = path
+        self._steps, self._next_request = count(), count()
+        self._requests: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+
+    def record(
+        self, batch: Sequence[ScheduledSequence], seconds: float, draft: float, target: float
+    ) -> None:
+        if self._path is None:
+            return
+        line = {"format_version": FORMAT_VERSION, "step": next(self._steps), "seconds": seconds}
+        line |= {"draft_seconds": draft, "target_seconds": target}
+        text = json.dumps(line | {"sequences": list(map(self._sequence, batch))})
+        try:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(text + "\n")
+        except OSError as error:
+            log.warning("cannot write %s (%s); the trace ends here", self._path, error.strerror)
+            self._path = None
+
+    def _sequence(self, item: ScheduledSequence) -> dict[str, Any]:
+        request = item.sequence.request
+        if request not in self._requests:
+            self._requests[request] = next(self._next_request)
+        committed = item.result.token_ids if isinstance(item.result, Chunk) else []
+        return {
+            "request": self._requests[request],
+            "prefill_tokens": len(item.prefill),
+            "tree": _nodes(item, tuple(committed)),
+            "committed": committed,
+        }
+
+
+def _nodes(item: ScheduledSequence, committed: tuple[int, ...]) -> list[dict[str, Any]]:
+    """The drafted tokens. A parent of -1 is the last committed token."""
+    if not (item.tree and item.candidates):
+        return []
+    tree, candidates, nodes = item.tree, [item.candidates.root], []
+    for index in range(ROOT + 1, len(tree)):
+        parent, path = tree.parents[index], tree.paths[index]
+        candidates.append(candidate := candidates[parent].children[path[-1]])
+        nodes.append(
+            {
+                "token": path[-1],
+                "parent": parent - 1,
+                "drafter": tree.sources[index],
+                "probability": candidate.accept_probability,
+                "accepted": committed[: len(path)] == path,
+            }
+        )
+    return nodes

@@ -1,0 +1,136 @@
+"""Huge input, many choices and forks cost the other requests little."""
+
+import os
+import signal
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.tiny import write_model
+
+from draftline import LLM, DraftlineError
+from draftline.backends.native.model import NativeModel
+from draftline.checkpoint.registry import open_checkpoint
+from draftline.engine import input_processor
+from draftline.engine.input_processor import PIECE_LENGTH, InputProcessor
+from draftline.engine.scheduler import MAX_RUNNING, RequestHandle
+from draftline.errors import ContextError
+from draftline.sampling.params import SamplingParams
+from draftline.spec_decode.drafters.ngram_index import NgramIndex
+from draftline.text.tokenizer import Tokenizer
+
+
+def run(scheduler, requests):
+    for request in requests:
+        scheduler.submit(RequestHandle(request, lambda chunk: None))
+    scheduler.run_until(lambda: scheduler.idle)
+
+
+def test_choices_share_their_indexes_and_cache_one_prefix(target, monkeypatch):
+    runtime, build, built = (
+        LLM(target, draft="lookup", draft_tokens=2)._runtime,
+        NgramIndex.__init__,
+        [],
+    )
+
+    def counted(self, tokens):
+        built.append(len(tokens))
+        build(self, tokens)
+
+    monkeypatch.setattr(NgramIndex, "__init__", counted)
+    params = SamplingParams(max_tokens=8, temperature=1, seed=0, prediction="p" * 50)
+    requests = runtime.inputs.batch([[1] * 30, [2] * 40], params, chat=False, choices=8)
+    assert built == [50]  # before any step
+    run(runtime.scheduler, requests)
+    assert sorted(built) == [30, 40, 50]
+    assert all(request.finish_reason for request in requests)
+    assert len(runtime.engine.prefix_cache.entries) == 2
+
+
+def test_many_choices_leave_a_place_for_another_client(target):
+    runtime, chunks = LLM(target, draft=None)._runtime, []
+    scheduler, params = runtime.scheduler, SamplingParams(max_tokens=50)
+    choices = runtime.inputs.requests([1], params, chat=False, choices=2 * MAX_RUNNING)
+    for choice in choices:
+        scheduler.submit(RequestHandle(choice, lambda chunk: None, group="many"))
+    scheduler.run_until(lambda: choices[0].generated == 5)
+    scheduler.submit(RequestHandle(runtime.request("a", params), chunks.append, group="one"))
+    scheduler.run_until(lambda: chunks)
+    assert (choices[0].generated, scheduler.load.running) == (6, MAX_RUNNING + 1)
+
+
+@pytest.fixture
+def lengths(monkeypatch):
+    """Of each text that is tokenised."""
+    encode, seen = Tokenizer.encode, []
+
+    def watched(self, text, **options):
+        seen.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", watched)
+    return seen
+
+
+def test_huge_text_is_read_in_pieces_and_only_as_far_as_needed(tmp_path, lengths):
+    llm = LLM(write_model(tmp_path, max_position_embeddings=100_000), draft=None)
+    text = "a b" * 130_000
+    for prompt in (text, [{"role": "user", "content": text}]):
+        lengths.clear()
+        with pytest.raises(ContextError, match="characters"):
+            llm.stream(prompt)
+        assert (len(lengths), max(lengths) <= PIECE_LENGTH) == (2, True)
+    lengths.clear()
+    assert len(llm._runtime.request("a", SamplingParams(prediction=text * 9)).prediction) == 400_000
+    assert max(lengths) <= PIECE_LENGTH
+    assert sum(lengths) < 400_000 + PIECE_LENGTH
+
+
+@pytest.mark.parametrize("unit", ["a few words, ", "<|im_start|>", " ", "-", "한국어😀", "antidis"])
+def test_a_prompt_that_just_fits_keeps_its_tokens(smollm, plain, unit, monkeypatch):
+    monkeypatch.setattr(input_processor, "PIECE_LENGTH", 1001)
+    checkpoint, text = open_checkpoint(smollm), unit * 5000
+    tokens = checkpoint.tokenizer.encode(text, add_special_tokens=True)
+    inputs = InputProcessor(checkpoint, plain._runtime.engine.target.info, len(tokens) + 1, "auto")
+    assert inputs.encode(text) == tokens
+
+
+def holds_in_a_child(condition):
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child == 0:
+        status = 1
+        try:
+            signal.alarm(30)
+            status = int(not condition())
+        finally:
+            os._exit(status)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def test_a_fork_during_a_step_gets_an_error_and_one_between_steps_works(target, plain, monkeypatch):
+    llm, expected = LLM(target, threads=2), plain.generate("a", max_tokens=5)
+    forward, entered, forked = NativeModel.forward, threading.Event(), threading.Event()
+
+    def held(self, *arguments):
+        if not entered.is_set():
+            entered.set()
+            forked.wait(60)
+        return forward(self, *arguments)
+
+    def refuses_until_loaded_again():
+        for call in (lambda: llm.generate("a"), llm.clear_cache):
+            with pytest.raises(DraftlineError, match="forked"):
+                call()
+        return LLM(target).generate("a", max_tokens=5) == expected
+
+    monkeypatch.setattr(NativeModel, "forward", held)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(llm.generate, "a", max_tokens=5)
+        entered.wait(60)
+        refused = holds_in_a_child(refuses_until_loaded_again)
+        forked.set()
+    assert refused
+    assert answer.result() == expected
+    assert holds_in_a_child(lambda: llm.generate("a", max_tokens=5) == expected)
