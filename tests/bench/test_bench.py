@@ -1,6 +1,7 @@
 import pytest
 
 from draftline import LLM, Result, Stats
+from draftline.bench import spec_bench
 from draftline.bench.comparison import Comparison, compare, summarise
 from draftline.text.prompts import Prompt
 
@@ -37,9 +38,16 @@ def test_rates_are_total_tokens_over_total_time():
         stats = Stats(first_token_seconds=1, decode_seconds=seconds, **counts)
         return Result(text="", token_ids=[], logprobs=None, finish_reason="stop", stats=stats)
 
-    short = result(10, 1, target_passes=5, checked_by_position=[5], accepted_by_position=[5])
+    short = result(
+        10, 1, target_passes=5, drafted_tokens=10, checked_by_position=[5], accepted_by_position=[5]
+    )
     long = result(
-        90, 4, target_passes=45, checked_by_position=[45, 30], accepted_by_position=[30, 15]
+        90,
+        4,
+        target_passes=45,
+        drafted_tokens=115,
+        checked_by_position=[45, 30],
+        accepted_by_position=[30, 15],
     )
     summary = summarise(
         [
@@ -51,3 +59,22 @@ def test_rates_are_total_tokens_over_total_time():
     assert summary["end_to_end_speedup"] == pytest.approx(12 / 7)
     assert summary["acceptance_by_position"] == [0.7, 0.5]
     assert summary["identical"] == 1
+    assert (summary["drafts"], summary["mean_acceptance_length"]) == (50, 2)
+    assert summary["draft_acceptance_rate"] == 0.4
+    assert summary["cumulative_acceptance_by_position"] == [0.7, 0.3]
+
+
+def test_spec_bench_takes_the_mean_of_its_questions_speeds():
+    def turn(number, tokens, plain_seconds, speculative_seconds):
+        stats = (
+            Stats(generated_tokens=tokens, first_token_seconds=1, decode_seconds=seconds - 1)
+            for seconds in (plain_seconds, speculative_seconds)
+        )
+        results = [
+            Result(text="", token_ids=[], logprobs=None, finish_reason="stop", stats=side)
+            for side in stats
+        ]
+        return Comparison(Prompt("1", "coding", "a"), *results, True, turn=number)
+
+    figures = spec_bench.table([turn(1, 30, 3, 1), turn(2, 10, 1, 1), turn(1, 100, 10, 10)])
+    assert figures["mt_bench"]["speedup"] == (20 + 10) / (10 + 10)

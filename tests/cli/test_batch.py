@@ -2,14 +2,17 @@
 
 import fcntl
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.serving import ENVIRONMENT, eventually
+from support.tiny import edit_json, write_model
 
-from draftline import offline
-from draftline.text.prompts import Prompt
+from draftline.batch import keys
+from draftline.text.prompts import Prompt, read_prompts
 
 
 @pytest.fixture
@@ -87,7 +90,7 @@ def test_bad_rows_are_named_and_can_be_mended(job, plain):
     )
     job.prompts.write_bytes(b"\n".join([lines[0], lines[1] + b"}", lines[-1]]))
     assert job.run("--max-tokens=5").returncode == 0
-    assert [row["line"] for row in job.rows()] == [1, 2, 9]
+    assert [row["line"] for row in job.rows()] == [1, 2, 3]
 
 
 def test_a_file_that_is_not_this_jobs_is_left_alone(job, tmp_path):
@@ -114,4 +117,68 @@ def test_a_file_that_is_not_this_jobs_is_left_alone(job, tmp_path):
 
 def test_rows_are_known_by_the_keys_of_format_1():
     row = Prompt("line 1", "all", "a", "line 1", {"prompt": "a"})
-    assert list(offline.keyed([row, row])) == ["b4199e33255db273-1", "b4199e33255db273-2"]
+    assert list(keys.keyed([row, row])) == ["b4199e33255db273-1", "b4199e33255db273-2"]
+
+
+def test_a_tables_rows_keep_the_keys_of_format_1(tmp_path):
+    (tmp_path / "p.csv").write_text("ID,Prompt,Max Tokens,seed\n7,12,5,\n")
+    record = {"id": "7", "prompt": "12", "max tokens": 5}
+    assert list(keys.keyed(read_prompts(tmp_path / "p.csv"))) == [f"{keys.fingerprint(record)}-1"]
+
+
+@pytest.fixture
+def rerun(command, tmp_path, monkeypatch):
+    """Answers a file of the given text, beside the model m. Gives the results by id."""
+    monkeypatch.chdir(write_model(tmp_path / "m").parent)
+
+    def run(text, *flags):
+        Path("in.txt").write_text(text)
+        status, _, errors = command(
+            "batch", "in.txt", "-oout.jsonl", "-mm", "--max-tokens=4", *flags
+        )
+        if status:
+            return errors
+        rows = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
+        assert len({row["id"] for row in rows}) == len(rows)
+        return {row["id"]: row for row in rows}
+
+    return run
+
+
+def test_results_follow_lines_that_move(rerun):
+    before = rerun("a\nb\n")
+    Path("out.jsonl").chmod(0o600)
+    after = rerun("new\nb\na\n")
+    assert {name: (row["line"], row["prompt"]) for name, row in after.items()} == {
+        "line 1": (1, "new"),
+        "line 2": (2, "b"),
+        "line 3": (3, "a"),
+    }
+    assert after["line 3"]["stats"] == before["line 1"]["stats"]  # so it was not answered again
+    assert Path("out.jsonl").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_answer_to_an_edited_row_is_set_aside(rerun):
+    before = rerun('{"id": 1, "prompt": "a"}\n{"id": 2, "prompt": "b"}\n{"prompt": "c"}')
+    after = rerun('{"id": 1, "prompt": "edited"}')
+    assert {name: row["prompt"] for name, row in after.items()} == {1: "edited", 2: "b"}
+    aside = list(map(json.loads, Path("out.superseded.jsonl").read_text().splitlines()))
+    assert sorted(aside, key=lambda row: row["line"]) == [before[1], before["line 3"]]
+
+
+def test_a_model_is_known_by_its_files(rerun):
+    before = rerun("a")
+    shutil.copytree("m", "copy")
+    assert rerun("a", "-m./m") == rerun("a", "-mcopy") == before
+    assert "other options" in rerun("a\nb", "--max-context=64")
+    edit_json(Path("copy/tokenizer_config.json"), chat_template="{{ messages[0].content }}")
+    assert "another model" in rerun("a\nb", "-mcopy")
+    write_model(Path("m"), blur=0.01)
+    assert "another model" in rerun("a\nb")
+
+
+def test_a_file_that_knew_the_model_by_name_resumes_under_another_spelling(rerun):
+    row = rerun("a")["line 1"]
+    row["settings"] = keys.fingerprint(keys.settings_of("m", "stored", "auto", 4, False))
+    Path("out.jsonl").write_text(json.dumps(row))
+    assert rerun("a\nb", "-m./m")["line 1"] == row

@@ -1,6 +1,7 @@
 """The command, run as a user runs it."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -168,9 +169,47 @@ def test_bench(target, draft, tmp_path):
     assert record["hardware"]["processor"]
 
 
+@pytest.mark.parametrize("flags", [[], ["--concurrency=2"]])
+def test_a_drafter_that_raises_fails_the_benchmark(target, tmp_path, flags):
+    (tmp_path / "mine.py").write_text("class Mine:\n def start(self, context):\n  return 1 / 0")
+    flags = ["--draft=mine:Mine", "--max-tokens=9", "--draft-tokens=2", *flags]
+    done = run("bench", "-m", target, *flags, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert 'mine.py", line 3' in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("error: the drafter Mine failed")
+
+
+def test_spec_bench(target, command, tmp_path, plain):
+    rows = [
+        {"question_id": 81, "category": "writing", "turns": ["one", "two"]},
+        {"question_id": 321, "category": "qa", "turns": ["three"]},
+    ]
+    (tmp_path / "question.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["bench", "-m", target, "--prompts", tmp_path / "question.jsonl", "--max-tokens=6"]
+    record = json.loads(command(*flags, "--json")[1])
+    first, second, _ = record["prompts"]
+    assert [message["content"] for message in second["prompt"]] == [
+        "one",
+        first["plain"]["text"],
+        "two",
+    ]
+    assert second["speculative"]["text"] == plain.chat(second["prompt"], max_tokens=6).text
+    questions = {task: row["questions"] for task, row in record["spec_bench"].items()}
+    assert questions == {"mt_bench": 1, "qa": 1, "overall": 2}
+    assert re.search(r"Multi-turn +Transl. +Summar. +QA +Math +RAG +Overall", command(*flags)[1])
+
+
+def test_log_levels(target):
+    assert "Traceback" in run("generate", "a", "-m", "./gone", "--log-level=debug").stderr
+    assert "Traceback" in run("--log-level=debug", "generate", "a", "-m", "./gone").stderr
+    quiet = run("generate", "a", "-m", target, "--max-tokens=1", "--log-level=warning")
+    assert [line[:7] for line in quiet.stderr.splitlines()] == ["1 token"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        (["generate", "a", "--log-level=loud"], "--log-level"),
         (["generate"], "prompt is empty"),
         (["generate", "a", "--stdin"], "standard input is empty"),
         (["generate", "x" * 2000], "shorten"),

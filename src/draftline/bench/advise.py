@@ -104,7 +104,7 @@ class Adviser:
         """Heads and the user's own drafters, which may need the target's hidden states."""
         target = self.runtime.target
         try:
-            if os.path.isdir(entry.draft) or "/" in entry.draft:
+            if os.path.isdir(entry.draft) or "/" in entry.draft or "@" in entry.draft:
                 return load_head(entry.checkpoint or target.selector.open(entry.draft), target)
             own = IMPORT_PATH.fullmatch(entry.draft) and not entry.draft.startswith("self:")
             return self._load(entry) if own else None
@@ -136,6 +136,11 @@ class Adviser:
             return None
         self._size_up(verdict, drafter)
         self._replay_with(verdict, [drafter])
+        if drafter.failure:
+            self._outcomes.pop()
+            verdict.compatible, verdict.speedup = False, None
+            verdict.note = f"it failed:\n{drafter.failure.rstrip()}"
+            return None
         return None if entry.draft == LookupDrafter.name else (verdict, drafter)
 
     def _size_up(self, verdict: Verdict, drafter: BaseDrafter) -> None:

@@ -25,6 +25,7 @@ class Comparison:
     """None for unseeded sampling, where two runs are not meant to agree."""
     chunks: Sequence[Chunk] = ()
     """Of the speculative run."""
+    turn: int = 1
 
 
 def checked_inputs(
@@ -102,7 +103,7 @@ class Sweep:
             on_run()
 
     def report(self, comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
-        plain = total([run.plain.stats for run in comparisons])
+        plain = total([run.plain.stats for run in comparisons if run.turn == 1])
         return [
             {
                 "draft_tokens": length,
@@ -148,6 +149,23 @@ def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:
         "tokens_per_pass": speculative.tokens_per_pass,
         "acceptance": speculative.acceptance,
         "acceptance_by_position": [accepted / checked for accepted, checked in positions],
+    } | _draft_figures(speculative)
+
+
+def _draft_figures(stats: Stats) -> dict[str, Any]:
+    """The counts, and what vLLM and the papers derive from them."""
+    drafts = stats.checked_by_position[0] if stats.checked_by_position else 0
+    return {
+        "drafts": drafts,
+        "drafted_tokens": stats.drafted_tokens,
+        "accepted_tokens": stats.accepted_tokens,
+        "checked_by_position": stats.checked_by_position,
+        "accepted_by_position": stats.accepted_by_position,
+        "mean_acceptance_length": 1 + stats.accepted_tokens / drafts if drafts else None,
+        "draft_acceptance_rate": stats.accepted_tokens / stats.drafted_tokens if drafts else None,
+        "cumulative_acceptance_by_position": [
+            accepted / drafts for accepted in stats.accepted_by_position
+        ],
     }
 
 
@@ -163,6 +181,7 @@ def report(comparisons: Sequence[Comparison]) -> dict[str, Any]:
             {
                 "id": run.prompt.id,
                 "category": run.prompt.category,
+                "turn": run.turn,
                 "prompt": run.prompt.content,
                 "identical": run.identical,
                 "pieces": [piece for chunk in run.chunks for piece in chunk.pieces],

@@ -31,12 +31,13 @@ def advise(
     from draftline.bench.advise import Adviser
     from draftline.bench.comparison import checked_inputs
     from draftline.cli import display
-    from draftline.text.prompts import evenly_spaced, read_prompts
+    from draftline.text.prompts import evenly_spaced, read_prompts, warn_of_unused_fields
 
     options, chosen = (
         sampling.options(max_tokens=max_tokens),
         evenly_spaced(read_prompts(prompts), limit),
     )
+    warn_of_unused_fields(chosen)
     seconds = 60 * checks.number("--search-minutes", search_minutes, 0, 1e6)
     flags.allow_imports(candidate or ())
     runtime = model.load(draft_weights=draft_weights)

@@ -31,12 +31,13 @@ def audit(
     from draftline.bench.audit import Audit
     from draftline.bench.comparison import checked_inputs
     from draftline.cli import display
-    from draftline.text.prompts import evenly_spaced, read_prompts
+    from draftline.text.prompts import evenly_spaced, read_prompts, warn_of_unused_fields
 
     options, chosen = (
         sampling.options(max_tokens=max_tokens),
         evenly_spaced(read_prompts(prompts), limit),
     )
+    warn_of_unused_fields(chosen)
     runtime = model.load()
     drafters = [drafter.name for drafter in runtime.engine.drafters]
     if not drafters and not options.get("prediction"):
@@ -58,6 +59,7 @@ def audit(
             checks.append(work.compare("seeded", unseeded | {"seed": sampling.seed or 0}))
         if samples:
             checks.append(work.sample(unseeded, samples))
+    display.fail_if_a_drafter_did(runtime)
     drafted = any(check["drafts_checked"] for check in checks)
     passed = drafted and all(check["passed"] for check in checks)
     if json:

@@ -1,19 +1,29 @@
 """`draftline batch`"""
 
 import time
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from draftline.cli import flags
 from draftline.errors import UsageError
+from draftline.logger import log
+
+if TYPE_CHECKING:
+    from draftline.batch.rows import Answers
+    from draftline.runtime import Runtime
+    from draftline.sampling.params import GenerateOptions
+    from draftline.text.prompts import Prompt
 
 
 def batch(
     prompts: Annotated[
-        Path, typer.Argument(help="JSON, JSON Lines, CSV, or text with a prompt on each line.")
+        Path,
+        typer.Argument(help="JSON Lines (OpenAI's Batch API too), JSON, CSV, or lines of text."),
     ],
     *,
     output: Annotated[Path, typer.Option("--output", "-o", help="JSON Lines of results.")],
@@ -25,44 +35,97 @@ def batch(
     concurrency: Annotated[int, typer.Option(min=1, help="Rows to answer at once.")] = 16,
 ) -> None:
     """Answer a file of prompts. Run again, it goes on where it was stopped."""
-    from draftline import offline
+    from draftline.batch import keys
+    from draftline.batch.results import ResultsFile
+    from draftline.checkpoint.registry import open_checkpoint
     from draftline.cli import display
-    from draftline.text.prompts import Prompt, read_rows
 
-    options, read = sampling.options(max_tokens=max_tokens, speculate=speculate), read_rows(prompts)
-    rows = offline.keyed([row for row in read if isinstance(row, Prompt)])
-    settings = offline.settings_of(model.model, model.weights, model.dtype, max_tokens, raw)
+    options = sampling.options(max_tokens=max_tokens, speculate=speculate)
+    rows, errors = _read(prompts)
+    count, failed, tokens = len(rows) + len(errors), len(errors), 0
+    settings = keys.settings_of(model.model, model.weights, model.dtype, max_tokens, raw)
     settings |= sampling.changed()
-    with closing(offline.ResultsFile(output, offline.fingerprint(settings))) as results:
-        errors = [str(row) for row in read if isinstance(row, UsageError)]
+    with closing(ResultsFile(output)) as results:
         for error in errors:
             display.note(f"error: {error}")
-        left = {key: prompt for key, prompt in rows.items() if key not in results.done}
-        done, failed, tokens = len(rows) - len(left), len(errors), 0
-        if done:
-            display.note(f"{done} of {len(read)} rows are in {output} already")
-        if strays := len(results.done - rows.keys()):
-            display.note(f"{output} also holds {strays} for rows that are not in {prompts}")
-        runtime, start = model.load() if left else None, time.perf_counter()
-        with display.progress_bar() as bar:
-            task = bar.add_task("answering", total=len(read), completed=done + failed)
-            answers = (
-                offline.answer(runtime, left, options, raw=raw, concurrency=concurrency)
+        # A first run loads first, so that a model that cannot run is not downloaded.
+        runtime = model.load() if rows and not results.done else None
+        if rows:
+            checkpoint = (
+                runtime.target.checkpoint
                 if runtime
-                else ()
+                else open_checkpoint(
+                    model.model, revision=model.revision, trust_remote_code=model.trust_remote_code
+                )
             )
-            for key, result in answers:
+            results.use_settings(
+                keys.by_contents(settings, checkpoint, model.max_context), keys.by_name(settings)
+            )
+            results.follow(rows)
+        left = {key: prompt for key, prompt in rows.items() if key not in results.done}
+        if done := len(rows) - len(left):
+            display.note(f"{done} of {count} rows are in {output} already")
+        if strays := len(results.done) - done:
+            display.note(f"{output} also holds {strays} for rows that are not in {prompts}")
+        runtime, start = (runtime or model.load()) if left else None, time.perf_counter()
+        with display.progress_bar() as bar:
+            task = bar.add_task("answering", total=count, completed=done + failed)
+            for key, result in (
+                _answers(runtime, left, options, raw, concurrency) if runtime else ()
+            ):
                 if isinstance(result, Exception):
                     failed += 1
                     display.note(f"error: {prompts}, {rows[key].place}: {result}")
                 else:
-                    results.add(key, rows[key], result)
-                    done, tokens = done + 1, tokens + len(result.token_ids)
+                    results.add(key, rows[key], result.fields)
+                    done, tokens = done + 1, tokens + result.tokens
                 bar.update(task, advance=1, refresh=True)
-                if bar.disable and (done + failed) % max(len(read) // 100, 1) == 0:
-                    display.note(f"row {done + failed} of {len(read)} done")
+                if bar.disable and (done + failed) % max(count // 100, 1) == 0:
+                    display.note(f"row {done + failed} of {count} done")
     rate = f", {tokens / (time.perf_counter() - start):.1f} tokens/s" if tokens else ""
-    display.note(f"{done} of {len(read)} rows answered{rate}")
+    display.note(f"{done} of {count} rows answered{rate}")
     if failed:
         display.note(f"error: {failed} could not be; mend them and run the same command again")
         raise typer.Exit(1)
+
+
+def _answers(
+    runtime: "Runtime",
+    rows: Mapping[str, "Prompt"],
+    options: "GenerateOptions",
+    raw: bool,
+    concurrency: int,
+) -> "Answers":
+    from draftline.batch.rows import answer
+
+    plain = {key: prompt for key, prompt in rows.items() if not prompt.is_api_request}
+    yield from answer(runtime, plain, options, raw=raw, concurrency=concurrency)
+    if requests := {key: prompt for key, prompt in rows.items() if key not in plain}:
+        from draftline.batch import openai
+
+        name = runtime.target.checkpoint.name
+        if any(prompt.record["body"].get("model", name) != name for prompt in requests.values()):
+            log.warning("the rows name another model; %s answers them, as --model says", name)
+        if raw:
+            log.warning("--raw has no effect on API requests; their url decides")
+        yield from openai.answer(runtime, requests, options, concurrency=concurrency)
+
+
+def _read(path: Path) -> tuple[Mapping[str, "Prompt"], list[UsageError]]:
+    from draftline.batch.keys import keyed
+    from draftline.batch.options import warn_of_unused_options
+    from draftline.text.prompts import Prompt, read_rows
+
+    read = read_rows(path)
+    prompts = [row for row in read if isinstance(row, Prompt)]
+    warn_of_unused_options(prompts)
+    for name, times in Counter(prompt.id for prompt in prompts).most_common(1):
+        if times > 1 and any(prompt.is_api_request for prompt in prompts):
+            raise UsageError(
+                f"{times} rows of {path} have the custom_id {name!r}; make each unique"
+            )
+        if times > 1:
+            log.warning(
+                "%d rows of %s have the id %r, and so will their results", times, path, name
+            )
+    return keyed(prompts), [row for row in read if isinstance(row, UsageError)]

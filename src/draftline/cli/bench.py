@@ -3,7 +3,7 @@
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -35,22 +35,28 @@ def bench(
 ) -> None:
     """Compare plain and speculative decoding on a set of prompts."""
     from draftline.bench import comparison as measuring
+    from draftline.bench import spec_bench
     from draftline.cli import display
-    from draftline.text.prompts import read_prompts
+    from draftline.cli.bench_tables import print_tables
+    from draftline.text.prompts import read_prompts, warn_of_unused_fields
 
     options = sampling.options(max_tokens=max_tokens)
     chosen = read_prompts(prompts)[:limit]
+    is_spec_bench = spec_bench.is_its_file(chosen)
     if concurrency or url:
         from draftline.cli.bench_load import bench_load
 
         if report or sweep:
             raise UsageError("--report and --sweep are for single requests; run them separately")
+        warn_of_unused_fields(chosen)
         return bench_load(chosen, model, options, raw, concurrency or ["1"], rounds, url, json)
     if rounds != 1:
         display.note("--rounds has no effect without --concurrency")
     if report:
         _check_place(report)
     runtime = model.load()
+    is_chat = runtime.inputs.chat_template.exists and not raw
+    warn_of_unused_fields(chosen, ["turns"] if is_spec_bench and is_chat else [])
     inputs, lengths = (
         measuring.checked_inputs(runtime, chosen, options, raw),
         measuring.Sweep(runtime),
@@ -62,21 +68,23 @@ def bench(
         runs = 2 + sweep * len(lengths.LENGTHS)
 
         def advance(tokens: int) -> None:
-            done = len(comparisons) + tokens / (runs * max_tokens)
-            bar.update(task, completed=done, refresh=True)
+            bar.update(task, completed=done + tokens / (runs * max_tokens), refresh=True)
 
-        for prompt, given in zip(chosen, inputs, strict=True):
-            comparisons.append(
-                measuring.compare(runtime, prompt, options, raw=raw, on_tokens=advance)
-            )
+        for done, (prompt, given) in enumerate(zip(chosen, inputs, strict=True)):
+            first = measuring.compare(runtime, prompt, options, raw=raw, on_tokens=advance)
+            comparisons.append(first)
             if sweep:
                 lengths.add(
                     given, options, lambda: bar.update(task, advance=1 / runs, refresh=True)
                 )
+            if is_spec_bench and is_chat:
+                comparisons += spec_bench.later_turns(runtime, first, options)
+            display.fail_if_a_drafter_did(runtime)
             if bar.disable:
-                display.note(f"prompt {len(comparisons)} of {len(chosen)} done")
+                display.note(f"prompt {done + 1} of {len(chosen)} done")
 
     results = measuring.report(comparisons) | {
+        "spec_bench": spec_bench.table(comparisons) if is_spec_bench else None,
         "sweep": lengths.report(comparisons) if sweep else None,
         "passes": measuring.pass_times(runtime) if report else None,
     }
@@ -93,7 +101,7 @@ def bench(
                 ("Speculative", comparison.speculative),
             ):
                 print(f"{name} ({display.summary(result.stats)}):\n{result.text}\n")
-        _print_tables(results)
+        print_tables(results)
     if report:
         from draftline.bench.report import render
         from draftline.storage import write_text
@@ -114,37 +122,3 @@ def _check_place(path: Path) -> None:
         raise UsageError(f"--report takes a file whose name ends in .html, not {path}")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise UsageError(f"cannot write in the folder {path.parent}; make it, or name another")
-
-
-def _print_tables(results: dict[str, Any]) -> None:
-    from draftline.cli.display import figure, print_table
-
-    overall = results["overall"]
-    rows = [*results["categories"].items()] if len(results["categories"]) > 1 else []
-    speeds, acceptance = [], []
-    for name, row in [*rows, ("overall", overall)]:
-        sides = row["plain"], row["speculative"]
-        speeds.append(
-            [
-                name,
-                *(figure(side["decode_tokens_per_second"], "{:.1f}") for side in sides),
-                ", ".join(f"{side['mean_first_token_seconds']:.2f}" for side in sides) + " s",
-                figure(row["decode_speedup"], "{:.2f}x"),
-                figure(row["end_to_end_speedup"], "{:.2f}x"),
-                figure(row["tokens_per_pass"], "{:.2f}"),
-                figure(row["identical"], f"{{}}/{row['prompts']}"),
-            ]
-        )
-        shares = row["acceptance_by_position"][:12]
-        acceptance.append([name, " ".join(f"{100 * share:3.0f}" for share in shares) or "-"])
-    headers = ["Category", "Plain\ntokens/s", "Spec.\ntokens/s", "First token\nplain, spec."]
-    print_table([*headers, "Decode\nspeed-up", "End to\nend", "Tokens\na pass", "Same"], speeds)
-    print_table(["Category", "Acceptance by draft position, %"], acceptance, "left")
-    if results["sweep"]:
-        names = ("draft_tokens", "{}"), ("decode_speedup", "{:.2f}x"), ("tokens_per_pass", "{:.2f}")
-        print_table(
-            ["Chain of", "Decode speed-up", "Tokens a pass"],
-            ([figure(row[name], pattern) for name, pattern in names] for row in results["sweep"]),
-        )
-    if interval := overall["decode_speedup_95"]:
-        print(" 95% interval of the decode speed-up: {:.2f}x to {:.2f}x".format(*interval))

@@ -44,6 +44,8 @@ def bench_load(
 
         for clients in levels:
             rows.append(load.throughput(ask, prompts, options, clients, rounds, advance))
+            if not url:
+                display.fail_if_a_drafter_did(runtime)
             if bar.disable:
                 display.note(f"level {len(rows)} of {len(levels)} done")
     if json:

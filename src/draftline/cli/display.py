@@ -13,8 +13,10 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Column, Table
 
 from draftline.bench import environment
-from draftline.engine.results import Chunk, Result, Stats, collect
+from draftline.engine.results import Chunk, Result, Stats
+from draftline.errors import DraftlineError
 from draftline.logger import log
+from draftline.runtime import Runtime
 
 FORMAT_VERSION = 1
 
@@ -84,13 +86,16 @@ def progress_bar() -> Progress:
 
 
 class _LoadingHandler(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, shown_level: int) -> None:
         super().__init__()
+        self._shown_level = shown_level
         self.bar: Progress | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         if not hasattr(record, "loading"):
-            return note(record.getMessage())
+            return note(self.format(record)) if record.levelno >= self._shown_level else None
+        if self._shown_level > logging.INFO:
+            return None
         model, share = record.loading
         if self.bar is None:
             self.bar = progress_bar()
@@ -112,7 +117,7 @@ class _LoadingHandler(logging.Handler):
 def loading_progress() -> Iterator[None]:
     # The Hub client warns of each retry, which would bury our one line about the cause.
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    handler, level = _LoadingHandler(), log.level
+    handler, level = _LoadingHandler(log.getEffectiveLevel()), log.level
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
     try:
@@ -123,22 +128,29 @@ def loading_progress() -> Iterator[None]:
         handler.close()
 
 
-def show_answer(stream: Generator[Chunk, None, None], show_drafts: bool) -> Result:
-    chunks = []
+def shown(stream: Generator[Chunk, None, None], show_drafts: bool) -> Generator[Chunk, None, None]:
+    """Prints each chunk as it passes."""
     with closing(stream):
         for chunk in stream:
-            chunks.append(chunk)
             text = (
                 "".join(map(_coloured, chunk.pieces, chunk.sources)) if show_drafts else chunk.text
             )
             print(text, end="\n" if chunk.finish_reason else "", flush=True)
-    return collect(chunks)
+            yield chunk
 
 
 def _coloured(piece: str, source: str) -> str:
     if not piece or source == "target":
         return piece
     return f"{_RED if source == 'corrected' else _GREEN}{piece}{_PLAIN}"
+
+
+def fail_if_a_drafter_did(runtime: Runtime) -> None:
+    """Requests go on without a drafter that raises, which would spoil a measurement of it."""
+    for drafter in runtime.engine.drafters:
+        if drafter.failure:
+            note(drafter.failure.rstrip())
+            raise DraftlineError(f"the drafter {drafter.name} failed, as above; mend it")
 
 
 def closing_line(result: Result, max_tokens: int) -> str:
@@ -154,6 +166,9 @@ def summary(stats: Stats) -> str:
     if stats.target_passes:
         parts.append(f"{stats.tokens_per_second:.1f} tokens/s")
         parts.append(f"{stats.tokens_per_pass:.2f} tokens per target pass")
-    parts.append("no drafts" if stats.acceptance is None else f"acceptance {stats.acceptance:.0%}")
+    kept = f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens kept"
+    parts.append(
+        "no drafts" if stats.acceptance is None else f"acceptance {stats.acceptance:.0%}, {kept}"
+    )
     read = f"{stats.prompt_tokens - stats.cached_tokens} of {stats.prompt_tokens} prompt tokens"
     return ", ".join([*parts, f"read {read} in {stats.first_token_seconds:.2f} s"])

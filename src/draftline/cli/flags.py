@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 from typer.core import TyperCommand, TyperOption
 
+from draftline import checks
 from draftline.errors import UsageError
+from draftline.logger import log
 from draftline.text.encoding import read_text
 
 if TYPE_CHECKING:
@@ -94,9 +96,22 @@ class ModelFlags(TargetFlags):
     tree_nodes: Annotated[int | None, _model(help="The size of a fixed tree.")] = None
     draft_weights: DraftWeights = "int8"
     verifier: Annotated[str, _model(help="auto, coupled or rejection.")] = "auto"
+    trace: Annotated[
+        str | None, _model(metavar="FILE", help="Write each step's draft tree as a JSON line.")
+    ] = None
+
+    def load(self, **more: Any) -> "Runtime":
+        """Only the runtime of the flags themselves is traced, not one with `more`."""
+        from draftline.engine.trace import Trace
+
+        trace = Trace(Path(self.trace)) if self.trace is not None and not more else None
+        runtime = super().load(**more)
+        runtime.engine.trace = trace
+        return runtime
 
     def arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = asdict(self) | {"draft": self.draft or "auto"}
+        del arguments["trace"]
         allow_imports(self.draft or ())
         if self.draft_tokens.isdecimal():
             arguments["draft_tokens"] = int(self.draft_tokens)
@@ -185,8 +200,23 @@ class Command(TyperCommand):
         return parameters
 
 
+def _set_log_level(level: str | None) -> None:
+    if level is not None:
+        levels = ("debug", "info", "warning", "error")
+        log.setLevel(checks.choice("--log-level", level.lower(), levels).upper())
+
+
+LogLevel = Annotated[
+    str | None,
+    typer.Option(
+        callback=_set_log_level, help="debug, which shows tracebacks; info; warning; or error."
+    ),
+]
+
+
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of each parameter that is a dataclass, in its place."""
+    """Shows typer the fields of each parameter that is a dataclass, in its place, and the flag
+    that every command has."""
     parameters: list[inspect.Parameter] = []
     groups: dict[str, Any] = {}
     for name, parameter in inspect.signature(command).parameters.items():
@@ -195,9 +225,12 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
             parameters += inspect.signature(groups[name]).parameters.values()
         else:
             parameters.append(parameter)
+    parameters.append(
+        inspect.Parameter("log_level", parameter.KEYWORD_ONLY, default=None, annotation=LogLevel)
+    )
 
     @functools.wraps(command)
-    def run(**values: Any) -> None:
+    def run(log_level: str | None, **values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
         command(**values)

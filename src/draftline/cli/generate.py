@@ -48,7 +48,7 @@ def generate(
     if system is not None:
         given = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     stream = runtime.stream(given, **options)
-    result = collect(stream) if json else display.show_answer(stream, show_drafts)
+    result = collect(stream if json else display.shown(stream, show_drafts))
     if json:
         display.print_json({"format_version": display.FORMAT_VERSION} | result_record(result))
     if _has_unread_input():

@@ -13,11 +13,12 @@ from draftline.cli.audit import audit
 from draftline.cli.batch import batch
 from draftline.cli.bench import bench
 from draftline.cli.chat import chat
-from draftline.cli.flags import Command, with_flag_groups
+from draftline.cli.flags import Command, LogLevel, with_flag_groups
 from draftline.cli.generate import generate
 from draftline.cli.serve import serve
 from draftline.cli.train import train
 from draftline.errors import DraftlineError, UsageError
+from draftline.logger import log
 
 app = typer.Typer(
     help="Exact speculative decoding: the same text, sooner.",
@@ -42,6 +43,7 @@ def _global_flags(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
+    log_level: LogLevel = None,
 ) -> None:
     """Each acts through its own callback."""
 
@@ -73,5 +75,6 @@ def main() -> int:
 
 
 def _fail(message: str, status: int) -> int:
+    log.debug("the error's traceback:", exc_info=True)
     print("error:", " ".join(message.splitlines()), file=sys.stderr)
     return status

@@ -33,6 +33,8 @@ def serve(
     """Serve OpenAI's API, with a playground at /."""
     if replicas is None and (gpus_per_replica or ray_address):
         raise UsageError("--gpus-per-replica and --ray-address are for replicas; add --replicas N")
+    if replicas and model.trace:
+        raise UsageError("--trace follows one engine; leave out --replicas")
     if api_key is not None and not api_key.strip():
         raise UsageError("the API key is empty; give one, or leave out --api-key")
     needs = {"server": ("fastapi", "uvicorn", "prometheus_client")}

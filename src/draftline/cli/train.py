@@ -29,6 +29,7 @@ def train(
     raw: flags.Raw = False,
 ) -> None:
     """Train a drafter on a model's own answers. Run again, it goes on where it was stopped."""
+    from draftline.batch.options import warn_of_unused_options
     from draftline.text.prompts import Prompt, read_rows
 
     checks.choice("the kind", kind, ("eagle3", "medusa", "draft"))
@@ -47,6 +48,7 @@ def train(
         raise bad[0]
     if bad:
         log.warning("leaving out %d of %d rows; the first is %s", len(bad), len(read), bad[0])
+    warn_of_unused_options(rows)
     try:
         from draftline.training.job import TrainingJob
     except (ImportError, OSError) as error:
