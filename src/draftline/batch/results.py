@@ -51,7 +51,8 @@ class ResultsFile:
                 "weights and flags to go on with it, or name another file"
             )
         self._settings = settings
-        self._file.truncate(self._whole_bytes)
+        if self._file.seek(0, os.SEEK_END) != self._whole_bytes:
+            self._file.truncate(self._whole_bytes)
         if self._whole_bytes and os.pread(self._file.fileno(), 1, self._whole_bytes - 1) != b"\n":
             self._file.write(b"\n")
 

@@ -116,7 +116,7 @@ def _read(path: Path) -> tuple[Mapping[str, "Prompt"], list[UsageError]]:
     from draftline.batch.options import warn_of_unused_options
     from draftline.text.prompts import Prompt, read_rows
 
-    read = read_rows(path)
+    read = read_rows(path, whole_requests=True)
     prompts = [row for row in read if isinstance(row, Prompt)]
     warn_of_unused_options(prompts)
     for name, times in Counter(prompt.id for prompt in prompts).most_common(1):

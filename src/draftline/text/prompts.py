@@ -57,14 +57,16 @@ def read_prompts(path: Path | None = None) -> list[Prompt]:
     return prompts
 
 
-def read_rows(path: Path) -> list[Prompt | UsageError]:
-    """The same, with an error in the place of each row that is bad."""
+def read_rows(path: Path, *, whole_requests: bool = False) -> list[Prompt | UsageError]:
+    """The same, with an error in the place of each row that is bad. With `whole_requests`, a row
+    of a Batch API file has no `content`: its body may hold token ids, or several prompts."""
     suffix, rows = path.suffix.lower(), list[Prompt | UsageError]()
     if suffix in _OTHER_FORMATS:
         raise UsageError(f"{path} is a {suffix} file, which is not read; save it as JSON or CSV")
     for value, line, item in records_in(read_text(path, "surrogateescape"), suffix):
         try:
-            rows.append(_from_record("item" if item else "line", item or line, value))
+            unit = "item" if item else "line"
+            rows.append(_from_record(unit, item or line, value, whole_requests))
         except UsageError as error:
             where = f"line {line}" + (f", item {item}" if item else "")
             rows.append(UsageError(f"{path}, {where}: {error}"))
@@ -92,13 +94,16 @@ def as_messages(content: str | list[Message]) -> list[Message]:
     return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
 
-def _from_record(unit: str, number: int, value: Any) -> Prompt:
+def _from_record(unit: str, number: int, value: Any, whole_requests: bool) -> Prompt:
     if isinstance(value, UsageError):
         raise value
     if _NOT_UTF8.search(json.dumps(value, ensure_ascii=False)):
         raise UsageError("this is not UTF-8; save it as UTF-8")
     record = value if isinstance(value, dict) else {"prompt": value}
-    fields, place = _fields(record), f"{unit} {number}"
+    place = f"{unit} {number}"
+    if whole_requests and _is_api_request(record):
+        return Prompt(str(record["custom_id"]), "all", "", place, record, number)
+    fields = _fields(record)
     name = next((fields.pop(key) for key in _ID_FIELDS if key in fields), place)
     category = str(fields.pop("category", None) or "all")
     content = _with_system(_take_prompt(fields), fields.pop("system", ""))

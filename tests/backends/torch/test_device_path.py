@@ -118,7 +118,8 @@ class AttentionShapes(TorchFunctionMode):
 
 def test_heads_and_eager_passes_repeat_a_few_shapes(tmp_path):
     eagle3(tmp_path / "head")
-    model = write_model(tmp_path / "model", num_hidden_layers=TARGET_LAYERS)
+    # With grouped heads, transformers lays a group's queries out as if they were tokens.
+    model = write_model(tmp_path / "model", num_hidden_layers=TARGET_LAYERS, num_key_value_heads=6)
     llm = on_torch(model, draft=tmp_path / "head", draft_tokens=2)
     runtime, runs = llm._runtime, []
     for runtime.engine.target.network.pads_to_buckets in (False, True):
