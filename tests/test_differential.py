@@ -55,6 +55,9 @@ def some_models(draw, folder):
     drafts = [write_model(folder / "draft", **shape | own)] * 3
     drafts += [
         foreign,
+        foreign,
+        "learned",
+        "learned",
         "lookup",
         "lookup",
         "exit:1",

@@ -23,9 +23,9 @@ class LLM:
     Args:
         model: A Hugging Face Hub id, a folder, or a transformers model that is already loaded.
         revision: A branch, tag or commit on the Hub. `ID@revision` says the same, also for a draft.
-        draft: A smaller model; an EAGLE or Medusa head; "lookup"; "skip", "exit:N" or "self:int4";
-            a `Drafter`, or "module:Class"; a list of these; or None. "auto" is lookup, plus the
-            target's sibling if one is known.
+        draft: A smaller model; an EAGLE or Medusa head; "lookup"; "learned"; "skip", "exit:N" or
+            "self:int4"; a `Drafter`, or "module:Class"; a list of these; or None. "auto" is lookup
+            and learned, plus the target's sibling or else a small model of another family.
         draft_tokens: "auto" lets the planner size each draft. A number gives a fixed chain.
         tree_nodes: Gives a tree of this many drafted tokens instead.
         weights: The target's precision: "stored", "f32", "f16", "bf16", "int8", "w8a8" or "int4".
@@ -39,6 +39,7 @@ class LLM:
         trust_remote_code: Lets transformers run the code that a model comes with.
         kv_memory: The most for KV caches, in bytes or as "4GB". By default, half of what is free.
         max_context: The most tokens in a prompt and its answer, if fewer than the model allows.
+        memory: A file that keeps what "learned" has learned. It holds fragments of past text.
         threads: By default, one for each core that the process may use.
 
     Raises:
@@ -65,6 +66,7 @@ class LLM:
         trust_remote_code: bool = False,
         kv_memory: int | str | None = None,
         max_context: int | None = None,
+        memory: str | os.PathLike[str] | None = None,
     ) -> None:
         given = locals()
         args = EngineArgs(**{field.name: given[field.name] for field in fields(EngineArgs)})
@@ -123,7 +125,7 @@ class LLM:
             prediction: Text that much of the answer is expected to repeat, such as the file being
                 edited. It only affects speed.
             response_format: As in OpenAI's API: holds the answer to JSON, or to a JSON schema.
-            cache_salt: Only requests with the same salt share cached prefixes.
+            cache_salt: Only requests with the same salt share cached prefixes and what is learned.
         """
         given = locals()
         params = SamplingParams(
@@ -175,5 +177,6 @@ class LLM:
         )
 
     def clear_cache(self) -> None:
-        """Frees the KV caches that are kept so that later requests can reuse their prefixes."""
+        """Frees the KV caches that are kept so that later requests can reuse their prefixes.
+        What was learned stays, but no answer so far will draft for its own prompt."""
         self._runtime.clear_cache()

@@ -25,8 +25,8 @@ from draftline.sampling.params import GenerateOptions, SamplingParams, params_fr
 from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.planner.planner import Planner
 from draftline.spec_decode.planner.policy import FixedChain, FixedTree, Policy
-from draftline.spec_decode.registry import Draft, load_drafters
-from draftline.text.chat import Message
+from draftline.spec_decode.registry import Draft, Purpose, load_drafters, memory_path
+from draftline.text.chat import Message, plain_conversation
 
 Input = str | Sequence[int] | Sequence[Message]
 
@@ -51,6 +51,7 @@ class EngineArgs:
     trust_remote_code: bool = False
     kv_memory: int | str | None = None
     max_context: int | None = None
+    memory: Any = None
 
 
 class Runtime:
@@ -65,17 +66,19 @@ class Runtime:
         self.scheduler = Scheduler(engine, budget)
 
     @classmethod
-    def load(cls, args: EngineArgs) -> "Runtime":
+    def load(cls, args: EngineArgs, purpose: Purpose = "answers") -> "Runtime":
         kv_memory, max_context = args.kv_memory, args.max_context
         kv_memory = None if kv_memory is None else checks.size("kv_memory", kv_memory)
         max_context = None if max_context is None else checks.whole("max_context", max_context, 2)
         policy = _fixed_policy(args.draft_tokens, args.tree_nodes)
         checks.choice("verifier", args.verifier, ("auto", "coupled", "rejection"))
+        memory = memory_path(args.memory, args.draft)
         selector = BackendSelector(
             **{field.name: getattr(args, field.name) for field in fields(BackendSelector)}
         )
         target = selector.load_target(args.model, args.revision, args.tokenizer)
-        engine = _engine(target.model, load_drafters(args.draft, target), policy, time.perf_counter)
+        drafters = load_drafters(args.draft, target, memory=memory, purpose=purpose)
+        engine = _engine(target.model, drafters, policy, time.perf_counter)
         budget = KvBudget(engine, kv_memory, max_context)
         inputs = InputProcessor(
             target.checkpoint, target.model.info, budget.context_length, args.verifier
@@ -129,8 +132,11 @@ class Runtime:
         if chat_template_kwargs is not None and not chat:
             raise UsageError("chat_template_kwargs needs a list of messages, not a raw prompt")
         inputs = self.inputs
-        tokens = inputs.encode_chat(prompt, chat_template_kwargs) if chat else inputs.encode(prompt)
-        return inputs.requests(tokens, params, chat=chat)[0]
+        if not chat:
+            return inputs.requests(inputs.encode(prompt), params, chat=False)[0]
+        tokens = inputs.encode_chat(prompt, chat_template_kwargs)
+        messages = plain_conversation(prompt, chat_template_kwargs)
+        return inputs.requests(tokens, params, chat=True, messages=messages)[0]
 
     def run(self, request: Request) -> Result:
         return collect(streams.stream(self.scheduler, request))

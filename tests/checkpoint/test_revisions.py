@@ -154,8 +154,8 @@ def test_drafts_heads_and_tokenizers_take_a_revision(hub, tmp_path):
 
 
 def test_a_sibling_at_a_revision_replaces_the_automatic_one(hub, target, monkeypatch):
-    monkeypatch.setattr("draftline.spec_decode.registry.sibling_of", lambda *_: ID)
-    assert LLM(target, draft=["auto", f"{ID}@v1"]).drafters == [f"{ID}@v1", "lookup"]
+    monkeypatch.setattr("draftline.spec_decode.siblings.sibling_of", lambda *_: ID)
+    assert LLM(target, draft=["auto", f"{ID}@v1"]).drafters == [f"{ID}@v1", "lookup", "learned"]
 
 
 def test_a_folder_whose_name_holds_an_at_sign(tmp_path, monkeypatch):

@@ -86,7 +86,8 @@ def test_it_ranks_explains_and_gives_flags_that_work(command, target, tmp_path, 
         if len(candidate["drafts"]) == 1
     }
     assert status == 0 and "replaying" in errors and advice["format_version"] == 1
-    assert rows.keys() == {*map(str, given), "lookup", "skip", "self:int4", "someone/small"}
+    built_in = {"lookup", "learned", "skip", "self:int4"}
+    assert rows.keys() == {*map(str, given), *built_in, "someone/small"}
     assert advice["drafts"][0] == str(good) and advice["speedup"] > 2
     assert rows[str(good)]["acceptance"] > 0.8 and rows[str(good)]["extra_bytes"] > 0
     assert "hidden size of 48" in rows[str(given[3])]["note"]

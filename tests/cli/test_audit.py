@@ -28,7 +28,10 @@ def audit(command, target):
 
 @pytest.mark.parametrize(
     "method",
-    ["model", "translated", "lookup", "skip", "exit:1", "self:int4", "eagle1", "eagle3", "medusa"],
+    [
+        *("model", "translated", "lookup", "learned", "skip", "exit:1", "self:int4"),
+        *("eagle1", "eagle3", "medusa"),
+    ],
 )
 def test_every_drafter_passes(method, audit, tmp_path):
     model, named = write_model(tmp_path / "target", num_hidden_layers=8), method

@@ -120,7 +120,8 @@ def test_ngram_is_lookup_unless_it_is_a_folder(target, tmp_path, monkeypatch):
         return [drafter["name"] for drafter in LLM(target, draft=drafts).describe()["drafters"]]
 
     monkeypatch.chdir(tmp_path)
-    assert names("ngram") == names("ngram", "lookup") == names("auto", "ngram") == ["lookup"]
+    assert names("ngram") == names("ngram", "lookup") == ["lookup"]
+    assert names("auto", "ngram") == ["lookup", "learned"]
     (tmp_path / "ngram").symlink_to(target)
     assert names("ngram") == ["ngram"]
 

@@ -96,6 +96,15 @@ def test_a_search_for_blocks_to_skip_is_not_made_again():
     assert files_in("cache") == cache
 
 
+def test_a_memory_file_still_drafts(tmp_path):
+    memory = shutil.copy(STORED.with_name("memory-v1.npz"), tmp_path)
+    taught, cold = (
+        LLM("target", draft="learned", draft_tokens=3, memory=file).generate("abc", max_tokens=13)
+        for file in (memory, None)
+    )
+    assert taught == cold and taught.stats.target_passes < cold.stats.target_passes / 2
+
+
 @pytest.mark.parametrize("name", REPORTS)
 def test_reports_keep_their_version_and_every_key(name, command):
     released = json.loads(Path(f"{name}.json").read_text())

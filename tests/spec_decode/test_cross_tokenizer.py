@@ -1,7 +1,9 @@
 """Drafts from a model with another tokenizer."""
 
 import json
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,9 +13,10 @@ from support.tiny import write_json, write_model, write_tokenizer
 from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from draftline import LLM, DraftContext
+from draftline import LLM
 from draftline.backends.model import Output
 from draftline.checkpoint.registry import open_checkpoint
+from draftline.spec_decode.base import EngineContext
 from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
 from draftline.text.token_bytes import TokenBytes
 
@@ -74,6 +77,14 @@ def knowing(text, token_bytes, vocab_size):
     return model
 
 
+def start(model, own, target, prompt):
+    checkpoint = SimpleNamespace(tokenizer=own, chat_template=None)
+    context = EngineContext(
+        prompt=tuple(prompt), prediction=(), vocab_size=0, hidden_states=None, target_cache=None
+    )
+    return CrossTokenizerDrafter("", None, model, checkpoint, target).start(context)
+
+
 @pytest.mark.parametrize("text", TEXTS)
 @pytest.mark.parametrize(
     ("own", "target"),
@@ -90,26 +101,82 @@ def test_a_draft_that_knows_the_text_finds_the_targets_tokens(tokenizers, own, t
     model = knowing(
         TokenBytes(target, ()).of(tokens), TokenBytes(own, ()), len(own.ordinary_tokens())
     )
-    context = DraftContext(prompt=tokens[:2], prediction=(), vocab_size=0, hidden_states=None)
-    session, right = CrossTokenizerDrafter("", None, model, own, target).start(context), []
+    session, right = start(model, own, target, tokens[:2]), []
     for first in range(2, len(tokens) - 3, 3):
         for depth in range(3):
-            (picks,) = session.propose([tuple(tokens[first : first + depth])])
-            right.append(
-                max(picks, key=lambda pick: pick.confidence).token == tokens[first + depth]
-            )
+            (logits,) = session.propose([tuple(tokens[first : first + depth])])
+            right.append(logits.argmax() == tokens[first + depth])
         session.observe(tokens[first : first + 3])
     assert sum(right) / len(right) > 0.9
 
 
-@pytest.mark.parametrize("context", [16, 1024])
-def test_the_target_with_its_tokens_renumbered_drafts_any_bytes(target, plain, tmp_path, context):
-    write_tokenizer(write_model(tmp_path, max_position_embeddings=context), reverse=True)
-    tensors = load_file(tmp_path / "model.safetensors")
+def renumbered(folder, **config):
+    """The target, with its tokens in the opposite order."""
+    write_tokenizer(write_model(folder, **config), reverse=True)
+    tensors = load_file(folder / "model.safetensors")
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         tensors[name][:256] = tensors[name][255::-1].copy()
-    save_file(tensors, tmp_path / "model.safetensors")
-    llm = LLM(target, draft=tmp_path, draft_weights="stored", draft_tokens=3)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1, "seed": 3},
+        {"frequency_penalty": 2},
+        {"logit_bias": dict.fromkeys(range(30, 60), 20)},
+        {"response_format": {"type": "json_object"}, "temperature": 1, "seed": 1},
+    ],
+)
+def test_it_gets_the_requests_processors_and_noise(target, plain, tmp_path, options):
+    llm = LLM(target, draft=renumbered(tmp_path), draft_weights="stored", draft_tokens=3)
+    result = llm.generate("abc", max_tokens=80, **options)
+    assert result == plain.generate("abc", max_tokens=80, **options)
+    assert result.stats.acceptance > 0.85
+
+
+@pytest.mark.parametrize("tools", [None, [{"type": "function", "function": {"name": "lamp"}}]])
+def test_a_plain_conversation_is_put_in_the_drafts_own_template(target, tmp_path, tools):
+    (renumbered(tmp_path) / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    llm = LLM(target, draft=tmp_path, draft_tokens=1)
+    messages = [{"role": "user", "content": "why?" * 30}]
+    llm.chat(messages, max_tokens=5, chat_template_kwargs={"tools": tools})
+    (drafter,) = llm._runtime.engine.drafters
+    text = drafter.map.own.of(drafter.prefix_cache.entries[0].tokens[:7])
+    assert (text == b"Q: why?") == (tools is None)
+
+
+def test_a_conversation_that_the_drafts_template_refuses_is_translated(target, tmp_path, caplog):
+    (renumbered(tmp_path) / "chat_template.jinja").write_text("{{ raise_exception('no') }}")
+    llm = LLM(target, draft=tmp_path, draft_weights="stored", draft_tokens=2)
+    assert llm.chat([{"role": "user", "content": "why?"}], max_tokens=30).stats.acceptance > 0.8
+    assert "failed" not in caplog.text
+
+
+def test_paths_and_requests_share_the_drafts_passes(target, tmp_path, monkeypatch):
+    llm = LLM(target, draft=renumbered(tmp_path))
+    (drafter,), passes = llm._runtime.engine.drafters, []
+    model = drafter.draft.model
+    counting = SimpleNamespace(
+        info=model.info,
+        new_cache=model.new_cache,
+        forward=lambda batch: passes.append(len(batch)) or model.forward(batch),
+    )
+    monkeypatch.setattr(drafter.draft, "model", counting)
+    more = {"prediction": (), "vocab_size": 0, "hidden_states": None, "target_cache": None}
+    sessions = [drafter.start(EngineContext(prompt=(70, 71, last), **more)) for last in (72, 73)]
+    paths = [(), (74,), (75, 76)]
+    drafter.prepare([(session, paths) for session in sessions])
+    rows = np.array([session.propose(paths) for session in sessions])
+    assert passes == [2]
+    assert np.exp(rows).sum(-1) == pytest.approx(np.ones((2, 3)), abs=0.05)
+
+
+@pytest.mark.parametrize("context", [16, 1024])
+def test_the_target_with_its_tokens_renumbered_drafts_any_bytes(target, plain, tmp_path, context):
+    draft = renumbered(tmp_path, max_position_embeddings=context)
+    llm = LLM(target, draft=draft, draft_weights="stored", draft_tokens=3)
     result = llm.generate("안녕 🌍", max_tokens=150)
     assert result == plain.generate("안녕 🌍", max_tokens=150)
     assert result.stats.acceptance > (0.9 if context == 1024 else 0)
@@ -126,5 +193,4 @@ def test_distilgpt2_drafts_for_smollm(smollm, caplog):
         result = llm.generate(prompt, **options)
         assert result == llm.generate(prompt, speculate=False, **options)
     assert result.stats.tokens_per_pass > 1.3
-    assert "translated through text" in caplog.text
     assert "failed" not in caplog.text

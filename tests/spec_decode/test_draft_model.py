@@ -1,14 +1,11 @@
 import numpy as np
 import pytest
-from support.tiny import VOCAB, edit_json, load, write_model
+from support.tiny import VOCAB, load, write_model
 
 from draftline import LLM, DraftContext
 from draftline.backends.model import SequenceInput
 from draftline.backends.native.model import NativeModel
-from draftline.checkpoint.registry import open_checkpoint
-from draftline.spec_decode import registry
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
-from draftline.spec_decode.siblings import sibling_of
 
 
 @pytest.mark.parametrize("verifier", ["coupled", "rejection"])
@@ -77,23 +74,3 @@ def test_both_models_reuse_a_prefix(target, draft, plain, monkeypatch, length):
     assert max(counts) <= 3
     assert result.stats.cached_tokens == length
     assert result == plain.generate(prefix + "bc", max_tokens=9)
-
-
-def test_siblings_are_known_by_shape_and_tokenizer(folder, smollm):
-    edit_json(folder / "config.json", hidden_size=2048, num_hidden_layers=24)
-    fine_tune, small = open_checkpoint(folder), open_checkpoint(smollm)
-    assert sibling_of(fine_tune.config, small.tokenizer) == smollm
-    assert sibling_of(fine_tune.config, fine_tune.tokenizer) is None
-    assert sibling_of(small.config, small.tokenizer) is None
-
-
-def test_auto_says_what_it_chose(target, draft, monkeypatch, caplog):
-    assert LLM(target).drafters == ["lookup"]
-    assert "no draft model is known" in caplog.text
-    monkeypatch.setattr(registry, "sibling_of", lambda *_: str(draft))
-    assert LLM(target).drafters == [str(draft), "lookup"]
-    assert f"drafting with {draft}" in caplog.text
-    assert LLM(target, draft=["lookup", "auto", str(draft)]).drafters == [str(draft), "lookup"]
-    monkeypatch.setattr(registry, "sibling_of", lambda *_: "/gone")
-    assert LLM(target).drafters == ["lookup"]
-    assert "lookup alone: there is no folder /gone" in caplog.text

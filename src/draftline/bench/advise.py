@@ -15,14 +15,16 @@ from draftline.logger import Progress
 from draftline.runtime import Input, Runtime
 from draftline.sampling.params import GenerateOptions
 from draftline.spec_decode.base import BaseDrafter
+from draftline.spec_decode.drafters.learned import LearnedDrafter
 from draftline.spec_decode.drafters.lookup import LookupDrafter
+from draftline.spec_decode.drafters.next_token_table import MAX_BYTES
 from draftline.spec_decode.registry import IMPORT_PATH, load_checkpoint, load_drafter, load_head
 
 WORTHWHILE = 1.05
 
 _LARGE_SHARE = 0.25  # of the target's pass
 _CHEAP_SECONDS = 0.012  # for a pass
-_PAIRED = 2  # the best so many are tried with lookup too
+_PAIRED = 2  # the best so many are tried with lookup and learned too
 
 
 @dataclass
@@ -89,8 +91,10 @@ class Adviser:
                 best = sorted([*best, tried], key=lambda pair: -(pair[0].speedup or 0))[:_PAIRED]
         for verdict, drafter in best:
             if (verdict.speedup or 0) > max(WORTHWHILE, 0.85 * self._best()):
-                paired = replace(verdict, drafts=[*verdict.drafts, "lookup"])
-                self.verdicts.append(self._replay_with(paired, [drafter, LookupDrafter()]))
+                cheap = [LookupDrafter(), LearnedDrafter()]
+                team = [drafter, *(other for other in cheap if other.name != drafter.name)]
+                drafts = [*verdict.drafts, *(other.name for other in team[1:])]
+                self.verdicts.append(self._replay_with(replace(verdict, drafts=drafts), team))
         return self._summary(
             {
                 "prompts": len(recordings),
@@ -147,6 +151,9 @@ class Adviser:
         (name,), info = verdict.drafts, drafter.info
         if name == LookupDrafter.name:
             verdict.share_of_target, verdict.extra_bytes = 0, 0
+        if name == LearnedDrafter.name:
+            verdict.share_of_target, verdict.extra_bytes = 0, MAX_BYTES
+            verdict.note = "from these few answers alone; it gains as it reads more"
         if info is None:
             return
         verdict.share_of_target = share = (
@@ -157,6 +164,7 @@ class Adviser:
         )
         if drafter.cross_tokenizer:
             verdict.note = "another tokenizer: translated through text"
+        if drafter.cross_tokenizer and verdict.origin != "universal":
             self.warnings.append(
                 f"{name} is of another family. Its drafts are translated, and right less often."
             )

@@ -51,6 +51,7 @@ def along(
         hidden_states=hidden_states.of_layer,
         cache_salt="reference",
         target_cache=cache,
+        messages=request.messages,
     )
     sessions, last = list[GuardedSession](), prompt[-1]
     # As in the engine, drafters start after the first token.

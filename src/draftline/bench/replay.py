@@ -92,7 +92,7 @@ class _Positions:
     nbytes = 0
 
     def __init__(self) -> None:
-        self.length, self.positions = 0, list[int]()
+        self.length, self.positions, self.on_text = 0, list[int](), list[bool]()
         self.real: Cache | None = None  # for a drafter that shares the target's
 
     @property
@@ -103,7 +103,7 @@ class _Positions:
         self.truncate(self.length + len(path))
 
     def truncate(self, length: int) -> None:
-        self.length, self.positions, self.real = length, [], None
+        self.length, self.positions, self.on_text, self.real = length, [], [], None
 
 
 class _RecordedTarget:
@@ -127,15 +127,17 @@ class _RecordedTarget:
         cache = cast(_Positions, seq.cache)
         self.passes[len(seq.tokens)] += cache.length >= recording.prompt_length
         with self.clock.taking(self._times.of(len(seq.tokens))):
-            for parent in seq.parents:
-                cache.positions.append(
-                    cache.length if parent == COMMITTED else cache.positions[parent] + 1
-                )
-            # Tokens that leave the text get its values too, but verification never reaches them.
+            for token, parent in zip(seq.tokens, seq.parents, strict=True):
+                position = cache.length if parent == COMMITTED else cache.positions[parent] + 1
+                follows = parent == COMMITTED or cache.on_text[parent]
+                cache.positions.append(position)
+                cache.on_text.append(follows and token in recording.tokens[position : position + 1])
+            # After a token that leaves the text nothing is known. Verification never gets there.
             at = np.minimum(cache.positions, len(recording.tokens) - 2)
-            logits = np.full((len(seq.logits_indices), self.info.vocab_size), 0, np.float32)
+            logits = np.full((len(seq.logits_indices), self.info.vocab_size), np.nan, np.float32)
             for row, index in zip(logits, seq.logits_indices, strict=True):
-                row[recording.tokens[at[index] + 1]] = 1e9
+                if cache.on_text[index]:
+                    row[:], row[recording.tokens[at[index] + 1]] = 0, 1e9
             states = np.array([recording.states[layer][at] for layer in hidden_layers])
             return [Output(to_device_of(self._near, logits), states)]
 
@@ -184,7 +186,7 @@ class Replay:
         """Each answer starts from cold caches, as in `draftline bench`."""
         target: Any = _RecordedTarget(self.runtime.target.model, self.times)
         drafters = [
-            drafter.on_recorded_cache(lambda part: cast(Model, _OnRecordedCache(part, target)))
+            drafter.for_replay(lambda part: cast(Model, _OnRecordedCache(part, target)))
             for drafter in drafters
         ]
         replayed = self.runtime.with_drafters(drafters, fixed, model=target, clock=target.clock)

@@ -1,4 +1,4 @@
-"""Finds the drafts that might suit a target, with no download but that of its sibling."""
+"""Finds the drafts that might suit a target, with no download but of a draft that `auto` knows."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +9,12 @@ from draftline.checkpoint.protocol import Checkpoint
 from draftline.checkpoint.registry import cached_checkpoints
 from draftline.errors import DraftlineError
 from draftline.models.heads.registry import read_head
-from draftline.spec_decode.siblings import share_vocabulary, sibling_of
+from draftline.spec_decode.siblings import (
+    UNIVERSAL_DRAFT,
+    draft_models_for,
+    share_vocabulary,
+    sibling_of,
+)
 
 # The least that each could cost, as a share of a pass of the target in 16 bits.
 _INT4_COPY, _SKIPPING = 0.28, 0.3
@@ -28,10 +33,13 @@ class Entry:
 def shortlist(target: Target) -> Iterator[Entry]:
     """Cheapest first."""
     yield Entry("lookup", "built in")
+    yield Entry("learned", "built in")
+    info = target.model.info
     if sibling := sibling_of(target.checkpoint.config, target.checkpoint.tokenizer):
         yield Entry(sibling, "sibling")
+    if sibling != UNIVERSAL_DRAFT and UNIVERSAL_DRAFT in draft_models_for(target.checkpoint, info):
+        yield Entry(UNIVERSAL_DRAFT, "universal")
     yield from sorted(_cached(target), key=lambda entry: entry.min_share)
-    info = target.model.info
     if (narrowness := 2 * info.parameters / info.pass_bytes) < 2.5:
         yield Entry("self:int4", "built in", _INT4_COPY * max(narrowness, 0.4))
     if info.supports_trees:

@@ -13,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from draftline.errors import USE_ORIGINAL, ModelError, UsageError, one_line
+from draftline.logger import log
 
 _SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _REVISION = re.compile(r"(?!/|.*\.\.)[^\s\0]+")  # it is also a path in the Hub's cache
@@ -35,6 +36,7 @@ class ModelFiles:
         self.revision: str | None = None
         """The Hub commit that the files come from."""
         self._unreachable: ModelError | None = None
+        self._announced = False
         self._config_path = self.find("config.json") or self._refuse_packaging("config.json")
         if not self._folder:
             self.revision = self.folder.name
@@ -108,6 +110,9 @@ class ModelFiles:
         return bool(self.find(name) or self.find(f"{name}.index.json"))
 
     def _download(self, name: str) -> Path | None:
+        if name.endswith((".safetensors", ".bin")) and not self._announced:
+            log.info("downloading the weights of %s", self.source)
+            self._announced = True
         try:
             return Path(hub.hf_hub_download(self.source, name, revision=self._pinned))
         except hub_errors.RemoteEntryNotFoundError:

@@ -24,6 +24,7 @@ from draftline.text.encoding import read_text
 if TYPE_CHECKING:
     from draftline.runtime import Runtime
     from draftline.sampling.params import GenerateOptions
+    from draftline.spec_decode.registry import Purpose
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -75,12 +76,12 @@ class TargetFlags:
         """For `EngineArgs`."""
         return asdict(self) | {"draft": None}
 
-    def load(self, **more: Any) -> "Runtime":
+    def load(self, purpose: "Purpose" = "answers", **more: Any) -> "Runtime":
         from draftline.cli.display import loading_progress
         from draftline.runtime import EngineArgs, Runtime
 
         with loading_progress():
-            return Runtime.load(EngineArgs(**self.arguments() | more))
+            return Runtime.load(EngineArgs(**self.arguments() | more), purpose)
 
 
 @dataclass(frozen=True)
@@ -88,24 +89,28 @@ class ModelFlags(TargetFlags):
     draft: Annotated[
         list[str] | None,
         _model(
-            help="auto (the default), none, lookup, skip, exit:N, self:int4, a model, a head or "
-            "module:Class. May be repeated."
+            help="auto (the default), none, lookup, learned, skip, exit:N, self:int4, a model, a "
+            "head or module:Class. May be repeated."
         ),
     ] = None
     draft_tokens: Annotated[str, _model(help="auto, or the length of a fixed chain.")] = "auto"
     tree_nodes: Annotated[int | None, _model(help="The size of a fixed tree.")] = None
     draft_weights: DraftWeights = "int8"
     verifier: Annotated[str, _model(help="auto, coupled or rejection.")] = "auto"
+    memory: Annotated[
+        str | None,
+        _model(metavar="FILE", help="Keep what is learned here. It holds fragments of past text."),
+    ] = None
     trace: Annotated[
         str | None, _model(metavar="FILE", help="Write each step's draft tree as a JSON line.")
     ] = None
 
-    def load(self, **more: Any) -> "Runtime":
+    def load(self, purpose: "Purpose" = "answers", **more: Any) -> "Runtime":
         """Only the runtime of the flags themselves is traced, not one with `more`."""
         from draftline.engine.trace import Trace
 
         trace = Trace(Path(self.trace)) if self.trace is not None and not more else None
-        runtime = super().load(**more)
+        runtime = super().load(purpose, **more)
         runtime.engine.trace = trace
         return runtime
 

@@ -59,5 +59,5 @@ def serve(
         else:
             from draftline.server.service import LocalService
 
-            with closing(LocalService(model.load())) as local:
+            with closing(LocalService(model.load("server"))) as local:
                 http.serve(local, settings, listener)

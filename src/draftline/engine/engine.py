@@ -41,6 +41,7 @@ class Engine:
         drafted = self._clock()
         tokens = self._forward(batch)
         computed = self._clock()  # only now is a GPU sure to have finished
+        learning = self._learn(batch, computed - drafted)
         for item in batch:
             if item.result is None:
                 with item.isolated():
@@ -54,14 +55,12 @@ class Engine:
             if item.candidates and isinstance(item.result, Chunk)
         ]
         if outcomes:
-            self.policy.observe_step(outcomes, computed - start)
-        seconds = self._clock() - start
+            self.policy.observe_step(outcomes, computed - start + learning)
+        times = self._clock() - start, drafted - start + learning, computed - drafted
         for item in batch:
-            item.sequence.request.count_step(
-                item.tree, seconds, drafted - start, computed - drafted
-            )
+            item.sequence.request.count_step(item.tree, *times)
         if self.trace:
-            self.trace.record(batch, seconds, drafted - start, computed - drafted)
+            self.trace.record(batch, *times)
         return [item.result for item in batch]
 
     def admit(self, request: Request, running: Iterable[Sequence]) -> Sequence:
@@ -133,6 +132,7 @@ class Engine:
                 hidden_states=seq.hidden_states.of_layer,
                 cache_salt=request.params.cache_salt,
                 target_cache=seq.cache,
+                messages=request.messages,
             )
             for index, drafter in seq.drafters.items():
                 seq.sessions[index] = GuardedSession(drafter, context)
@@ -155,6 +155,23 @@ class Engine:
                 with item.isolated():
                     item.token_at = item.sequence.request.decide(item.tree, output.logits)
         return sum(len(seq.tokens) for seq in inputs)
+
+    def _learn(self, batch: list[ScheduledSequence], pass_seconds: float) -> float:
+        """Gives the target's logits to the drafters that learn. Returns the seconds it took."""
+        learners = [
+            (session, item.tree.paths, item.output.logits)
+            for item in batch
+            if item.tree and item.output
+            for session in item.sequence.sessions.values()
+            if session.drafter.learns
+        ]
+        if not learners or not self.policy.may_learn(pass_seconds):
+            return 0
+        start = self._clock()
+        for session, paths, logits in learners:
+            session.observe_logits(paths, logits)
+        self.policy.observe_learning(seconds := self._clock() - start)
+        return seconds
 
     def _commit(self, item: ScheduledSequence) -> None:
         assert item.output

@@ -57,9 +57,13 @@ class InputProcessor:
         chat: bool,
         choices: int = 1,
         lark: str | None = None,
+        messages: Sequence[Message] = (),
     ) -> list[Request]:
-        """One for each choice. `lark` is a grammar to take the place of `response_format`."""
-        return self.batch([prompt], params, chat=chat, choices=choices, lark=lark)
+        """One for each choice. `lark` is a grammar to take the place of `response_format`.
+        `messages` are for drafters, as in `EngineContext`."""
+        return self.batch(
+            [prompt], params, chat=chat, choices=choices, lark=lark, messages=messages
+        )
 
     def batch(
         self,
@@ -69,6 +73,7 @@ class InputProcessor:
         chat: bool,
         choices: int = 1,
         lark: str | None = None,
+        messages: Sequence[Message] = (),
     ) -> list[Request]:
         """`requests` for each prompt in turn. They share one prediction and one compilation."""
         checked = list(map(self._checked, prompts))
@@ -95,6 +100,7 @@ class InputProcessor:
                     context_length=self.context_length,
                     detokenizer=Detokenizer(self.tokenizer, () if chat else prompt),
                     choice=choice,
+                    messages=messages,
                 )
                 requests.append(request)
         return requests

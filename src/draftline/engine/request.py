@@ -10,6 +10,7 @@ from draftline.sampling.logprobs import logprob_of
 from draftline.sampling.sampler import Sampler
 from draftline.spec_decode.drafters.ngram_index import IndexedTokens
 from draftline.spec_decode.tree import ROOT, DraftTree
+from draftline.text.chat import Message
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.stops import StopStrings
 
@@ -25,10 +26,11 @@ class Request:
         context_length: int,
         detokenizer: Detokenizer,
         choice: int = 0,
+        messages: Sequence[Message] = (),
     ) -> None:
         self.prompt, self.prediction = IndexedTokens.of(prompt), IndexedTokens.of(prediction)
         self.sampler, self.params, self.choice = sampler, sampler.params, choice
-        self.tokens = list(prompt)
+        self.tokens, self.messages = list(prompt), messages
         self.drafts = Counter[str]()  # passes in which each drafter had a token
         # Drafted tokens by drafter and depth.
         self.drafted, self.accepted = Counter[tuple[str, int]](), Counter[tuple[str, int]]()

@@ -65,7 +65,7 @@ def top_values(rows: Array, count: int) -> Array:
 
 def top_probabilities(rows: Array, scale: float, count: int) -> list[list[tuple[int, float]]]:
     """Up to `count` places in each row, with their shares of softmax(scale * row). The far tail
-    is left out, which on a CPU saves most of the work."""
+    is left out, which on a CPU saves most of the work. A row with no finite maximum has none."""
     tail = 8
     if is_tensor(rows):
         shares, places = ((rows - row_max(rows)) * scale).softmax(-1).topk(min(count, len(rows[0])))
@@ -78,9 +78,12 @@ def top_probabilities(rows: Array, scale: float, count: int) -> list[list[tuple[
             ]
             for row_places, row_shares in lists
         ]
-    found = []
+    found: list[list[tuple[int, float]]] = []
     for row in rows:
         top = row.max()
+        if not np.isfinite(top):
+            found.append([])
+            continue
         places = np.flatnonzero(row >= top - tail / scale)
         shares = np.exp((row[places] - top) * scale)
         shares /= shares.sum()

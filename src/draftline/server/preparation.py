@@ -20,6 +20,7 @@ from draftline.server.events import (
     TextPrompts,
 )
 from draftline.server.tools import ToolUse
+from draftline.text.chat import plain_conversation
 from draftline.text.output_parser import CLOSE, THINK, OutputParser, State
 from draftline.text.token_bytes import TokenBytes
 
@@ -96,17 +97,24 @@ class Preparer:
         stops_at_call = tools.functions and tools.one_call and not tools.forced
         params = self._params(request, [CLOSE] if stops_at_call else [])
         messages, variables = tools.template_input()
-        text = inputs.chat_template.render(
-            messages, {**conversation.template_variables, **variables}
-        )
+        variables = {**conversation.template_variables, **variables}
+        text = inputs.chat_template.render(messages, variables)
         prompt, lark = inputs.encode(text, special=False), tools.grammar(params.schema)
         state: State = "reasoning" if text.rstrip().endswith(THINK) else "opening"
         if tools.forced or params.schema is not None:  # the grammar leaves no room to think
             state = "content"
         names = [function.name for function in tools.functions]
+        choices = inputs.requests(
+            prompt,
+            params,
+            chat=True,
+            choices=request.n,
+            lark=lark,
+            messages=plain_conversation(messages, variables),
+        )
         return [
             Answer(choice, OutputParser(state, names), self._token_bytes, opening="")
-            for choice in inputs.requests(prompt, params, chat=True, choices=request.n, lark=lark)
+            for choice in choices
         ]
 
     def _completions(self, texts: TextPrompts, request: ServiceRequest) -> list[Answer]:

@@ -10,13 +10,17 @@ from typing import Any
 
 from draftline.backends.model import Cache, Model, ModelInfo
 from draftline.backends.prefix_cache import PrefixCache
+from draftline.sampling.arrays import Array
 from draftline.spec_decode.protocol import DraftContext, Path, Proposal
+from draftline.text.chat import Message
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineContext(DraftContext):
     target_cache: Cache
     """A drafter may add pending tokens to it, which the engine drops before the target's pass."""
+    messages: Sequence[Message] = ()
+    """The conversation that the prompt was rendered from, if the prompt holds no more."""
 
 
 class BaseSession(ABC):
@@ -30,6 +34,11 @@ class BaseSession(ABC):
     @abstractmethod
     def propose(self, paths: Sequence[Path]) -> Sequence[Proposal]:
         """As in `DraftSession.propose`."""
+
+    def observe_logits(self, paths: Sequence[Path], logits: Array) -> None:
+        """If the drafter `learns`: the target's raw logits after each path that a step checked,
+        accepted or not. It comes before `observe`, and is left out when it takes too long."""
+        return
 
     def observe(self, tokens: Sequence[int]) -> None:
         """The verified tokens of a step. Later paths follow them."""
@@ -48,6 +57,8 @@ class BaseDrafter(ABC):
     info: ModelInfo | None = None
     """The size of its network, if it has one."""
     cross_tokenizer = False
+    learns = False
+    """Whether its sessions take the target's logits."""
     credited_first = False
     """Whether it gets the credit for every token that it proposed, even if another was surer."""
     failure: str | None = None
@@ -93,6 +104,6 @@ class BaseDrafter(ABC):
 
     # Replay
 
-    def on_recorded_cache(self, wrap: Callable[[Model], Model]) -> "BaseDrafter":
+    def for_replay(self, wrap: Callable[[Model], Model]) -> "BaseDrafter":
         """Itself for a replay, where any model that runs on the target's cache must be wrapped."""
         return self

@@ -65,6 +65,11 @@ class GuardedSession:
                 raise ValueError("propose() must return one proposal for each path")
         return [[] for _ in paths]
 
+    def observe_logits(self, paths: Sequence[Path], logits: Array) -> None:
+        if self.session is not None:
+            with self:
+                self.session.observe_logits(paths, logits)
+
     def observe(self, tokens: Sequence[int]) -> None:
         if self.session is not None:
             with self:

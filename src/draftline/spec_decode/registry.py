@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from draftline.backends.model import Model
 from draftline.backends.selection import Target
@@ -18,14 +19,18 @@ from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.drafters import draft_model, self_speculative, user
 from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
 from draftline.spec_decode.drafters.eagle import EagleDrafter
+from draftline.spec_decode.drafters.learned import LearnedDrafter
 from draftline.spec_decode.drafters.lookup import LookupDrafter
 from draftline.spec_decode.drafters.medusa import MedusaDrafter
 from draftline.spec_decode.protocol import Drafter
-from draftline.spec_decode.siblings import share_vocabulary, sibling_of
-from draftline.text.tokenizer import Tokenizer
+from draftline.spec_decode.siblings import draft_models_for, share_vocabulary
 
 _One = str | os.PathLike[str] | Drafter
 Draft = _One | Sequence[_One] | None
+
+Purpose = Literal["answers", "server", "measurement"]
+"""A server's `auto` leaves out `learned`, so that no client is drafted for from another's text. A
+measurement only reads its memory file, so that it can be repeated."""
 
 IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
 
@@ -37,10 +42,15 @@ class _Method(NamedTuple):
     """Whether a name that matches means a local checkpoint all the same."""
 
 
+def _holds_a_model(name: str) -> bool:
+    return os.path.isfile(f"{name}/config.json")
+
+
 # The first match wins. A class in a module named `exit` or `self` has a capital, and falls through.
 _BY_NAME = (
     _Method("lookup", lambda name, target: LookupDrafter(), lambda name: False),
-    _Method("skip", self_speculative.load_skip, lambda name: os.path.isfile(f"{name}/config.json")),
+    _Method("learned", lambda name, target: LearnedDrafter(), _holds_a_model),
+    _Method("skip", self_speculative.load_skip, _holds_a_model),
     _Method("exit:[^A-Z]{0,9}", self_speculative.load_early_exit),
     _Method("self:[^A-Z]*", draft_model.load_quantised_copy),
     _Method(IMPORT_PATH.pattern, lambda name, target: _from_object(user.instantiate(name), target)),
@@ -51,25 +61,53 @@ _BY_HEAD: Mapping[type, Callable[[Checkpoint, Any, Target], BaseDrafter]] = {
 }
 
 
-def load_drafters(draft: Draft, target: Target) -> list[BaseDrafter]:
-    entries = list(map(_unalias, draft if isinstance(draft, list | tuple) else [draft]))
-    if draft is None or entries == ["none"]:
+def load_drafters(
+    draft: Draft, target: Target, *, memory: Path | None = None, purpose: Purpose = "answers"
+) -> list[BaseDrafter]:
+    """A `memory` file brings `learned` with it."""
+    entries = _entries(draft)
+    if entries == ["none"]:
         return []
     if "none" in entries:
         raise UsageError("the draft none cannot be combined with others; drop it or them")
     if not target.model.info.supports_rollback:
         cause = f"{target.checkpoint.name} keeps a state that cannot be rewound after a wrong guess"
-        if entries not in (["auto"], []):
+        if entries not in (["auto"], []) or memory:
             raise ModelError(f"{cause}, so it cannot take a draft; set the draft to none")
         log.info("%s, so it decodes plainly", cause)
         return []
-    drafters = []
-    if "auto" in entries:
-        drafters = _sibling(target, entries)
-        loaded = ["auto", *(drafter.name for drafter in drafters)]
-        entries = [entry for entry in (*entries, "lookup") if entry not in loaded]
-    distinct = [entry for index, entry in enumerate(entries) if entry not in entries[:index]]
-    return [*drafters, *(load_drafter(entry, target) for entry in distinct)]
+    saves = purpose != "measurement"
+    kept = [LearnedDrafter.from_file(memory, target.checkpoint, saves=saves)] if memory else []
+    models, faults = list[BaseDrafter](), list[str]()
+    if is_auto := "auto" in entries:
+        models, faults = _draft_model(target, entries)
+        entries += ["lookup"] if purpose == "server" else ["lookup", "learned"]
+    loaded = ["auto", *(drafter.name for drafter in (*models, *kept))]
+    distinct = [entry for at, entry in enumerate(entries) if entry not in (*loaded, *entries[:at])]
+    drafters = [*models, *(load_drafter(entry, target) for entry in distinct), *kept]
+    names = ", ".join(drafter.name for drafter in drafters)
+    if faults:
+        log.warning("drafting with %s only: %s", names, faults[0])
+    elif is_auto:
+        log.info("drafting with %s", names)
+    return drafters
+
+
+def memory_path(memory: object, draft: Draft) -> Path | None:
+    """Checked before the model loads."""
+    if memory is None:
+        return None
+    if not isinstance(memory, str | os.PathLike) or not os.fspath(memory):
+        raise UsageError(f"memory must be the path of a file, not {memory!r:.60}")
+    if _entries(draft) == ["none"]:
+        raise UsageError("memory is for the drafter learned, and the draft is none; drop one")
+    return Path(os.path.expanduser(memory))
+
+
+def _entries(draft: Draft) -> list[object]:
+    if draft is None:
+        return ["none"]
+    return list(map(_unalias, draft if isinstance(draft, list | tuple) else [draft]))
 
 
 def _unalias(entry: object) -> object:
@@ -103,39 +141,37 @@ def _from_object(entry: object, target: Target) -> BaseDrafter:
         return user.adapt(entry)
     # A model that does not say where it came from is taken to have the target's tokenizer.
     name, model, checkpoint = target.selector.adopt_draft(entry)
-    return _model_drafter(name, None, model, (checkpoint or target.checkpoint).tokenizer, target)
+    return _model_drafter(name, None, model, checkpoint or target.checkpoint, target)
 
 
 def _load_model(checkpoint: Checkpoint, target: Target) -> BaseDrafter:
-    tokenizer, model = checkpoint.tokenizer, target.selector.load_draft(checkpoint, target)
-    return _model_drafter(checkpoint.name, checkpoint.revision, model, tokenizer, target)
+    _ = checkpoint.tokenizer  # any fault shows before a download
+    model = target.selector.load_draft(checkpoint, target)
+    return _model_drafter(checkpoint.name, checkpoint.revision, model, checkpoint, target)
 
 
 def _model_drafter(
-    name: str, revision: str | None, model: Model, tokenizer: Tokenizer, target: Target
+    name: str, revision: str | None, model: Model, checkpoint: Checkpoint, target: Target
 ) -> BaseDrafter:
     if not model.info.supports_rollback:
         raise ModelError(
             f"{name} keeps a state that cannot be rewound after a wrong guess, so it cannot "
             "draft; use a model that has attention layers alone"
         )
-    if share_vocabulary(target.checkpoint.tokenizer, tokenizer):
+    if share_vocabulary(target.checkpoint.tokenizer, checkpoint.tokenizer):
         return draft_model.ModelDrafter(name, revision, model)
-    log.info("%s has another tokenizer, so its drafts are translated through text", name)
-    return CrossTokenizerDrafter(name, revision, model, tokenizer, target.checkpoint.tokenizer)
+    log.debug("%s has another tokenizer, so its drafts are translated through text", name)
+    return CrossTokenizerDrafter(name, revision, model, checkpoint, target.checkpoint.tokenizer)
 
 
-def _sibling(target: Target, entries: Sequence[object]) -> list[BaseDrafter]:
-    sibling = sibling_of(target.checkpoint.config, target.checkpoint.tokenizer)
-    if sibling is None:
-        log.info("no draft model is known for %s; drafting by lookup", target.checkpoint.name)
-        return []
-    if any(isinstance(entry, str) and entry.startswith(f"{sibling}@") for entry in entries):
-        return []  # it is loaded at that revision
-    try:
-        drafter = _load_model(target.selector.open(sibling), target)
-    except ModelError as error:
-        log.warning("drafting by lookup alone: %s", error)
-        return []
-    log.info("drafting with %s and lookup", sibling)
-    return [drafter]
+def _draft_model(target: Target, entries: Sequence[object]) -> tuple[list[BaseDrafter], list[str]]:
+    """The best one for `auto` that loads, if any does, and why those before it did not."""
+    faults: list[str] = []
+    for name in draft_models_for(target.checkpoint, target.model.info):
+        if any(isinstance(entry, str) and entry.startswith(f"{name}@") for entry in entries):
+            break  # it is loaded at that revision
+        try:
+            return [_load_model(target.selector.open(name), target)], faults
+        except ModelError as error:
+            faults.append(str(error))
+    return [], faults

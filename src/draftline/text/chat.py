@@ -79,6 +79,18 @@ class ChatTemplate:
             ) from error
 
 
+def plain_conversation(
+    messages: Sequence[Message], variables: Mapping[str, Any] | None
+) -> Sequence[Message]:
+    """A copy of the messages, if any model's template would give their whole prompt. With tools,
+    documents or an answer to go on with it would not, and there are none."""
+    given = variables or {}
+    has_more = given.get("tools") or given.get("documents")
+    if has_more or not given.get("add_generation_prompt", True):
+        return ()
+    return () if any(message.get("tool_calls") for message in messages) else _checked(messages)
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and renders as its body."""
 

@@ -29,6 +29,7 @@ class TokenBytes:
         self._tokens = {data: token for token, data in sorted(self._bytes.items()) if data}
         self._sorted = sorted(self._tokens)
         self._longest = max(map(len, self._sorted), default=0)
+        self.size = max(self._bytes, default=0) + 1
 
     def of(self, tokens: Iterable[int]) -> bytes:
         return b"".join(self._bytes.get(token, b"") for token in tokens)
@@ -42,6 +43,11 @@ class TokenBytes:
     def token_for(self, data: bytes) -> int | None:
         return self._tokens.get(data)
 
+    def shared_with(self, other: "TokenBytes") -> list[tuple[int, int]]:
+        """The ids here and there of the tokens that both have, in order."""
+        pairs = ((token, other.token_for(data)) for data, token in self._tokens.items())
+        return sorted((token, same) for token, same in pairs if same is not None)
+
     def split(self, data: bytes, after: bytes = b"") -> list[int]:
         """Tokens for `data` where it follows `after`, and a token has ended between the two."""
         tokens, before = [], after.decode(errors="ignore")
@@ -51,13 +57,13 @@ class TokenBytes:
             before = ""
         return tokens
 
-    def first(self, data: bytes, after: bytes) -> int | None:
+    def first(self, data: bytes) -> int | None:
         """The first such token. One that holds part of a character can hold whole ones too."""
         try:
-            (after + data).decode()
+            data.decode()
         except UnicodeDecodeError:
             return next(iter(self._greedily(data)), None)
-        return next(iter(self.split(data, after)), None)
+        return next(iter(self.split(data)), None)
 
     def _as_usual(self, text: str, before: str) -> list[int] | None:
         """The tokenizer's own tokens, unless it merges across the join or alters the text. A line

@@ -21,7 +21,7 @@ class SelfSpeculativeDrafter(NetworkDrafter[Model]):
     def start(self, context: EngineContext) -> "SelfSpeculativeSession":
         return SelfSpeculativeSession(self, context.target_cache, context.prompt[-1])
 
-    def on_recorded_cache(self, wrap: Callable[[Model], Model]) -> "SelfSpeculativeDrafter":
+    def for_replay(self, wrap: Callable[[Model], Model]) -> "SelfSpeculativeDrafter":
         return SelfSpeculativeDrafter(self.name, None, wrap(self.model))
 
 

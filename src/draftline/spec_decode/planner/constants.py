@@ -64,6 +64,8 @@ MAX_BACKOFF_STEPS = 7
 
 # The cost of a drafter
 
+LEARNING_SHARE = 0.02
+"""Of the time of the target's passes, the most for drafters to learn from its logits."""
 FURTHER_PATH = 0.15
 """Each path after the first, as a share of a call."""
 MIN_PREFILL = 8

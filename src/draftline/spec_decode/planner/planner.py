@@ -117,6 +117,7 @@ class Planner(Policy):
         self._backoff = _Backoff()
         self._step: _Step | None = None
         self._backing_off = self._timing_plain_pass = False
+        self._learning_debt = 0.0  # seconds
 
     def draft(self, batch: Sequence[DraftRequest], tokens: int) -> list[Plan]:
         costs, self._step = self._passes.relative[tokens - 1 :], None
@@ -150,6 +151,14 @@ class Planner(Policy):
         if not self._backing_off or tokens > MAX_TOKENS:
             self._passes.observe(tokens, seconds, plain=tokens == 1 or self._timing_plain_pass)
         self._backing_off = self._timing_plain_pass = False
+
+    def may_learn(self, pass_seconds: float) -> bool:
+        allowance = constants.LEARNING_SHARE * pass_seconds
+        self._learning_debt = max(self._learning_debt - allowance, 0)
+        return not self._learning_debt
+
+    def observe_learning(self, seconds: float) -> None:
+        self._learning_debt += seconds
 
     def observe_step(self, outcomes: Sequence[Outcome], seconds: float) -> None:
         step, self._step = self._step, None

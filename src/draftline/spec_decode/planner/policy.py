@@ -28,8 +28,16 @@ class Policy(ABC):
         """A target pass took this long."""
         return
 
+    def may_learn(self, pass_seconds: float) -> bool:
+        """Whether drafters may take the time to learn from this pass."""
+        return True
+
+    def observe_learning(self, seconds: float) -> None:
+        """They took this long."""
+        return
+
     def observe_step(self, outcomes: Sequence[Outcome], seconds: float) -> None:
-        """Drafting and the pass together took this long."""
+        """Drafting, the pass and learning together took this long."""
         return
 
 
