@@ -110,8 +110,9 @@ class ModelFiles:
         return bool(self.find(name) or self.find(f"{name}.index.json"))
 
     def _download(self, name: str) -> Path | None:
-        if name.endswith((".safetensors", ".bin")) and not self._announced:
-            log.info("downloading the weights of %s", self.source)
+        if name in (_SAFETENSORS, _PICKLED) and not self._announced:
+            if not any(path.suffix in (".safetensors", ".bin") for path in self.folder.iterdir()):
+                log.info("downloading the weights of %s", self.source)
             self._announced = True
         try:
             return Path(hub.hf_hub_download(self.source, name, revision=self._pinned))

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path as FilePath
 
 import numpy as np
-from numpy.typing import NDArray
 
 from draftline.backends.model import Model
 from draftline.checkpoint.protocol import Checkpoint
@@ -21,7 +20,7 @@ from draftline.spec_decode.drafters.next_token_table import (
     OBSERVATION,
     WIDTH,
     NextTokenTable,
-    Observations,
+    Text,
 )
 from draftline.spec_decode.protocol import DraftContext, Path, Pick
 
@@ -33,8 +32,6 @@ class LearnedDrafter(BaseDrafter):
     def __init__(self) -> None:
         self.table = NextTokenTable()
         self.file: MemoryFile | None = None
-        self.cleared_at = 0
-        """Observations up to this number do not draft for the prompt that they came from."""
 
     @classmethod
     def from_file(cls, path: FilePath, target: Checkpoint, *, saves: bool) -> "LearnedDrafter":
@@ -49,7 +46,7 @@ class LearnedDrafter(BaseDrafter):
         return LearnedSession(self, context)
 
     def clear_cache(self) -> None:
-        self.cleared_at = self.table.count
+        self.table.hide_own_answers()
 
     def for_replay(self, wrap: Callable[[Model], Model]) -> "LearnedDrafter":
         """A copy, so that one replay does not teach the next."""
@@ -61,24 +58,28 @@ class LearnedDrafter(BaseDrafter):
 class LearnedSession(BaseSession):
     def __init__(self, drafter: LearnedDrafter, context: DraftContext) -> None:
         self._drafter, self._table = drafter, drafter.table
-        self._salt = _hash(context.cache_salt.encode(errors="surrogatepass"))
-        self._prompt = _hash(np.array(context.prompt, "<i4").tobytes())
+        self._text = Text(
+            salt=_hash(context.cache_salt.encode(errors="surrogatepass")),
+            prompt=_hash(np.array(context.prompt, "<i4").tobytes()),
+            tokens=set(),
+        )
         self._context: Path = (-1,) * CONTEXT
-        self.observe(context.prompt[-CONTEXT:])
+        self.observe(context.prompt)
 
     def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
-        return self._table.predict(list(map(self._after, paths)), self._salt, self._hidden)
+        return self._table.predict(list(map(self._after, paths)), self._text)
 
     def observe_logits(self, paths: Sequence[Path], logits: Array) -> None:
-        rows = []
+        rows, (salt, prompt, _) = [], self._text
         for path, best in zip(paths, top_probabilities(logits, 1, WIDTH), strict=True):
             if best:
                 tokens, probabilities = zip(*best, *[(0, 0)] * (WIDTH - len(best)), strict=True)
-                rows.append((self._salt, self._prompt, self._after(path), tokens, probabilities))
+                rows.append((salt, prompt, self._after(path), tokens, probabilities))
         self._table.add(np.array(rows, OBSERVATION))
 
     def observe(self, tokens: Sequence[int]) -> None:
         self._context = self._after(tokens)
+        self._text.tokens.update(tokens)
 
     def close(self) -> None:
         if self._drafter.file:
@@ -86,10 +87,6 @@ class LearnedSession(BaseSession):
 
     def _after(self, tokens: Sequence[int]) -> Path:
         return (*reversed(tokens[-CONTEXT:]), *self._context)[:CONTEXT]
-
-    def _hidden(self, numbers: NDArray[np.int64], found: Observations) -> NDArray[np.bool]:
-        is_own: NDArray[np.bool] = found["prompt"] == self._prompt
-        return is_own & (numbers <= self._drafter.cleared_at)
 
 
 def _hash(data: bytes) -> int:

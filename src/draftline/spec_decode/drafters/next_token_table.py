@@ -4,7 +4,8 @@ Observations are kept one by one in a ring, not summed. The oldest then leave by
 tables merge by joining, and a query can leave out those of one prompt.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,17 +30,29 @@ _ORDERS = np.array([1, 2, 3, 5])  # the lengths of context that are indexed
 _BUCKET_BITS = 19
 MAX_BYTES = CAPACITY * (OBSERVATION.itemsize + 8 * len(_ORDERS)) + (8 << _BUCKET_BITS)
 _MIN_PROBABILITY = 0.03  # of a pick
-_RECENT = 16  # observations read for each order
+_RECENT = 32  # observations read for each order
 _PRIORS = (4, 2, 2, 3, 4, 6, 8, 8)
 """For each length of context, how many observations the shorter contexts count as."""
+_FURTHER_MATCH, _SAME_PROMPT, _USED_TOKEN = 2.0, 3.0, 3.0
+"""Weights: for each token of a context that matches beyond a mismatch, for an observation from the
+same prompt, and for a token that the text already holds. Together they add 3% to tokens a pass."""
 _MULTIPLIERS = np.array([pow(0x9E3779B97F4A7C15, n, 1 << 64) for n in range(1, 9)], np.uint64)
 _ORDER_STARTS = np.arange(len(_ORDERS), dtype=np.uint64) << np.uint64(_BUCKET_BITS - 2)
+
+
+class Text(NamedTuple):
+    """What a prediction is for."""
+
+    salt: int
+    prompt: int
+    tokens: set[int]
 
 
 class NextTokenTable:
     def __init__(self, capacity: int = CAPACITY) -> None:
         self.capacity = capacity
         self.count = 0  # observations are numbered from 1, so this is the latest's number
+        self._hidden_until = 0
         self._ring = np.zeros(capacity, OBSERVATION)
         # Hash chains: each bucket's latest number, and for each observation the one before it.
         self._latest = np.zeros(1 << _BUCKET_BITS, np.int64)
@@ -61,24 +74,29 @@ class NextTokenTable:
                 earlier[link], latest[bucket] = latest[bucket], number
         self.count += len(observations)
 
-    def predict(
-        self,
-        contexts: Sequence[Sequence[int]],
-        salt: int,
-        hidden: Callable[[NDArray[np.int64], Observations], NDArray[np.bool]],
-    ) -> list[list[Pick]]:
-        """`hidden` says, from their numbers and themselves, which observations to leave out."""
-        table, picks = np.array(contexts, np.int32).reshape(-1, CONTEXT), list[list[Pick]]()
-        for context, buckets in zip(table, _buckets(table, np.uint64(salt)).tolist(), strict=True):
-            if not (recent := self._recent(buckets)):
-                picks.append([])
-                continue
-            numbers = np.fromiter(recent, np.int64, len(recent))
-            found = self._ring.take(numbers % self.capacity)
-            lengths = np.logical_and.accumulate(found["context"] == context, axis=1).sum(axis=1)
-            lengths[(found["salt"] != salt) | hidden(numbers, found)] = 0
-            picks.append(_likeliest(found, _weights(lengths)))
-        return picks
+    def predict(self, contexts: Sequence[Sequence[int]], text: Text) -> list[list[Pick]]:
+        table = np.array(contexts, np.int32).reshape(-1, CONTEXT)
+        buckets = _buckets(table, np.uint64(text.salt)).tolist()
+        return [self._picks(*both, text) for both in zip(table, buckets, strict=True)]
+
+    def hide_own_answers(self) -> None:
+        """What has been observed so far will not predict for the prompt that it came from."""
+        self._hidden_until = self.count
+
+    def _picks(self, context: NDArray[np.int32], buckets: list[int], text: Text) -> list[Pick]:
+        if not (recent := self._recent(buckets)):
+            return []
+        numbers = np.fromiter(recent, np.int64, len(recent))
+        found = self._ring.take(numbers % self.capacity)
+        matches, is_own = found["context"] == context, found["prompt"] == text.prompt
+        lengths = np.logical_and.accumulate(matches, axis=1).sum(axis=1)
+        lengths[(found["salt"] != text.salt) | (is_own & (numbers <= self._hidden_until))] = 0
+        if not lengths.any():
+            return []
+        weights = _weights(lengths)
+        tilted = weights * _FURTHER_MATCH ** (matches.sum(axis=1) - lengths)
+        tilted[is_own] *= _SAME_PROMPT
+        return _likeliest(found, tilted * (weights.sum() / tilted.sum()), text.tokens)
 
     def _recent(self, buckets: Sequence[int]) -> set[int]:
         latest, earlier, numbers = self._latest.data, self._earlier.data, set[int]()
@@ -115,10 +133,18 @@ def _weights(lengths: NDArray[np.int64]) -> NDArray[np.float32]:
     return np.cumsum(shares, dtype=np.float32)[lengths]
 
 
-def _likeliest(found: Observations, weights: NDArray[np.float32]) -> list[Pick]:
+def _likeliest(found: Observations, weights: NDArray[np.floating], used: set[int]) -> list[Pick]:
     tokens = found["tokens"].ravel()
     masses = (found["probabilities"] * weights[:, None]).ravel()
     kept, totals = masses > _MIN_PROBABILITY / 20, dict[int, float]()
     for token, mass in zip(tokens[kept].tolist(), masses[kept].tolist(), strict=True):
         totals[token] = totals.get(token, 0) + mass
-    return [Pick(token, total) for token, total in totals.items() if total > _MIN_PROBABILITY]
+    total = sum(totals.values())
+    for token in used.intersection(totals):
+        totals[token] *= _USED_TOKEN
+    scale = total / (sum(totals.values()) or 1)
+    return [
+        Pick(token, mass * scale)
+        for token, mass in totals.items()
+        if mass * scale > _MIN_PROBABILITY
+    ]
