@@ -48,6 +48,11 @@ class Node:
             yield node
             node = node.parent
 
+    def is_favoured_by(self, drafter: int) -> bool:
+        """Whether that drafter gave it better odds than all the tokens that it did not propose."""
+        assert self.parent
+        return self.parent.proposals.get(drafter, {}).get(self.path[-1], 0) > 0
+
     def update_descendants(self) -> None:
         for child in self.children.values():
             child.path_probability = self.path_probability * child.accept_probability

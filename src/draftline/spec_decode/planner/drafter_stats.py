@@ -13,8 +13,14 @@ class DrafterStats:
         """The costs are estimates, of one call and of each token of a backlog."""
         self.call_cost, self.prefill_cost, self._timed = call_cost, prefill_cost, False
         self._history = deque(constants.FIRST_HISTORY, maxlen=constants.HISTORY)
-        self._misses = 0
+        self._misses = self._idle_steps = 0
         self._probe_budget, self._probing = 0.0, False
+
+    @property
+    def is_doing_well(self) -> bool:
+        """Whether it is in use, and its best tokens are mostly accepted."""
+        mean = sum(self._history) / len(self._history)
+        return self._idle_steps <= constants.HISTORY // 4 and mean > constants.DOING_WELL
 
     def cost_of(self, paths: int) -> float:
         return self.call_cost * (1 + constants.FURTHER_PATH * (paths - 1))
@@ -34,6 +40,7 @@ class DrafterStats:
         self, paths: int, backlog: int, cost: float, best_probabilities: Iterable[float]
     ) -> None:
         self._history += best_probabilities
+        self._idle_steps = 0
         if backlog > constants.MIN_PREFILL:
             prefill = max(cost - self.cost_of(paths), cost / 4)
             self.prefill_cost = _follow(self.prefill_cost, prefill / backlog)
@@ -44,6 +51,7 @@ class DrafterStats:
     def observe_step(self, time: float, hit: bool | None) -> None:
         """`hit` is whether it proposed the next token, or None if it was not asked."""
         self._probe_budget += constants.PROBE_SHARE * time
+        self._idle_steps += 1
         if hit is not None:
             self._misses = 0 if hit else self._misses + 1
             if not self._probing:  # it was called on its merits

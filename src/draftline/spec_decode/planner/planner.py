@@ -118,6 +118,8 @@ class Planner(Policy):
         self._step: _Step | None = None
         self._backing_off = self._timing_plain_pass = False
         self._learning_debt = 0.0  # seconds
+        self._learners = {index for index, drafter in enumerate(drafters) if drafter.learns}
+        self._network_is_enough = False
 
     def draft(self, batch: Sequence[DraftRequest], tokens: int) -> list[Plan]:
         costs, self._step = self._passes.relative[tokens - 1 :], None
@@ -178,6 +180,10 @@ class Planner(Policy):
                     else None
                 )
                 self._stats[drafter].observe_step(time / len(outcomes), hit)
+        self._network_is_enough = any(
+            drafter.info and self._stats[index].is_doing_well
+            for index, drafter in enumerate(self._drafters)
+        )
 
     def _price_by_size(self) -> None:
         """Before any drafter has run, so that one that is too large never has to."""
@@ -202,7 +208,9 @@ class Planner(Policy):
         for drafter in order:
             queries = []
             for candidates in step.batch:
-                own = (node for node, owner in chosen if owner is candidates)
+                own = [node for node, owner in chosen if owner is candidates]
+                if self._network_is_enough and drafter in self._learners:
+                    own = [node for node in own if node.is_favoured_by(drafter)]
                 if nodes := candidates.unqueried(drafter, own):
                     queries.append(_Query(candidates, nodes))
             if not queries:
