@@ -70,6 +70,8 @@ class LocalService:
                     yield Opened(index, answer.opening)
             unfinished, first_token_times = len(answers), dict[int, float]()
             while unfinished:
+                if not queue.empty():  # or a backlog would keep the loop from every other client
+                    await asyncio.sleep(0)
                 index, chunk = await queue.get()
                 taken += 1
                 if delivered - taken >= MAX_UNSENT_CHUNKS - 1:  # the engine may have paused it

@@ -92,8 +92,11 @@ class Candidates:
             if drafter not in node.queried and len(node.path) <= max_depth
         ]
 
-    def query(self, drafter: int, nodes: Sequence[Node], max_pinned: int) -> list[float]:
-        """Adds the drafter's proposals under `nodes`. Returns its best probability at each."""
+    def query(
+        self, drafter: int, nodes: Sequence[Node], max_pinned: int, floor: float = 0
+    ) -> list[float]:
+        """Adds the drafter's proposals under `nodes`, but for those that are less confident than
+        `floor`. Returns its best probability at each."""
         proposed = self.sessions[drafter].propose([node.path for node in nodes])
         proposals, grammar = dict(zip(nodes, proposed, strict=True)), self.request.sampler.grammar
         logits = {node: row for node, row in proposals.items() if not isinstance(row, list)}
@@ -107,6 +110,8 @@ class Candidates:
             if grammar and picks and node not in logits:
                 allowed = grammar.allowed(node.path)
                 picks = [pick for pick in picks if allowed[pick.token]]
+            if floor:
+                picks = [pick for pick in picks if pick.confidence >= floor]
             if picks := nlargest(constants.TOP_K, picks, key=attrgetter("confidence")):
                 self._add_proposal(node, drafter, log_odds_of(picks))
             children = (node.children[token] for token, _ in picks)

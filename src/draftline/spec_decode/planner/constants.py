@@ -50,9 +50,11 @@ MISS_DECAY = 0.8
 about a hundred steps to give up on a confident drafter. Off at 1."""
 OVERLAP = 0.8
 """How much of what one drafter is sure of leaves nothing for another to find. Off at 0."""
-DOING_WELL = 0.65
-"""While a network's best tokens have this mean accept probability, `learned` adds less than it
-costs. It is then asked only at the root, and along its own confident guesses. Off at 1."""
+IN_USE_STEPS, DOING_WELL, SPARE_CONFIDENCE = 6, 0.65, 0.6
+"""Beside a good network, the weaker guesses of `learned` cost more than they add. So it gives only
+those of SPARE_CONFIDENCE, and is asked only at the root and along them. That holds while the
+network was called in the last IN_USE_STEPS and, if it is of another family, while its best tokens
+have a mean accept probability over DOING_WELL. Off with the first at -1."""
 EXPECTED_TOKENS, CALLS_PER_STEP = 64, 2
 """A drafter's prefill is shared among its calls to come. An answer is expected to go on for this
 many tokens more than it has so far, at this many calls a step. Off with the second at 1e9."""

@@ -17,10 +17,12 @@ class DrafterStats:
         self._probe_budget, self._probing = 0.0, False
 
     @property
+    def is_in_use(self) -> bool:
+        return self._idle_steps <= constants.IN_USE_STEPS
+
+    @property
     def is_doing_well(self) -> bool:
-        """Whether it is in use, and its best tokens are mostly accepted."""
-        mean = sum(self._history) / len(self._history)
-        return self._idle_steps <= constants.HISTORY // 4 and mean > constants.DOING_WELL
+        return sum(self._history) > constants.DOING_WELL * len(self._history)
 
     def cost_of(self, paths: int) -> float:
         return self.call_cost * (1 + constants.FURTHER_PATH * (paths - 1))

@@ -181,7 +181,9 @@ class Planner(Policy):
                 )
                 self._stats[drafter].observe_step(time / len(outcomes), hit)
         self._network_is_enough = any(
-            drafter.info and self._stats[index].is_doing_well
+            drafter.info
+            and self._stats[index].is_in_use
+            and (not drafter.cross_tokenizer or self._stats[index].is_doing_well)
             for index, drafter in enumerate(self._drafters)
         )
 
@@ -279,13 +281,13 @@ class Planner(Policy):
         backlog, start = sum(session.backlog for session, _ in sessions), self._clock()
         if len(queries) > 1:
             prepare_together(sessions)
-        best = []
+        best, is_spare = [], self._network_is_enough and drafter in self._learners
+        floor = constants.SPARE_CONFIDENCE if is_spare else 0
         for candidates, nodes, *_ in queries:
             pinned_elsewhere = sum(other.pinned for other in step.batch) - candidates.pinned
             max_pinned = min(len(step.costs) - pinned_elsewhere, MAX_TOKENS) - 1
-            best += candidates.query(drafter, nodes, max_pinned)[
-                :2
-            ]  # so no one call fills the history
+            found = candidates.query(drafter, nodes, max_pinned, floor)
+            best += found[:2]  # so no one call fills the history
         paths, time = (
             sum(len(query.nodes) for query in queries),
             (self._clock() - start) / step.unit,
