@@ -2,7 +2,8 @@
 
 Decoding is greedy. The engines take turns on each prompt, in an order that rotates, from cold
 caches. Decode speed is all tokens after each first one, over the time that they took. The
-whole-request speed is all tokens over all the time, the reading of prompts included.
+prefill speed is all prompt tokens over the time to the first tokens, and the whole-request speed is
+all new tokens over all the time.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from gguf_export import TYPES, export
 
 from draftline import DraftlineError
 from draftline.bench import environment
@@ -53,13 +55,15 @@ class Engines:
 
     def __init__(self, arguments):
         self.arguments, self.limit = arguments, arguments.max_tokens
+        model = self.file(arguments.model, arguments.gguf) if arguments.gguf else arguments.model
         self.runtime = Runtime.load(
-            EngineArgs(
-                model=arguments.model, draft=[arguments.draft, "lookup"], weights=arguments.weights
-            )
+            EngineArgs(model=model, draft=[arguments.draft, "lookup"], weights=arguments.weights)
         )
         self.threads = self.runtime.describe()["threads"]
         self.eos_ids = self.runtime.inputs.eos_tokens.ids((), chat=True)
+
+    def file(self, model, file_type):
+        return str(export(model, file_type, self.arguments.gguf_folder))
 
     def encode(self, messages):
         return self.runtime.inputs.encode_chat(messages, None)
@@ -73,28 +77,25 @@ class Engines:
         return run
 
     def llama(self, drafter, length=0):
-        from gguf_export import export
         from llama_cpp import Llama
         from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
 
         arguments = self.arguments
 
-        def load(model, weights, **more):
-            path = str(export(model, weights, arguments.gguf_folder))
-            threads = {"n_threads": self.threads, "n_threads_batch": self.threads}
-            return Llama(
-                path, n_ctx=arguments.context, use_mmap=False, verbose=False, **threads, **more
-            )
+        def load(model, file_type, **options):
+            options |= {"n_threads": self.threads, "n_threads_batch": self.threads}
+            options |= {"n_ctx": arguments.context, "flash_attn": arguments.llama_flash_attention}
+            return Llama(self.file(model, file_type), use_mmap=False, verbose=False, **options)
 
         class Draft(LlamaDraftModel):
             def __call__(self, tokens, /, **_):
                 guesses = small.generate(tokens.tolist(), temp=0)
                 return np.fromiter(itertools.islice(guesses, length), np.intc)
 
-        small = load(arguments.draft, "int8") if drafter == "draft" else None
+        small = load(arguments.draft, "Q8_0") if drafter == "draft" else None
         guesser = Draft() if small else LlamaPromptLookupDecoding(3, length)
         drafting = {"draft_model": guesser, "logits_all": True} if drafter else {}
-        target = load(arguments.model, arguments.weights, **drafting)
+        target = load(arguments.model, arguments.gguf or TYPES[arguments.weights], **drafting)
 
         def run(messages):
             for model in filter(None, (target, small)):
@@ -168,13 +169,14 @@ class Engines:
         return run
 
 
-def summarise(name, runs):
+def summarise(name, runs, prompt_tokens):
     own, plain = runs[name], runs.get(name.partition("+")[0])
     decoding = sum(run.decode_seconds for run in own)
     prefill, tokens = sum(run.first_token_seconds for run in own), sum(run.tokens for run in own)
     same = sum(a.output == b.output for a, b in zip(own, plain, strict=True)) if plain else None
     return {
         "decode_tokens_per_second": (tokens - len(own)) / decoding if decoding else 0,
+        "prefill_tokens_per_second": prompt_tokens / prefill,
         "whole_request_tokens_per_second": tokens / (prefill + decoding),
         "mean_first_token_seconds": prefill / len(own),
         "tokens": tokens,
@@ -188,13 +190,15 @@ def parse_arguments():
     add("--prompts", type=Path)
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--weights", default="stored", help="for draftline and llama.cpp")
+    add("--weights", default="stored", choices=TYPES, help="llama.cpp gets the nearest type")
+    add("--gguf", metavar="TYPE", help="draftline and llama.cpp read one file, such as Q4_K_M")
     add("--max-tokens", type=int, default=128)
     add("--engines", nargs="*", choices=ENGINES, default=ENGINES)
     add("--url", action="append", default=[], help="such as http://127.0.0.1:8000/v1")
     add("--served-name", help="the model's name on the servers; PEER_API_KEY holds any key")
     add("--llama-draft-tokens", type=int, nargs="+", default=[3], help="each is an engine")
     add("--llama-lookup-tokens", type=int, nargs="+", default=[3])
+    add("--llama-flash-attention", action="store_true")
     add("--context", type=int, default=2048, help="llama.cpp's")
     add("--gguf-folder", type=Path, default=Path("build/gguf"))
     add("--torch-dtype", default="float32", help="assisted generation is a loss in bfloat16")
@@ -215,16 +219,17 @@ def main():
                 runners[label] = engines.llama(drafter, length)
         else:
             runners[name] = getattr(engines, engine)(drafter)
-    runs, order = {name: [] for name in runners}, list(runners)
+    runs, order, prompt_tokens = {name: [] for name in runners}, list(runners), 0
     for index, prompt in enumerate(prompts, 1):
         content = prompt.content
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        prompt_tokens += len(engines.encode(messages))
         for name in order:
             runs[name].append(runners[name](messages))
         order.append(order.pop(0))
         print(f"prompt {index} of {len(prompts)} done", file=sys.stderr)
 
-    results = {name: summarise(name, runs) for name in runs}
+    results = {name: summarise(name, runs, prompt_tokens) for name in runs}
     if arguments.json:
         used = [
             package for name, package in PACKAGES.items() if name in " ".join(arguments.engines)
@@ -235,12 +240,11 @@ def main():
         }
         record["runs"] = {name: list(map(vars, engine_runs)) for name, engine_runs in runs.items()}
         return print(json.dumps(record | {"hardware": environment.hardware()}, default=str))
-    print(f"{'engine':20} tokens/s  whole requests  first token  same as its plain")
+    print(f"{'tokens/s':20}   decode  prefill  whole requests  first token  same as its plain")
     for name, result in results.items():
-        rate, whole, first, _, same = result.values()
-        print(
-            f"{name:20} {rate:8.2f} {whole:15.2f} {first:10.2f} s  {'' if same is None else same}"
-        )
+        decode, prefill, whole, first, _, same = result.values()
+        rates = f"{decode:8.2f} {prefill:8.1f} {whole:15.2f}"
+        print(f"{name:20} {rates} {first:10.2f} s  {'' if same is None else same}")
 
 
 if __name__ == "__main__":

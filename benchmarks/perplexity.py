@@ -1,16 +1,14 @@
-"""The perplexity of each weight format on the same text.
+"""The perplexity of one model in several formats, on the same text.
 
-`nearest4` is the yardstick for int4: plain round-to-nearest in blocks of 32, with the largest
-weight on level -8. It runs with unrounded inputs, and keeps its embedding unrounded too.
+A format is one of `--weights`, or a GGUF file's type such as `Q4_K_M`. `llama:Q4_K_M` runs that
+file on llama-cpp-python.
 """
 
 import argparse
-import json
-import tempfile
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from gguf_export import export
 
 from draftline.backends.model import SequenceInput
 from draftline.backends.native.backend import NativeBackend
@@ -18,58 +16,66 @@ from draftline.checkpoint.registry import open_checkpoint
 from draftline.sampling.logprobs import logprob_of
 from draftline.text.encoding import read_text
 
-FORMATS = ["stored", "int8", "w8a8", "int4", "nearest4"]
+
+def load(arguments, name):
+    """Returns a function from tokens to their logits, and the size of the weights."""
+    backend = NativeBackend()
+    if name in backend.weight_formats:
+        model = backend.load(open_checkpoint(arguments.model), name)
+    else:
+        path = export(arguments.model, name.removeprefix("llama:"), arguments.gguf_folder)
+        if name.startswith("llama:"):
+            return load_llama(path, arguments.window, backend.threads), path.stat().st_size
+        model = backend.load(open_checkpoint(path))
+
+    def logits(tokens):
+        sequence = SequenceInput.chain(model.new_cache(), tokens, range(len(tokens)))
+        return model.forward([sequence])[0].logits
+
+    return logits, model.info.own_bytes
 
 
-def round_to_nearest(matrix):
-    blocks = matrix.reshape(-1, 32)
-    extreme = np.take_along_axis(blocks, abs(blocks).argmax(1, keepdims=True), 1)
-    scale = (extreme / -8).astype(np.float16).astype(np.float32)
-    levels = np.divide(blocks, scale, out=np.zeros_like(blocks), where=scale != 0)
-    return (levels.round().clip(-8, 7) * scale).reshape(matrix.shape)
+def load_llama(path, window, threads):
+    from llama_cpp import Llama
+
+    model = Llama(str(path), n_ctx=window, n_threads_batch=threads, logits_all=True, verbose=False)
+
+    def logits(tokens):
+        model.reset()
+        model.eval(tokens)
+        return model.scores[: len(tokens)]
+
+    return logits
 
 
-def load(checkpoint, weights):
-    if weights != "nearest4":
-        return NativeBackend().load(checkpoint, weights)
-    with tempfile.TemporaryDirectory() as folder:
-        tensors = {name: tensor.read_f32() for name, tensor in checkpoint.tensors().left.items()}
-        for name in tensors:
-            if name.endswith("proj.weight"):
-                tensors[name] = round_to_nearest(tensors[name])
-        save_file(tensors, Path(folder, "model.safetensors"))
-        del tensors
-        Path(folder, "config.json").write_text(json.dumps(checkpoint.config.values))
-        return NativeBackend().load(open_checkpoint(folder))
-
-
-def losses(model, tokens, window):
+def losses(logits, tokens, window):
     for first in range(0, len(tokens) - 1, window):
         text = tokens[first : first + window + 1]
-        (output,) = model.forward(
-            [SequenceInput.chain(model.new_cache(), text[:-1], range(len(text) - 1))]
-        )
-        for token, logits in zip(text[1:], output.logits, strict=True):
-            yield -logprob_of(token, logits, 0).logprob
+        for token, row in zip(text[1:], logits(text[:-1]), strict=True):
+            yield -logprob_of(token, row, 0).logprob
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--weights", nargs="+", default=FORMATS)
+    parser.add_argument("--weights", nargs="+", default=["stored", "int8", "w8a8", "int4"])
     parser.add_argument("--tokens", type=int, default=3072)
     parser.add_argument("--window", type=int, default=512)
+    parser.add_argument("--gguf-folder", type=Path, default=Path("build/gguf"))
     arguments = parser.parse_args()
-    checkpoint = open_checkpoint(arguments.model)
-    tokens = checkpoint.tokenizer.encode(read_text(arguments.text))[: arguments.tokens + 1]
-    print("weights   perplexity  against the first, with standard error")
+    tokenizer = open_checkpoint(arguments.model).tokenizer
+    tokens = tokenizer.encode(read_text(arguments.text))[: arguments.tokens + 1]
+    print("weights           MB  perplexity  against the first, with standard error")
     first = None
-    for weights in arguments.weights:
-        loss = np.fromiter(losses(load(checkpoint, weights), tokens, arguments.window), float)
+    for name in arguments.weights:
+        logits, size = load(arguments, name)
+        loss = np.fromiter(losses(logits, tokens, arguments.window), float)
+        del logits
         first = loss if first is None else first
         change, error = np.expm1((loss - first).mean()), (loss - first).std() / len(loss) ** 0.5
-        print(f"{weights:9} {np.exp(loss.mean()):10.3f}  {change:+.2%} ± {error:.2%}", flush=True)
+        figures = f"{size / 1e6:6.0f} {np.exp(loss.mean()):11.3f}  {change:+.2%} ± {error:.2%}"
+        print(f"{name:13} {figures}", flush=True)
 
 
 if __name__ == "__main__":

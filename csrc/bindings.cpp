@@ -32,11 +32,18 @@ nb::capsule owner_of(std::unique_ptr<float[]>& values) {
 }
 
 void fill(Matrix& matrix, int first, const Bytes& rows, Dtype dtype) {
-    require(rows.shape(1) == size_t(matrix.inputs()) * (dtype == Dtype::f32 ? 4 : 2) &&
-                rows.shape(0) <= size_t(matrix.outputs()),
+    require(rows.shape(1) == matrix.row_bytes(dtype) && rows.shape(0) <= size_t(matrix.outputs()),
             "the rows do not fit the matrix");
     nb::gil_scoped_release released;
     matrix.fill(first, int(rows.shape(0)), rows.data(), dtype);
+}
+
+Array read_rows(const Matrix& matrix) {
+    size_t outputs = matrix.outputs(), inputs = matrix.inputs();
+    std::unique_ptr<float[]> out(new float[outputs * inputs]);
+    float* values = out.get();
+    for (size_t output = 0; output < outputs; output++) matrix.read(int(output), values + output * inputs);
+    return Array(values, {outputs, inputs}, owner_of(out));
 }
 
 Array project(Projection& projection, const States& rows) {
@@ -89,15 +96,17 @@ NB_MODULE(_kernels, module) {
     module.def("agrees_with_portable", [](const std::string& name) { return agrees_with_portable(kernels_named(name)); });
 
     module.def("weight_formats", [] {
-        nb::dict bits;
-        for (int index = 0; index < kPortableKernels.formats; index++) {
-            const Gemm& gemm = kPortableKernels.gemms[index];
-            bits[gemm.format] = 8 * gemm.slice_bytes / (kSlice * kPanel);
-        }
-        return bits;
+        std::vector<std::string> names;
+        for (int index = 0; index < kPortableKernels.formats; index++)
+            if (!kPortableKernels.gemms[index].repack) names.push_back(kPortableKernels.gemms[index].format);
+        return names;
     });
 
-    nb::enum_<Dtype>(module, "Dtype").value("F32", Dtype::f32).value("F16", Dtype::f16).value("BF16", Dtype::bf16);
+    nb::enum_<Dtype>(module, "Dtype")
+        .value("F32", Dtype::f32)
+        .value("F16", Dtype::f16)
+        .value("BF16", Dtype::bf16)
+        .value("BLOCKS", Dtype::blocks);
 
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::silu)
@@ -117,7 +126,12 @@ NB_MODULE(_kernels, module) {
                         return Matrix::bytes_for(gemm_named(kPortableKernels, format), outputs, inputs);
                     },
                     "format"_a, "outputs"_a, "inputs"_a)
-        .def("fill", fill, "first"_a, "rows"_a.noconvert(), "dtype"_a);
+        .def("fill", fill, "first"_a, "rows"_a.noconvert(), "dtype"_a)
+        .def("read", read_rows)
+        .def_prop_ro("packed", [](Matrix& matrix) {
+            size_t bytes = Matrix::bytes_for(matrix.gemm(), matrix.outputs(), matrix.inputs());
+            return nb::ndarray<nb::numpy, uint8_t>(matrix.view().planes, {bytes});
+        });
 
     nb::class_<Linear>(module, "Linear")
         .def(nb::init<std::vector<std::shared_ptr<Matrix>>, Vector>(), "segments"_a, "bias"_a);

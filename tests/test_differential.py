@@ -10,9 +10,11 @@ import random
 import pytest
 from support import heads
 from support.drafters import Oracle
+from support.gguf_files import WHOLE_SPANS, convert, write_quantised
 from support.tiny import EOS, FORMATS, VOCAB, write_model, write_tokenizer
 
 from draftline import LLM, Pick
+from draftline.checkpoint.tensors import BLOCK_TYPES
 from draftline.engine.results import collect
 from draftline.engine.scheduler import RequestHandle
 from draftline.sampling.params import SamplingParams
@@ -158,4 +160,19 @@ def test_the_output_is_always_plain(number, tmp_path, caplog):
                 **draw.choice(policies),
             )
         check_case(random.Random(f"{number} {case}"), llm, plain, texts)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("type_name", BLOCK_TYPES)
+def test_the_output_of_a_gguf_file_is_always_plain(type_name, tmp_path, caplog):
+    draw, target = random.Random(type_name), write_quantised(tmp_path / "target", type_name)
+    other = convert(
+        write_model(tmp_path / "other", **WHOLE_SPANS), None, draw.choice([*BLOCK_TYPES])
+    )
+    plain, texts = LLM(target, draft=None, threads=1), [[5, 6, 7] * 30]
+    for policy in ({}, {"draft_tokens": draw.randint(1, 8)}, {"tree_nodes": draw.randint(1, 20)}):
+        drafts = [target, draw.choice([other, "lookup", "exit:1", RandomDrafter(0)])]
+        llm = LLM(target, draft=drafts, threads=draw.choice([1, 1, 3]), **policy)
+        for _ in range(max(MODELS // 5, 1)):
+            check_case(draw, llm, plain, texts)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

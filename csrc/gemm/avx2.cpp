@@ -39,6 +39,11 @@ INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
     return Floats(part == 0 ? _mm256_slli_epi32(both, 16) : both & _mm256_set1_epi32(-65536));
 }
 
+// Replaces each byte, which is below 16, by that entry of `table`.
+INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+    return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(bytes)));
+}
+
 #include "kernels/lanes.h"
 
 INLINE __m256i splat_word(const void* from) {
@@ -72,32 +77,31 @@ struct Int8Dot {
     INLINE Lanes total() const { return {{_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)}}; }
 };
 
-// A block's products, summed in 16 bits for each half: two instructions for 32 of them. A half ends
-// in range once its offset is counted, however it wraps on the way. For int4 it is at most
-// 16 * 8 * 127, and for w8a8 kLongestHalf bounds it.
-template <int WeightBits>
+// A group's products, summed in 16 bits for each half: two instructions for 32 of them. A half ends
+// in range once its offset is counted, however it wraps on the way; see Bound. A wide sum, in 32
+// bits, takes a third instruction.
+template <int Zero, bool Wide>
 struct ByteDot {
-    struct Weights { __m256i low, high; };
-    __m256i low, high;
+    using Weights = Quads;
+    __m256i sums[kParts];
 
-    static INLINE Weights load(const uint8_t* quads) {
-        __m256i first = read<__m256i>(quads), nibble = _mm256_set1_epi8(15);
-        if constexpr (WeightBits == 8) return {first, read<__m256i>(quads + 32)};
-        return {first & nibble, _mm256_srli_epi16(first, 4) & nibble};
+    static INLINE Weights load(const Quads& quads) { return quads; }
+    INLINE void start(const InputGroup& group) {
+        FOR_PARTS sums[part] = Wide ? splat_word(&group.offset) : splat_word(group.half_offsets);
     }
-    INLINE void start(const InputBlock& block) { low = high = splat_word(block.half_offsets); }
     INLINE void add(const Weights& weights, const int8_t* quad) {
         __m256i input = splat_word(quad);
-        low = _mm256_add_epi16(low, _mm256_maddubs_epi16(weights.low, input));
-        pin(low);
-        high = _mm256_add_epi16(high, _mm256_maddubs_epi16(weights.high, input));
-        pin(high);
+        FOR_PARTS {
+            __m256i pairs = _mm256_maddubs_epi16(__m256i(weights.parts[part]), input);
+            sums[part] = Wide ? _mm256_add_epi32(sums[part], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+                              : _mm256_add_epi16(sums[part], pairs);
+            pin(sums[part]);
+        }
     }
     // The instruction that adds the halves multiplies by the step for nothing.
-    INLINE Lanes total(const InputBlock& block) const {
-        __m256i steps = splat_word(block.half_steps);
-        return {{_mm256_cvtepi32_ps(_mm256_madd_epi16(low, steps)),
-                 _mm256_cvtepi32_ps(_mm256_madd_epi16(high, steps))}};
+    INLINE Lanes total(const InputStep& step) const {
+        LANEWISE(Wide ? _mm256_cvtepi32_ps(sums[part]) * step.whole
+                      : _mm256_cvtepi32_ps(_mm256_madd_epi16(sums[part], splat_word(step.halves))));
     }
 };
 

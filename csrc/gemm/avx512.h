@@ -44,6 +44,10 @@ INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
     return Floats(part == 0 ? _mm512_slli_epi32(both, 16) : both & _mm512_set1_epi32(-65536));
 }
 
+INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+    return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(bytes)));
+}
+
 #include "kernels/lanes.h"
 
 INLINE __m512i splat_word(const void* from) { return _mm512_set1_epi32(read<int32_t>(from)); }
@@ -59,15 +63,6 @@ struct Int8Dot {
     INLINE void add(const Weights& weights, const int16_t* pair) { add_pair_products(sum, weights, splat_word(pair)); }
     INLINE Lanes total() const { return {{_mm512_cvtepi32_ps(sum)}}; }
 };
-
-template <int WeightBits>
-INLINE __m512i load_quads(const uint8_t* quads) {
-    if constexpr (WeightBits == 8) return read<__m512i>(quads);
-    // The same 32 bytes in both halves, which takes a load and no arithmetic.
-    __m512i twice = _mm512_broadcast_i64x4(read<__m256i>(quads));
-    Ints shifts{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4};
-    return _mm512_srlv_epi32(twice, __m512i(shifts)) & _mm512_set1_epi8(15);
-}
 
 }  // namespace
 }  // namespace draftline

@@ -8,10 +8,11 @@ namespace draftline {
 
 namespace {
 
-size_t block_count(int outputs, int inputs) {
+size_t block_count(const Gemm& gemm, int outputs, int inputs) {
     constexpr int kLargest = 1 << 24;
     require(outputs > 0 && inputs > 0 && outputs <= kLargest && inputs <= kLargest,
             "a matrix's sides must be from 1 to 2^24");
+    require(gemm.span == kBlock || inputs % gemm.span == 0, "this format's rows must be whole spans");
     return round_up(outputs, kBand) / kPanel * (round_up(inputs, kBlock) / kBlock);
 }
 
@@ -21,8 +22,8 @@ size_t plane_bytes(const Gemm& gemm, size_t blocks) { return blocks * gemm.slice
 }  // namespace
 
 size_t Matrix::bytes_for(const Gemm& gemm, int outputs, int inputs) {
-    size_t blocks = block_count(outputs, inputs);
-    return kPlanes * plane_bytes(gemm, blocks) + (gemm.scaled ? blocks * kPanel * sizeof(uint16_t) : 0);
+    size_t blocks = block_count(gemm, outputs, inputs);
+    return gemm.planes * plane_bytes(gemm, blocks) + blocks * kBlock / gemm.span * gemm.scale_bytes;
 }
 
 Matrix::Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs)
@@ -30,18 +31,28 @@ Matrix::Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs)
       outputs_(outputs),
       inputs_(inputs),
       storage_(arena.allocate(bytes_for(gemm, outputs, inputs))) {
-    size_t plane = plane_bytes(gemm, block_count(outputs, inputs));
-    view_ = {int(round_up(inputs, kBlock)), plane, storage_.get(),
-             reinterpret_cast<uint16_t*>(storage_.get() + kPlanes * plane)};
+    size_t plane = plane_bytes(gemm, block_count(gemm, outputs, inputs));
+    view_ = {int(round_up(inputs, kBlock)), plane, storage_.get(), storage_.get() + gemm.planes * plane};
+}
+
+size_t Matrix::row_bytes(Dtype dtype) const {
+    if (dtype != Dtype::blocks) {
+        require(gemm_.pack, "this format is not made from floats");
+        return size_t(inputs_) * (dtype == Dtype::f32 ? 4 : 2);
+    }
+    require(gemm_.repack && inputs_ % gemm_.span == 0, "the rows are not whole blocks of a GGUF type");
+    return inputs_ / gemm_.span * gemm_.stored_bytes;
 }
 
 void Matrix::fill(int first, int count, const void* source, Dtype dtype) {
     require(first >= 0 && first % kBand == 0 && count >= 0 && count <= outputs_ - first,
             "the rows must start a band and lie within the matrix");
-    size_t row_bytes = size_t(inputs_) * (dtype == Dtype::f32 ? 4 : 2);
-    for (int done = 0; done < count; done += kPanel)
-        gemm_.pack(view_, (first + done) / kPanel, static_cast<const uint8_t*>(source) + done * row_bytes, dtype,
-                   std::min(kPanel, count - done), inputs_);
+    for (int done = 0; done < count; done += kPanel) {
+        const uint8_t* rows = static_cast<const uint8_t*>(source) + done * row_bytes(dtype);
+        int panel = (first + done) / kPanel, outputs = std::min(kPanel, count - done);
+        if (dtype == Dtype::blocks) gemm_.repack(view_, panel, rows, outputs);
+        else gemm_.pack(view_, panel, rows, dtype, outputs, inputs_);
+    }
 }
 
 }  // namespace draftline

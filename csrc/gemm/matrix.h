@@ -18,6 +18,7 @@ public:
     // Packs `count` outputs from `first`, which starts a band. `source` is [count][inputs].
     // Several threads may fill different bands at once.
     void fill(int first, int count, const void* source, Dtype dtype);
+    size_t row_bytes(Dtype dtype) const;
 
     // Reads one output's weights back.
     void read(int output, float* out) const { gemm_.unpack(view_, output, out, inputs_); }

@@ -12,7 +12,7 @@
 // far ahead, and from there into L1 just in time. Tall float tiles have no slots to spare for that.
 template <class F>
 constexpr Level first_level(int rows) {
-    return kFetchThroughL2 && (F::kScaled || rows <= 8) ? kL2 : kL1;
+    return kFetchThroughL2 && (F::kScaleBytes > 0 || rows <= 8) ? kL2 : kL1;
 }
 
 // Bytes in each plane: the best on Zen 4 through L2, on Zen 5 with AVX-512, and on Zen 3 with AVX2.
@@ -22,7 +22,7 @@ constexpr size_t prefetch_distance(Level into) { return into == kL2 ? 4096 : kTi
 struct Tile {
     const uint8_t* slices;   // the tile's first, in the first plane
     size_t plane_bytes;
-    const uint16_t* scales;
+    const uint8_t* scales;
     int blocks;
     const uint8_t* rows;
     size_t row_stride;   // bytes
@@ -36,7 +36,7 @@ struct Tile {
 // Fetches the `line`th cache line that lies ahead of block `b`, taking the planes in turn.
 template <class F, int R, int P>
 INLINE void fetch_line(const Tile& tile, int b, size_t line) {
-    size_t offset = line % kPlanes * tile.plane_bytes + line / kPlanes * 64;
+    size_t offset = line % F::kPlaneCount * tile.plane_bytes + line / F::kPlaneCount * 64;
     fetch<first_level<F>(R)>(tile.slices, tile.ahead + offset);
     if constexpr (first_level<F>(R) == kL2) fetch(tile.slices, b * P * F::kSliceBytes + kFromL2Distance + offset);
 }
@@ -50,9 +50,10 @@ template <class F, int R, int P = kTilePanels>
 __attribute__((noinline)) void run_tile(Tile tile) {
     Lanes sums[R][P];
     FOR_ROWS FOR_PANELS sums[r][p] = splat(0);
-    for (int b = 0; b < tile.blocks; b++, tile.ahead += tile.ahead_step) F::add_block(tile, b, sums);
+    constexpr int kBlocks = F::kSpan / kBlock;
+    for (int b = 0; b < tile.blocks; b += kBlocks, tile.ahead += kBlocks * tile.ahead_step) F::add_span(tile, b, sums);
     FOR_ROWS FOR_PANELS {
-        if constexpr (F::kScaled) {
+        if constexpr (F::kScaleBytes > 0) {
             const uint8_t* row = tile.rows + r * tile.row_stride;
             sums[r][p] = sums[r][p] * splat(read<float>(row + tile.blocks * F::Activations::kBlockBytes));
         }
@@ -66,7 +67,7 @@ template <class F>
 void multiply(const MatrixView& matrix, int first, int last, const Inputs& inputs, float* out,
               size_t out_stride) {
     constexpr size_t kBytes = F::kSliceBytes;
-    constexpr int kTallest = F::kScaled ? kIntegerTileRows : kFloatTileRows;
+    constexpr int kTallest = F::kTallestTile;
     int tiles = (inputs.rows + kTallest - 1) / kTallest, blocks = matrix.inputs / kBlock;
     size_t span = blocks * kBytes * kTilePanels, step = (kBytes * kTilePanels + tiles - 1) / tiles;
     for (int panel = first * kBand / kPanel; panel < last * kBand / kPanel; panel += kTilePanels) {
@@ -74,7 +75,7 @@ void multiply(const MatrixView& matrix, int first, int last, const Inputs& input
         for (int t = 0, row = 0; t < tiles; t++) {
             int rows = (inputs.rows - row + tiles - t - 1) / (tiles - t);
             Tile tile{matrix.planes + block * kBytes, matrix.plane_bytes,
-                      matrix.scales + (F::kScaled ? block * kPanel : 0), blocks,
+                      matrix.scales + block * kBlock / F::kSpan * F::kScaleBytes, blocks,
                       inputs.data + row * inputs.stride, inputs.stride,
                       out + row * out_stride + panel * kPanel, out_stride,
                       tiles == 1 ? prefetch_distance(first_level<F>(rows)) : span + span * t / tiles, step};

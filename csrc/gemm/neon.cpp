@@ -42,30 +42,23 @@ struct Int8Dot {
     INLINE Lanes total() const { LANEWISE(vcvtq_f32_s32(sums[part])); }
 };
 
-// sdot takes signed bytes, so w8a8 weights lose their + 128 as they are loaded, and need no offset.
-template <int WeightBits>
+// sdot takes signed bytes, so 8-bit levels lose their 128 as they are loaded, and need no offset.
+template <int Zero, bool Wide>
 struct ByteDot {
     struct Weights { int8x16_t parts[kParts]; };
     int32x4_t sums[kParts];
 
-    static INLINE uint8x16_t load_part(const uint8_t* quads, int part) {
-        if constexpr (WeightBits == 8) return veorq_u8(read<uint8x16_t>(quads + 16 * part), vdupq_n_u8(128));
-        uint8x16_t both = read<uint8x16_t>(quads + 16 * (part % 2));
-        return part < 2 ? vandq_u8(both, vdupq_n_u8(15)) : vshrq_n_u8(both, 4);
-    }
-    static INLINE Weights load(const uint8_t* quads) {
+    static INLINE Weights load(const Quads& quads) {
         Weights weights;
-        FOR_PARTS weights.parts[part] = vreinterpretq_s8_u8(load_part(quads, part));
+        FOR_PARTS weights.parts[part] = int8x16_t(quads.parts[part] ^ (Zero == 128 ? 0x80808080u : 0));
         return weights;
     }
-    INLINE void start(const InputBlock& block) {
-        FOR_PARTS sums[part] = vdupq_n_s32(WeightBits == 8 ? 0 : block.offset);
-    }
+    INLINE void start(const InputGroup& group) { FOR_PARTS sums[part] = vdupq_n_s32(Zero % 128 ? group.offset : 0); }
     INLINE void add(const Weights& weights, const int8_t* quad) {
         int8x16_t input = vreinterpretq_s8_s32(vdupq_n_s32(read<int32_t>(quad)));
         FOR_PARTS sums[part] = vdotq_s32(sums[part], weights.parts[part], input);
     }
-    INLINE Lanes total(const InputBlock& block) const { LANEWISE(vmulq_n_f32(vcvtq_f32_s32(sums[part]), block.step)); }
+    INLINE Lanes total(const InputStep& step) const { LANEWISE(vmulq_n_f32(vcvtq_f32_s32(sums[part]), step.whole)); }
 };
 
 #include "kernels/body.h"

@@ -1,10 +1,9 @@
-// Turns stored weights into panels, one block at a time, and reads them back.
+// Turns stored weights into panels, one span at a time, and reads them back.
 
-using WeightBlock = float[kBlock][kPanel];
-
-// The panels of a tile take turns block by block, so that together they are one stream.
-INLINE size_t first_block_of(const MatrixView& matrix, int panel) {
-    return size_t(panel - panel % kTilePanels) * (matrix.inputs / kBlock) + panel % kTilePanels;
+// Which block, or span of `inputs`, holds a panel's input k. The panels of a tile take turns, so that
+// together they are one stream.
+INLINE size_t index_of(const MatrixView& matrix, int panel, int k, int inputs = kBlock) {
+    return size_t(panel - panel % kTilePanels) * (matrix.inputs / inputs) + k / inputs * kTilePanels + panel % kTilePanels;
 }
 
 template <class F>
@@ -29,7 +28,7 @@ INLINE void widen(const uint8_t* source, Dtype dtype, int count, float* out) {
 }
 
 // Zipping the two halves of a square, once for each bit of its width, transposes it.
-INLINE void transpose(const float (&rows)[kPanel][kBlock], WeightBlock& block) {
+INLINE void transpose(const float (&rows)[kPanel][kBlock], float (*block)[kPanel]) {
     for (int o = 0; o < kPanel; o += kWidth)
         for (int k = 0; k < kBlock; k += kWidth) {
             Floats square[kWidth], zipped[kWidth];
@@ -47,34 +46,26 @@ INLINE Lanes inverse_or_zero(Lanes scale) {
     return where_greater(abs(scale), splat(0), splat(1) / scale, splat(0));
 }
 
-// Stores the scales and returns the inverses of what was stored. A block that holds a weight that
-// is not finite gets a NaN scale, so that quantising does not hide the damage.
-INLINE Lanes store_scales(uint16_t* to, Lanes scale, const WeightBlock& block) {
-    for (int k = 0; k < kBlock; k++) scale = fma(load(block[k]), splat(0), scale);
+// Stores the scales as f16, and returns what was stored. If any of `count` weights is not finite its
+// scale is NaN, so that quantising does not hide the damage.
+INLINE Lanes store_scales(uint16_t* to, Lanes scale, const float (*weights)[kPanel], int count) {
+    for (int k = 0; k < count; k++) scale = fma(load(weights[k]), splat(0), scale);
     store_f16(to, scale);
-    return inverse_or_zero(load_f16(to));
-}
-
-template <class F>
-void pack_block(const MatrixView& matrix, size_t index, const WeightBlock& block) {
-    Lanes inverse = splat(0);
-    if constexpr (F::kScaled) inverse = store_scales(matrix.scales + index * kPanel, F::scale(block), block);
-    for (int plane = 0; plane < kPlanes; plane++)
-        F::pack_slice(block + plane * kSlice, inverse, index % kTilePanels, slice_of<F>(matrix, index, plane));
+    return load_f16(to);
 }
 
 template <class F>
 void pack(const MatrixView& matrix, int panel, const void* source, Dtype dtype, int outputs, int width) {
     size_t item = dtype == Dtype::f32 ? 4 : 2;
-    size_t index = first_block_of(matrix, panel);
-    float rows[kPanel][kBlock] = {};
-    for (int first = 0; first < matrix.inputs; first += kBlock, index += kTilePanels) {
-        for (int o = 0; o < outputs; o++)
-            widen(static_cast<const uint8_t*>(source) + (size_t(o) * width + first) * item, dtype,
-                  lesser(kBlock, width - first), rows[o]);
-        WeightBlock block;
-        transpose(rows, block);
-        pack_block<F>(matrix, index, block);
+    float rows[kPanel][kBlock] = {}, weights[F::kSpan][kPanel];
+    for (int first = 0; first < matrix.inputs; first += F::kSpan) {
+        for (int k = first; k < first + F::kSpan; k += kBlock) {
+            for (int o = 0; o < outputs; o++)
+                widen(static_cast<const uint8_t*>(source) + (size_t(o) * width + k) * item, dtype, lesser(kBlock, width - k),
+                      rows[o]);
+            transpose(rows, weights + (k - first));
+        }
+        F::pack_span(matrix, panel, first, weights);
     }
 }
 
@@ -86,11 +77,38 @@ INLINE float lane_of(Lanes lanes, int lane) {
 
 template <class F>
 void unpack(const MatrixView& matrix, int output, float* out, int width) {
-    int p = output / kPanel % kTilePanels, lane = output % kPanel;
-    size_t block = first_block_of(matrix, output / kPanel);
-    for (int first = 0; first < width; first += kBlock, block += kTilePanels) {
-        float scale = F::kScaled ? lane_of(load_f16(matrix.scales + block * kPanel), lane) : 1;
-        for (int k = 0; k < lesser(kBlock, width - first); k++)
-            out[first + k] = scale * F::weight_at(slice_of<F>(matrix, block, k / kSlice), p, lane, k % kSlice);
+    for (int first = 0; first < width; first += F::kSpan) {
+        float weights[F::kSpan];
+        F::unpack_span(matrix, output / kPanel, output % kPanel, first, weights);
+        __builtin_memcpy(out + first, weights, lesser(F::kSpan, width - first) * sizeof(float));
     }
 }
+
+// What the formats share whose blocks are kPlanes slices along the inputs, with at most one scale.
+// F gives pack_slice, weight_at, which is before any scale, and if it has scales, scale.
+template <class F>
+struct SlicedFormat {
+    static constexpr int kSpan = kBlock, kPlaneCount = kPlanes;
+    static constexpr size_t kStoredBytes = 0;
+    static constexpr bool kFromFloats = true;
+
+    static INLINE uint16_t* scales_of(const MatrixView& matrix, size_t block) {
+        return reinterpret_cast<uint16_t*>(matrix.scales + block * F::kScaleBytes);
+    }
+
+    static void pack_span(const MatrixView& matrix, int panel, int first, const float (*weights)[kPanel]) {
+        size_t block = index_of(matrix, panel, first);
+        Lanes inverse = splat(0);
+        if constexpr (F::kScaleBytes > 0)
+            inverse = inverse_or_zero(store_scales(scales_of(matrix, block), F::scale(weights), weights, kBlock));
+        for (int plane = 0; plane < kPlanes; plane++)
+            F::pack_slice(weights + plane * kSlice, inverse, panel % kTilePanels, slice_of<F>(matrix, block, plane));
+    }
+
+    static void unpack_span(const MatrixView& matrix, int panel, int lane, int first, float* out) {
+        size_t block = index_of(matrix, panel, first);
+        float scale = F::kScaleBytes > 0 ? lane_of(load_f16(scales_of(matrix, block)), lane) : 1;
+        for (int k = 0; k < kBlock; k++)
+            out[k] = scale * F::weight_at(slice_of<F>(matrix, block, k / kSlice), panel % kTilePanels, lane, k % kSlice);
+    }
+};

@@ -16,7 +16,7 @@ constexpr bool kFetchThroughL2 = false;
 #include "kernels/lanes.h"
 
 // The integer products run on the float units. They stay exact: a block's sum is below 2^24 for
-// int4 and w8a8, and for int8 the two products of a pair are, before they are added as integers.
+// byte levels, and for int8 the two products of a pair are, before they are added as integers.
 struct Int8Dot {
     struct Weights { Lanes even, odd; };
     Ints sums[kParts];
@@ -43,28 +43,22 @@ struct Int8Dot {
     }
 };
 
-template <int WeightBits>
+template <int Zero, bool Wide>
 struct ByteDot {
     struct Weights { Lanes inputs[4]; };
     Lanes sum;
 
-    static INLINE Weights load(const uint8_t* quads) {
-        constexpr bool kBytes = WeightBits == 8;
+    static INLINE Weights load(const Quads& quads) {
         Weights weights;
-        FOR_PARTS {
-            Ints packed = read<Ints>(quads + 16 * (kBytes ? part : part % 2));
-            UNROLL for (int i = 0; i < 4; i++) {
-                Ints levels = kBytes ? (packed >> 8 * i) & 255 : (packed >> (8 * i + 4 * (part / 2))) & 15;
-                weights.inputs[i].parts[part] = __builtin_convertvector(levels, Floats);
-            }
-        }
+        FOR_PARTS UNROLL for (int i = 0; i < 4; i++)
+            weights.inputs[i].parts[part] = __builtin_convertvector(Ints(quads.parts[part] >> 8 * i & 255), Floats);
         return weights;
     }
-    INLINE void start(const InputBlock& block) { sum = splat(float(block.offset)); }
+    INLINE void start(const InputGroup& group) { sum = splat(float(group.offset)); }
     INLINE void add(const Weights& weights, const int8_t* quad) {
         UNROLL for (int i = 0; i < 4; i++) sum = fma(weights.inputs[i], splat(quad[i]), sum);
     }
-    INLINE Lanes total(const InputBlock& block) const { return sum * splat(block.step); }
+    INLINE Lanes total(const InputStep& step) const { return sum * splat(step.whole); }
 };
 
 #include "kernels/body.h"

@@ -9,8 +9,12 @@
 template <class Format>
 constexpr Gemm gemm_for() {
     using Activations = typename Format::Activations;
-    return {Format::kName, Format::kSliceBytes, Format::kScaled, Activations::kBits,
-            pack<Format>, unpack<Format>, Activations::prepare, multiply<Format>};
+    Gemm gemm{Format::kName, Format::kSpan, Format::kPlaneCount, Format::kSliceBytes, Format::kScaleBytes,
+              Format::kStoredBytes, Activations::kBits, nullptr, nullptr, unpack<Format>, Activations::prepare,
+              multiply<Format>};
+    if constexpr (Format::kFromFloats) gemm.pack = pack<Format>;
+    if constexpr (Format::kStoredBytes > 0) gemm.repack = Format::repack;
+    return gemm;
 }
 
 #include "quant/formats.h"

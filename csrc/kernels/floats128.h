@@ -24,6 +24,8 @@ INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
 
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
+INLINE Ints look_up(const uint8_t* table, Ints bytes) { return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes))); }
+
 INLINE Floats load_f16_part(const uint16_t* from) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }
@@ -37,6 +39,13 @@ INLINE void store_f16_part(uint16_t* to, Floats value) {
 using Halves = uint16_t __attribute__((vector_size(8)));
 
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return a * b + c; }
+
+INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+    uint8_t entries[sizeof bytes];
+    write(entries, bytes);
+    for (uint8_t& entry : entries) entry = table[entry];
+    return read<Ints>(entries);
+}
 
 // f16 has an exponent bias of 15 to f32's 127, and 13 fewer bits of mantissa.
 constexpr int32_t kRebias = (127 - 15) << 23;

@@ -9,7 +9,8 @@
 
 namespace draftline {
 
-enum class Dtype { f32, f16, bf16 };   // of weights as a checkpoint stores them
+// Of weights as a checkpoint stores them. `blocks` are those of the matrix's own GGUF type.
+enum class Dtype { f32, f16, bf16, blocks };
 enum class Activation { silu, gelu_tanh };
 
 // Weights lie in panels of kPanel outputs, interleaved along the input. Each vector lane owns one
@@ -19,6 +20,8 @@ constexpr int kPanel = 16;
 constexpr int kBand = 2 * kPanel;
 // Inputs are padded to a multiple of kBlock. The integer formats have one scale for each block.
 constexpr int kBlock = 32;
+// GGUF's K-quants pack this many inputs together, and are not padded.
+constexpr int kLongestSpan = 256;
 // The tallest tile of queries. On AVX2, 6 rows x 2 vectors of sums, 2 of keys and 1 of a query fill
 // 15 of the 16 registers.
 constexpr int kTileRows = 6;
@@ -27,26 +30,29 @@ constexpr int kPageSlots = 64;
 
 // A block is cut into kPlanes slices along its inputs, and each slice goes to its own plane of the
 // matrix. A core then reads four sequential streams, which keeps more loads in flight than one and
-// raises its bandwidth by 10 to 20% on Zen 3.
+// raises its bandwidth by 10 to 20% on Zen 3. A format under 8 bits has a plane for each bit.
 constexpr int kPlanes = 4;
 constexpr int kSlice = kBlock / kPlanes;
 
-// One block of a row of 8-bit activations. A float follows a row's last block,
-// and an input is value * step * that float. Each instruction set reads one form of step and offset.
-struct InputBlock {
-    int8_t values[kBlock];
-    float step;                // a whole number
-    int32_t offset;            // cancels what was added to the weights
-    int16_t half_steps[2];     // the step, twice
+// What a block of 8-bit activations shares, and what each group of 16 or 32 within it does. Each
+// instruction set reads one form of step and offset.
+struct InputStep {
+    float whole;         // a whole number
+    int16_t halves[2];   // the same, twice
+};
+
+struct InputGroup {
+    int32_t offset;            // cancels the weights' zero level
     int16_t half_offsets[2];   // each half's share of the offset, modulo 2^16
+    float sum;                 // of the values, times the step
 };
 
 // The order of the blocks is up to the kernels that packed them.
 struct MatrixView {
     int inputs;   // a multiple of kBlock
     size_t plane_bytes;
-    uint8_t* planes;    // [kPlanes][block] slices
-    uint16_t* scales;   // [block][kPanel] f16, for the integer formats
+    uint8_t* planes;   // [plane][block] slices
+    uint8_t* scales;   // for each span of each panel, in the integer formats
 };
 
 // Rows of activations, as `prepare` leaves them.
@@ -84,13 +90,18 @@ struct Query {
 // goes with it. A matrix is bound to one at load.
 struct Gemm {
     const char* format;
-    size_t slice_bytes;
-    bool scaled;   // whether each block has an f16 scale
+    int span;   // inputs
+    int planes;
+    size_t slice_bytes;    // of a panel's block, in each plane
+    size_t scale_bytes;    // of a panel's span
+    size_t stored_bytes;   // of one output's span in a GGUF file, or 0 if it is no type of GGUF's
     int activation_bits;
 
-    // Packs `outputs` (at most kPanel) rows of `width` stored weights into one panel.
+    // Packs `outputs` (at most kPanel) rows of `width` floats into one panel, or is null.
     // The panels of a band must be packed in order.
     void (*pack)(const MatrixView&, int panel, const void* source, Dtype, int outputs, int width);
+    // The same from rows of GGUF blocks, whose values it keeps exactly.
+    void (*repack)(const MatrixView&, int panel, const uint8_t* source, int outputs);
     // Reads the first `width` weights of one output back.
     void (*unpack)(const MatrixView&, int output, float* out, int width);
 

@@ -1,5 +1,5 @@
 // Lanes: one float for each output of a panel, held in as many native vectors as that takes.
-// The including file defines Floats, Ints, zip and the *_part functions.
+// The including file defines Floats, Ints, zip, look_up and the *_part functions.
 
 constexpr int kWidth = sizeof(Floats) / sizeof(float);
 constexpr int kParts = kPanel / kWidth;
@@ -67,6 +67,11 @@ INLINE void store_f16(uint16_t* to, Lanes a) {
 }
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
+
+// Four bytes for each output of a panel: its levels for four neighbouring inputs.
+struct Quads {
+    Bits parts[kParts];
+};
 
 // In bf16 the panels of a tile share their slices, so that a shift and a mask widen one load into
 // two vectors. For each input, a 32-bit word holds an output of the tile's first half in its low

@@ -35,10 +35,17 @@ struct Int16Activations {
     }
 };
 
-// AVX2 sums each half of a block in 16 bits: one half has the first two of every four inputs, and
-// the other the last two. For w8a8, weights and inputs are both scaled so that a half's Euclidean
-// length is at most this. Rounding 16 values adds at most 2, and by Cauchy-Schwarz the sum is then
-// within 181^2 = 32761.
+// Without VNNI, a group's products are summed in 16 bits, in two halves: one has the first two of
+// every four inputs, and the other the last two. Levels of up to 6 bits always fit. For 8 bits the
+// inputs are bounded, on every instruction set so that all give the same result.
+enum class Bound {
+    none,
+    pairs,    // 255 times the sum of a pair fits, and products are then summed in 32 bits
+    length,   // that too, and a half fits
+};
+
+// For Bound::length, weights and inputs are both scaled so that a half's Euclidean length is at most
+// this. Rounding 16 values adds at most 2, and by Cauchy-Schwarz the sum is then within 181^2 = 32761.
 constexpr float kLongestHalf = 179;
 
 constexpr int kLargestStep = 32767;
@@ -46,9 +53,9 @@ constexpr int kLargestStep = 32767;
 // 4 * 44 / kLongestHalf of the largest, and nothing needs more.
 constexpr float kLargestInput = 44.0f * kLargestStep;
 
-// The least step for w8a8 weights. Besides a half's length, it bounds the sum of each pair of
-// inputs, since AVX2 saturates where 255 times that leaves 16 bits.
-INLINE float least_w8a8_step(Lanes low, Lanes high) {
+template <Bound kBound>
+INLINE float least_step(Lanes low, Lanes high) {
+    if constexpr (kBound == Bound::none) return max_of(max(abs(low), abs(high))) / 127;
     float values[kBlock], pairs[kPanel], squares[kPanel];
     store(values, low);
     store(values + kPanel, high);
@@ -61,47 +68,50 @@ INLINE float least_w8a8_step(Lanes low, Lanes high) {
         UNROLL for (int i = 0; i < half; i++) squares[i] += squares[i + half];
     float for_length = __builtin_sqrtf(squares[0] > squares[1] ? squares[0] : squares[1]) / kLongestHalf;
     float for_size = max_of(max(abs(load(pairs)), max(abs(low), abs(high)))) / 127;
-    return for_length > for_size ? for_length : for_size;
+    return kBound == Bound::length && for_length > for_size ? for_length : for_size;
 }
 
-template <int WeightBits>
-INLINE void round_block(Lanes low, Lanes high, InputBlock& block) {
-    float least = WeightBits == 8 ? least_w8a8_step(low, high) : max_of(max(abs(low), abs(high))) / 127;
-    int step = least < kLargestStep ? int(least) + 1 : kLargestStep;   // `least` may be NaN
-    Lanes inverse = splat(1 / float(step));
-    int32_t levels[kBlock], sums[4] = {};
-    store_rounded(levels, low * inverse, -127, 127);
-    store_rounded(levels + kPanel, high * inverse, -127, 127);
-    for (int j = 0; j < kBlock; j++) block.values[j] = int8_t(levels[j]);
-    for (int j = 0; j < kBlock; j += 4)
-        for (int k = 0; k < 4; k++) sums[k] += levels[j + k];
-    block.step = float(step);
-    block.offset = 0;
-    for (int half = 0; half < 2; half++) {
-        int offset = (WeightBits == 8 ? -128 : -8) * (sums[2 * half] + sums[2 * half + 1]);
-        block.offset += offset;
-        block.half_steps[half] = int16_t(step);
-        block.half_offsets[half] = int16_t(offset);
-    }
-}
-
-// int8 values with a step for each block, and then the row's scale. Each block carries the offset
-// that cancels the half range added to unsigned weights of WeightBits.
-template <int WeightBits>
+// int8 values with a step for each block, and then the row's scale: an input is value * step * scale.
+// They are for unsigned weights on which the level `Zero` counts as nothing, in groups of `Group`.
+template <int Zero, int Group, Bound kBound>
 struct Int8Activations {
-    static_assert(WeightBits == 4 || WeightBits == 8, "no other width has its offset and overflow bound");
+    struct Block {
+        int8_t values[kBlock];
+        InputStep step;
+        InputGroup groups[kBlock / Group];
+    };
+
     static constexpr int kBits = 8;
-    static constexpr size_t kBlockBytes = sizeof(InputBlock);
+    static constexpr size_t kBlockBytes = sizeof(Block);
+
+    static INLINE void round_block(Lanes low, Lanes high, Block& block) {
+        float least = least_step<kBound>(low, high);
+        int step = least < kLargestStep ? int(least) + 1 : kLargestStep;   // `least` may be NaN
+        Lanes inverse = splat(1 / float(step));
+        int32_t levels[kBlock];
+        store_rounded(levels, low * inverse, -127, 127);
+        store_rounded(levels + kPanel, high * inverse, -127, 127);
+        for (int j = 0; j < kBlock; j++) block.values[j] = int8_t(levels[j]);
+        block.step = {float(step), {int16_t(step), int16_t(step)}};
+        for (int group = 0; group < kBlock / Group; group++) {
+            int32_t sums[4] = {};
+            for (int j = 0; j < Group; j += 4)
+                for (int k = 0; k < 4; k++) sums[k] += levels[group * Group + j + k];
+            int first = sums[0] + sums[1], second = sums[2] + sums[3];
+            block.groups[group] = {-Zero * (first + second), {int16_t(-Zero * first), int16_t(-Zero * second)},
+                                   float((first + second) * step)};
+        }
+    }
 
     static void prepare(const float* row, int width, int padded, uint8_t* out) {
         Lanes largest = splat(1e-30f);   // so that the scale has an inverse
         for (int i = 0; i < width; i += kPanel) largest = max(abs(load_first(row + i, width - i)), largest);
         float scale = max_of(largest) / kLargestInput;
         Lanes inverse = splat(1 / scale);
-        auto* block = reinterpret_cast<InputBlock*>(out);
+        auto* block = reinterpret_cast<Block*>(out);
         for (int i = 0; i < padded; i += kBlock)
-            round_block<WeightBits>(load_first(row + i, width - i) * inverse,
-                                    load_first(row + i + kPanel, width - i - kPanel) * inverse, *block++);
+            round_block(load_first(row + i, width - i) * inverse,
+                        load_first(row + i + kPanel, width - i - kPanel) * inverse, *block++);
         write(block, scale + nan_unless_finite(row, width));
     }
 };

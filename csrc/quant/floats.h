@@ -2,8 +2,9 @@
 // three sum in the same order, so weights that any two can hold give the same bits in both.
 
 template <class F>
-struct FloatFormat {
-    static constexpr bool kScaled = false;
+struct FloatFormat : SlicedFormat<F> {
+    static constexpr size_t kScaleBytes = 0;
+    static constexpr int kTallestTile = kFloatTileRows;
     using Activations = F32Activations;
 
     static INLINE float weight_at(const uint8_t* slice, int p, int lane, int k) {
@@ -11,7 +12,7 @@ struct FloatFormat {
     }
 
     template <int R, int P>
-    static INLINE void add_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
+    static INLINE void add_span(const Tile& tile, int b, Lanes (&sums)[R][P]) {
         constexpr int kLineSteps = 64 * kSlice / F::kSliceBytes, kLines = kSlice * P / kLineSteps;
         UNROLL_BY(kFloatPlanesUnrolled) for (int plane = 0; plane < kPlanes; plane++) {
             UNROLL for (int i = 0; i < kSlice; i++) {

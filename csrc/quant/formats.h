@@ -1,25 +1,44 @@
-// The weight formats. Each is a struct of traits in a header of its own:
+// The weight formats. Each is a struct of traits:
 //
-//   kName         as `--weights` takes it
-//   kSliceBytes   of one slice: kSlice inputs for each of kPanel outputs
-//   kScaled       whether a block has an f16 scale for each output; if so, scale(block) chooses them
+//   kName         as `--weights` takes it, or as GGUF names the type
+//   kSpan         the inputs that are packed together: kBlock or kLongestSpan
+//   kPlaneCount, kSliceBytes, kScaleBytes, kStoredBytes, kFromFloats      as in Gemm
+//   kTallestTile  in rows
 //   Activations   the activation format that it multiplies
-//   pack_slice    writes a slice, given the inverses of its scales and the panel's place in its tile
-//   weight_at     reads one weight back, before any scale
-//   add_block     the dot product: adds one block's products to a tile's sums
+//   pack_span     writes a panel's span, from floats
+//   repack        writes a panel, from a GGUF file's rows
+//   unpack_span   reads one output's span back
+//   add_span      the dot product: adds one span's products to a tile's sums
+//
+// BlockFormat derives most of these from a few constants.
 
 #include "activations.h"
-#include "bytes.h"
+#include "blocks.h"
 #include "floats.h"
-#include "int4.h"
 #include "int8.h"
+#include "search.h"
 #include "w8a8.h"
+// These build on those above.
+#include "gguf_blocks.h"
+#include "k_quants.h"
 
 constexpr Gemm kGemms[] = {
     gemm_for<F32>(),
     gemm_for<F16>(),
     gemm_for<Bf16>(),
     gemm_for<Int8>(),
-    gemm_for<Int4>(),
-    gemm_for<W8a8>(),
+    gemm_for<BlockFormat<W8a8>>(),
+    gemm_for<BlockFormat<Q8_0>>(),
+    gemm_for<BlockFormat<Q4_0>>(),
+    gemm_for<BlockFormat<Q4_1>>(),
+    gemm_for<BlockFormat<Q5_0>>(),
+    gemm_for<BlockFormat<Q5_1>>(),
+    gemm_for<BlockFormat<Q2K>>(),
+    gemm_for<BlockFormat<Q3K>>(),
+    gemm_for<BlockFormat<Q4K>>(),
+    gemm_for<BlockFormat<Q5K>>(),
+    gemm_for<BlockFormat<Q6K>>(),
+    gemm_for<BlockFormat<Iq4Nl>>(),
+    gemm_for<BlockFormat<Iq4Xs>>(),
+    gemm_for<BlockFormat<Mxfp4>>(),
 };

@@ -1,18 +1,18 @@
 // int8: 8-bit weights times 16-bit activations. On AVX2 that takes as many multiplies as unbounded
 // 8-bit activations would, and loses less.
 
-struct Int8 {
+struct Int8 : SlicedFormat<Int8> {
     // Two neighbouring inputs for each output.
     using Slice = int8_t[kSlice / 2][kPanel][2];
 
     static constexpr const char* kName = "int8";
-    static constexpr size_t kSliceBytes = sizeof(Slice);
-    static constexpr bool kScaled = true;
+    static constexpr size_t kSliceBytes = sizeof(Slice), kScaleBytes = kPanel * sizeof(uint16_t);
+    static constexpr int kTallestTile = kIntegerTileRows;
     using Activations = Int16Activations;
 
-    static Lanes scale(const WeightBlock& block) {
+    static Lanes scale(const float (*weights)[kPanel]) {
         Lanes largest = splat(0);
-        for (int k = 0; k < kBlock; k++) largest = max(largest, abs(load(block[k])));
+        for (int k = 0; k < kBlock; k++) largest = max(largest, abs(load(weights[k])));
         return largest / splat(127);
     }
 
@@ -29,7 +29,7 @@ struct Int8 {
     }
 
     template <int R, int P>
-    static INLINE void add_block(const Tile& tile, int b, Lanes (&sums)[R][P]) {
+    static INLINE void add_span(const Tile& tile, int b, Lanes (&sums)[R][P]) {
         Int8Dot dots[R][P];
         FOR_ROWS FOR_PANELS dots[r][p].start();
         UNROLL for (int plane = 0; plane < kPlanes; plane++) {
@@ -49,7 +49,7 @@ struct Int8 {
         }
         fetch<first_level<Int8>(R)>(tile.scales, tile.ahead / 4);
         FOR_PANELS {
-            Lanes scales = load_f16(tile.scales + (b * P + p) * kPanel);
+            Lanes scales = load_f16(reinterpret_cast<const uint16_t*>(tile.scales) + (b * P + p) * kPanel);
             FOR_ROWS sums[r][p] = fma(dots[r][p].total(), scales, sums[r][p]);
         }
     }

@@ -9,8 +9,6 @@ namespace draftline {
 
 namespace {
 [[maybe_unused]] constexpr size_t kHugePage = size_t{2} << 20;
-// Only the part that is used becomes resident.
-constexpr size_t kArenaRegion = kCheckedMemory ? 0 : size_t{256} << 20;
 }  // namespace
 
 #if defined(DRAFTLINE_CHECKED_MEMORY)
@@ -46,7 +44,7 @@ std::shared_ptr<uint8_t> Arena::allocate(size_t bytes) {
     std::lock_guard lock(mutex_);
     bytes = round_up(bytes, 64);
     if (!region_ || used_ + bytes > region_->size()) {
-        region_ = std::make_shared<Region>(std::max(bytes, kArenaRegion));
+        region_ = std::make_shared<Region>(std::max(bytes, region_bytes_));
         used_ = 0;
     }
     used_ += bytes;

@@ -39,12 +39,15 @@ private:
 // Lays matrices one after another. Small ones then share huge pages.
 class Arena {
 public:
+    // It maps at least `region_bytes` at a time, and only the part that is used becomes resident.
+    explicit Arena(size_t region_bytes = size_t{256} << 20) : region_bytes_(kCheckedMemory ? 0 : region_bytes) {}
+
     std::shared_ptr<uint8_t> allocate(size_t bytes);
 
 private:
     std::mutex mutex_;
     std::shared_ptr<Region> region_;
-    size_t used_ = 0;
+    size_t region_bytes_, used_ = 0;
 };
 
 // Working space that only ever grows, so that a pass allocates nothing once it has been seen.

@@ -1,6 +1,8 @@
 #include "self_check.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "layers/attention.h"
@@ -12,14 +14,75 @@ namespace {
 
 constexpr int kVocabulary = 21, kHidden = 36, kInner = 40, kHeads = 2, kDim = 18;
 
+float uniform(std::minstd_rand& random) { return float(random() % 2001) / 1000 - 1; }
+
+bool close(const Vector& found, const Vector& expected, double tolerance) {
+    double error = 0, size = 0;
+    for (size_t i = 0; i < found.size(); i++) {
+        error += double(found[i] - expected[i]) * (found[i] - expected[i]);
+        size += double(expected[i]) * expected[i];
+    }
+    return error <= size * tolerance * tolerance;
+}
+
+bool model_agrees(const Kernels& kernels, int format) {
+    constexpr int kTokens = 13 * 14 / 2;   // passes of 1 to 13 tokens
+    Model tested = sample_model(kernels, format, 1), portable = sample_model(kPortableKernels, format, 1);
+    Vector found = sample_logits(tested, kTokens, 1, 1);
+    // Rounding activations to 8 bits magnifies a difference in the last place.
+    double tolerance = kernels.gemms[format].activation_bits == 8 ? 5e-3 : 3e-4;
+    return close(found, sample_logits(portable, kTokens, kTokens, 0), tolerance) &&
+           found == sample_logits(tested, kTokens, kTokens, 0);
+}
+
+bool product_agrees(const Kernels& kernels, int format) {
+    constexpr int kInputs = 2 * kLongestSpan, kRows = 9;
+    std::minstd_rand random;
+    Vector rows(kRows * kInputs);
+    for (float& value : rows) value = uniform(random);
+    auto projection = [&](const Kernels& set) {
+        return Projection({{sample_blocks(set.gemms[format], kBand, kInputs)}, {}}, set, std::make_shared<Pool>(1));
+    };
+    auto product = [&](Projection& projection, int count) {
+        auto out = projection.apply(rows.data(), count);
+        return Vector(out.get(), out.get() + count * kBand);
+    };
+    Projection tested = projection(kernels), portable = projection(kPortableKernels);
+    Vector all = product(tested, kRows);
+    for (int count = 1; count < kRows; count++)
+        if (product(tested, count) != Vector(all.begin(), all.begin() + count * kBand)) return false;
+    return close(all, product(portable, kRows), 1e-4);
+}
+
 }  // namespace
 
+std::shared_ptr<Matrix> sample_blocks(const Gemm& gemm, int outputs, int inputs) {
+    constexpr int kDistinct = 13;
+    Arena arena(0);
+    std::minstd_rand random;
+    Matrix trial(arena, gemm, 1, gemm.span);
+    std::vector<uint8_t> blocks, block(gemm.stored_bytes), rows;
+    while (blocks.size() < kDistinct * block.size()) {
+        for (uint8_t& byte : block) byte = uint8_t(random() >> 8);
+        Vector weights(gemm.span);
+        trial.fill(0, 1, block.data(), Dtype::blocks);
+        trial.read(0, weights.data());
+        float size = std::sqrt(std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.f) / gemm.span);
+        if (size > 0.1f && size < 2) blocks.insert(blocks.end(), block.begin(), block.end());
+    }
+    for (int index = 0; index < outputs * inputs / gemm.span; index++)
+        std::copy_n(&blocks[random() % kDistinct * block.size()], block.size(), std::back_inserter(rows));
+    auto matrix = std::make_shared<Matrix>(arena, gemm, outputs, inputs);
+    matrix->fill(0, outputs, rows.data(), Dtype::blocks);
+    return matrix;
+}
+
 Model sample_model(const Kernels& kernels, int format, int threads) {
-    Arena arena;
+    Arena arena(0);
     std::minstd_rand random;
     auto values = [&](int count, float middle, float range) {
         Vector drawn(count);
-        for (float& value : drawn) value = middle + range * (float(random() % 2001) / 1000 - 1);
+        for (float& value : drawn) value = middle + range * uniform(random);
         return drawn;
     };
     auto matrix = [&](int outputs, int inputs) {
@@ -62,20 +125,8 @@ std::vector<float> sample_logits(Model& model, int tokens, int chunk, int growth
 }
 
 bool agrees_with_portable(const Kernels& kernels) {
-    constexpr int kTokens = 13 * 14 / 2;   // passes of 1 to 13 tokens
-    for (int format = 0; format < kernels.formats; format++) {
-        Model tested = sample_model(kernels, format, 1), portable = sample_model(kPortableKernels, format, 1);
-        std::vector<float> found = sample_logits(tested, kTokens, 1, 1);
-        std::vector<float> expected = sample_logits(portable, kTokens, kTokens, 0);
-        double error = 0, size = 0;
-        for (size_t i = 0; i < found.size(); i++) {
-            error += double(found[i] - expected[i]) * (found[i] - expected[i]);
-            size += double(expected[i]) * expected[i];
-        }
-        // Rounding activations to 8 bits magnifies a difference in the last place.
-        double tolerance = kernels.gemms[format].activation_bits == 8 ? 5e-3 : 3e-4;
-        if (!(error <= size * tolerance * tolerance) || found != sample_logits(tested, kTokens, kTokens, 0)) return false;
-    }
+    for (int format = 0; format < kernels.formats; format++)
+        if (!(kernels.gemms[format].repack ? product_agrees : model_agrees)(kernels, format)) return false;
     return true;
 }
 

@@ -21,8 +21,10 @@ class LLM:
     Any number of threads may use it at once, and their requests share passes.
 
     Args:
-        model: A Hugging Face Hub id, a folder, or a transformers model that is already loaded.
+        model: A Hugging Face Hub id, a folder, a GGUF file, "REPO:QUANT", "ollama:NAME:TAG", a LoRA
+            adapter, or a transformers model that is already loaded.
         revision: A branch, tag or commit on the Hub. `ID@revision` says the same, also for a draft.
+        lora: The folder or Hub id of a PEFT adapter, which is merged into the model.
         draft: A smaller model; an EAGLE or Medusa head; "lookup"; "learned"; "skip", "exit:N" or
             "self:int4"; a `Drafter`, or "module:Class"; a list of these; or None. "auto" is lookup
             and learned, plus the target's sibling or else a small model of another family.
@@ -52,6 +54,7 @@ class LLM:
         model: "str | os.PathLike[str] | Module",
         *,
         revision: str | None = None,
+        lora: str | os.PathLike[str] | None = None,
         draft: Draft = "auto",
         draft_tokens: int | str = "auto",
         tree_nodes: int | None = None,

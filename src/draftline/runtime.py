@@ -37,6 +37,7 @@ class EngineArgs:
 
     model: Any
     revision: str | None = None
+    lora: Any = None
     draft: Draft = "auto"
     draft_tokens: int | str = "auto"
     tree_nodes: int | None = None
@@ -76,7 +77,7 @@ class Runtime:
         selector = BackendSelector(
             **{field.name: getattr(args, field.name) for field in fields(BackendSelector)}
         )
-        target = selector.load_target(args.model, args.revision, args.tokenizer)
+        target = selector.load_target(args.model, args.revision, args.tokenizer, args.lora)
         drafters = load_drafters(args.draft, target, memory=memory, purpose=purpose)
         engine = _engine(target.model, drafters, policy, time.perf_counter)
         budget = KvBudget(engine, kv_memory, max_context)
@@ -101,8 +102,9 @@ class Runtime:
 
     def describe(self) -> dict[str, Any]:
         checkpoint = self.target.checkpoint
+        lora = {"lora": checkpoint.adapter.name} if checkpoint.adapter else {}
         return {
-            "model": {"name": checkpoint.name, "revision": checkpoint.revision},
+            "model": {"name": checkpoint.name, "revision": checkpoint.revision, **lora},
             "drafters": [
                 {"name": drafter.name, "revision": drafter.revision}
                 for drafter in self.engine.drafters

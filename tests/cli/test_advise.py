@@ -20,7 +20,7 @@ QUICK = ["--limit=2", "--max-tokens=40", "--threads=1", f"--logit-bias={EOS}=-10
 def hub_cache(tmp_path, monkeypatch):
     (tmp_path / "hub").mkdir()
     scan = huggingface_hub.scan_cache_dir
-    monkeypatch.setattr(huggingface_hub, "scan_cache_dir", lambda: scan(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub, "scan_cache_dir", lambda _=None: scan(tmp_path / "hub"))
     return tmp_path / "hub"
 
 

@@ -31,18 +31,30 @@ Vector normal(size_t count) {
     return values;
 }
 
+// `inputs` is rounded up to what a GGUF type can hold.
+int fitted(const Gemm& gemm, int inputs) { return gemm.repack ? int(round_up(inputs, gemm.span)) : inputs; }
+
+std::shared_ptr<Matrix> matrix_of(const Gemm& gemm, int outputs, int inputs, const Vector& weights) {
+    if (!gemm.pack) return sample_blocks(gemm, outputs, inputs);
+    Arena arena(0);
+    auto matrix = std::make_shared<Matrix>(arena, gemm, outputs, inputs);
+    matrix->fill(0, outputs, weights.data(), Dtype::f32);
+    return matrix;
+}
+
 // Against sums in double precision, of the weights that the matrix says it holds.
 void test_products(const Kernels& kernels, int format, int outputs, int inputs) {
-    const std::map<std::string, double> kWeightErrors{{"f32", 0}, {"f16", 2e-3}, {"bf16", 2e-2},
-                                                      {"int8", 3e-2}, {"int4", 0.6}, {"w8a8", 3e-2}};
+    const std::map<std::string, double> kWeightErrors{
+        {"f32", 0},    {"f16", 2e-3},  {"bf16", 2e-2}, {"int8", 3e-2}, {"w8a8", 3e-2},
+        {"Q4_K", 0.4}, {"Q5_K", 0.2},  {"Q6_K", 0.15}, {"Q5_0", 0.3},  {"Q5_1", 0.2}};
     const std::map<int, double> kInputErrors{{32, 1e-6}, {16, 2e-4}, {8, 3e-2}};
-    double weight_error = kWeightErrors.at(kernels.gemms[format].format);
-    double input_error = kInputErrors.at(kernels.gemms[format].activation_bits);
+    const Gemm& gemm = kernels.gemms[format];
+    double weight_error = gemm.pack ? kWeightErrors.at(gemm.format) : INFINITY;
+    double input_error = kInputErrors.at(gemm.activation_bits);
     constexpr int kRows = 25;
-    Arena arena;
-    auto matrix = std::make_shared<Matrix>(arena, kernels.gemms[format], outputs, inputs);
+    inputs = fitted(gemm, inputs);
     Vector weights = normal(outputs * inputs), held(inputs), rows = normal(kRows * inputs), bias = normal(outputs);
-    matrix->fill(0, outputs, weights.data(), Dtype::f32);
+    auto matrix = matrix_of(gemm, outputs, inputs, weights);
     Projection projection({{matrix}, bias}, kernels, std::make_shared<Pool>(2));
     auto all = projection.apply(rows.data(), kRows);
     size_t stride = projection.linear().padded_outputs();
@@ -68,26 +80,25 @@ void test_products(const Kernels& kernels, int format, int outputs, int inputs) 
 // both are at the top of their range. An overflow of 16 bits would be a gross error.
 void test_aligned_products(const Kernels& kernels, int format) {
     constexpr int kCases = 2 * 9 * kBlock;
+    const int inputs = kernels.gemms[format].span;
     Vector weights;
     for (float size : {1.f, -1.f})
         for (int count : {1, 2, 3, 4, 6, 8, 16, 24, 32})
             for (int first = 0; first < kBlock; first++)
-                for (int k = 0; k < kBlock; k++) weights.push_back((k + first) % kBlock < count ? size : 0);
+                for (int k = 0; k < inputs; k++) weights.push_back((k + first) % kBlock < count ? size : 0);
     // The small sizes have subnormal f16 scales, which round coarsely.
     for (float size : {1.f, 0.37f, 2.9e-4f, 1.1e-4f}) {
-        Arena arena;
-        auto matrix = std::make_shared<Matrix>(arena, kernels.gemms[format], kCases, kBlock);
-        Vector scaled = weights, held(kBlock);
+        Vector scaled = weights, held(inputs);
         for (float& weight : scaled) weight *= size;
-        matrix->fill(0, kCases, scaled.data(), Dtype::f32);
+        auto matrix = matrix_of(kernels.gemms[format], kCases, inputs, scaled);
         Projection projection({{matrix}, {}}, kernels, std::make_shared<Pool>(1));
         auto all = projection.apply(weights.data(), kCases);
         bool right = true;
         for (int o = 0; o < kCases; o++) {
             matrix->read(o, held.data());
             for (int r = 0; r < kCases; r++) {
-                float sum = std::inner_product(held.begin(), held.end(), &weights[r * kBlock], 0.f);
-                right &= std::abs(all[r * projection.linear().padded_outputs() + o] - sum) <= 0.02 * std::abs(sum);
+                float sum = std::inner_product(held.begin(), held.end(), &weights[r * inputs], 0.f);
+                right &= std::abs(all[r * projection.linear().padded_outputs() + o] - sum) <= 0.02 * std::abs(sum) + 1e-4 * size;
             }
         }
         expect(right, kernels, "aligned products do not overflow", format);
@@ -96,14 +107,12 @@ void test_aligned_products(const Kernels& kernels, int format) {
 
 // A segment of each format, most of which end inside a band, against each one alone.
 void test_mixed_formats(const Kernels& kernels) {
-    constexpr int kInputs = 70, kRows = 9;
-    Arena arena;
+    constexpr int kInputs = kLongestSpan, kRows = 9;
     auto pool = std::make_shared<Pool>(3);
     std::vector<std::shared_ptr<Matrix>> segments;
     for (int format = 0; format < kernels.formats; format++) {
         int outputs = 32 + 23 * format;
-        segments.push_back(std::make_shared<Matrix>(arena, kernels.gemms[format], outputs, kInputs));
-        segments.back()->fill(0, outputs, normal(outputs * kInputs).data(), Dtype::f32);
+        segments.push_back(matrix_of(kernels.gemms[format], outputs, kInputs, normal(outputs * kInputs)));
     }
     Vector rows = normal(kRows * kInputs);
     Projection fused({segments, {}}, kernels, pool);
@@ -181,9 +190,11 @@ int main(int count, char** arguments) {
         missing.erase(std::remove(missing.begin(), missing.end(), kernels->name), missing.end());
         expect(agrees_with_portable(*kernels), *kernels, "it agrees with the portable kernels");
         for (int format = 0; format < kernels->formats; format++) {
-            for (auto [outputs, inputs] : {std::pair{1, 1}, {17, 31}, {33, 65}, {64, 96}, {70, 131}})
+            for (auto [outputs, inputs] : {std::pair{1, 1}, {17, 31}, {33, 65}, {64, 96}, {70, 131}, {35, 700}})
                 test_products(*kernels, format, outputs, inputs);
-            if (kernels->gemms[format].scaled) test_aligned_products(*kernels, format);
+            const Gemm& gemm = kernels->gemms[format];
+            if (gemm.scale_bytes && gemm.pack) test_aligned_products(*kernels, format);
+            if (gemm.repack) continue;   // the sample model's sizes are not whole blocks
             test_passes(*kernels, format);
             test_trees(*kernels, format);
         }

@@ -19,7 +19,7 @@ from support.tiny import VOCAB, load, native_logits
 HASHES = Path(__file__).with_name("logits.json")
 FORMATS = ("stored", "f32", "f16", "bf16", "int8", "w8a8", "int4")
 TOKENS = [(position * position + 7 * position) % VOCAB for position in range(80)]
-# Eight layers give int4 its 8-bit ends. In "mixed types", the parts of a fused matrix differ.
+# In "mixed types", the parts of a fused matrix differ.
 MODELS = CASES | {"deep": {"num_hidden_layers": 8}, "mixed types": {"attention_bias": True}}
 MIXED_TYPES = {"k_proj": torch.bfloat16, "v_proj": torch.float16, "up_proj": torch.bfloat16}
 

@@ -11,7 +11,7 @@ from draftline.backends.native import _kernels
 from draftline.backends.native.backend import NativeBackend
 from draftline.checkpoint.registry import open_checkpoint
 
-FORMATS = list(_kernels.weight_formats())
+FORMATS = [*_kernels.weight_formats(), "int4"]
 BOS, EOS, VOCAB = 256, 257, 258
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"

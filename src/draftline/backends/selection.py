@@ -74,11 +74,17 @@ class BackendSelector:
                 f"{self._for_torch} and {self._for_native} ask for different back ends; drop one"
             )
 
-    def open(self, source: Any, revision: str | None = None) -> Checkpoint:
-        return open_checkpoint(source, revision=revision, trust_remote_code=self.trust_remote_code)
+    def open(self, source: Any, revision: str | None = None, lora: Any = None) -> Checkpoint:
+        return open_checkpoint(
+            source, revision=revision, lora=lora, trust_remote_code=self.trust_remote_code
+        )
 
-    def load_target(self, model: Any, revision: str | None, tokenizer: Any) -> Target:
+    def load_target(
+        self, model: Any, revision: str | None, tokenizer: Any, lora: Any = None
+    ) -> Target:
         if is_module(model):
+            if lora is not None:
+                raise UsageError("lora is for a model that is not loaded yet; pass the PEFT model")
             if revision is not None:
                 raise UsageError(
                     "revision is for a Hub id, not a model that is already loaded; "
@@ -87,9 +93,21 @@ class BackendSelector:
             return self._adopt(model, tokenizer)
         if tokenizer is not None:
             raise UsageError("tokenizer is for a model that is already loaded; leave it out")
-        checkpoint = self.open(*split_revision(model, revision))  # so its name is the id alone
+        checkpoint = self.open(*split_revision(model, revision), lora)  # its name is the id alone
+        if checkpoint.is_quantised and self.weights != "stored":
+            raise UsageError(
+                f"{checkpoint.name} is quantised already, and runs as it is; leave out "
+                f"{self.weights} weights, or use another file of the model"
+            )
         backend: Backend[Any]
-        if self._for_torch:
+        if checkpoint.is_native_only:
+            if self._for_torch:
+                raise UsageError(
+                    f"{checkpoint.name} is GGUF, which runs on the native back end alone; leave "
+                    f"out {self._for_torch}, or use the original safetensors checkpoint"
+                )
+            backend, cause = self._native_if_it_can(checkpoint, None)
+        elif self._for_torch:
             backend, cause = self._torch_for(f"{self._for_torch} needs PyTorch"), None
         elif not self._for_native and self.device == "auto" and self._has_gpu():
             backend, cause = self._torch, "there is a GPU"
@@ -111,7 +129,7 @@ class BackendSelector:
     def load_draft(self, checkpoint: Checkpoint, target: Target) -> Model:
         """A draft follows its target onto a GPU. On a CPU the native kernels are much quicker."""
         backend = target.backend
-        if backend.on_cpu:
+        if backend.on_cpu or checkpoint.is_native_only:
             backend, _ = self._native_if_it_can(checkpoint, None)
         supported = self.draft_weights in backend.weight_formats
         model: Model = backend.load(
@@ -120,6 +138,11 @@ class BackendSelector:
         return model
 
     def load_int4_copy(self, target: Target) -> Model:
+        if target.checkpoint.is_quantised:
+            raise UsageError(
+                f"{target.checkpoint.name} is quantised already, so it has no self:int4; "
+                "give a smaller file of the model as the draft"
+            )
         if target.backend.on_cpu and "int4" not in target.backend.weight_formats:
             with suppress(ModelError):  # another architecture, or a model with no files
                 return self._native.load(target.checkpoint, "int4")
@@ -184,6 +207,9 @@ class BackendSelector:
             if not asked_by and has_torch_extra() and checkpoint.is_pickled:
                 raise UnsupportedError(f"{name} has only pickled weights, which need PyTorch")
         except UnsupportedError as error:
+            if checkpoint.is_native_only:
+                remedy = "use the original safetensors checkpoint, which PyTorch may run"
+                raise ModelError(f"{error.cause}; {remedy}") from error
             if asked_by:
                 raise ModelError(f"{error}, by leaving out {asked_by}") from error
             return self._torch_for(error.cause), error.cause

@@ -40,7 +40,8 @@ def shortlist(target: Target) -> Iterator[Entry]:
     if sibling != UNIVERSAL_DRAFT and UNIVERSAL_DRAFT in draft_models_for(target.checkpoint, info):
         yield Entry(UNIVERSAL_DRAFT, "universal")
     yield from sorted(_cached(target), key=lambda entry: entry.min_share)
-    if (narrowness := 2 * info.parameters / info.pass_bytes) < 2.5:
+    narrowness = 2 * info.parameters / info.pass_bytes
+    if narrowness < 2.5 and not target.checkpoint.is_quantised:
         yield Entry("self:int4", "built in", _INT4_COPY * max(narrowness, 0.4))
     if info.supports_trees:
         yield Entry("skip", "built in", _SKIPPING)

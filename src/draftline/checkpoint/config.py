@@ -1,8 +1,8 @@
-"""Typed reading of the values in a config.json."""
+"""Typed reading of the values in a config.json, or in what a format has in its place."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import UnionType
 from typing import Any
 
@@ -15,12 +15,16 @@ class Config:
 
     model: str
     values: Mapping[str, Any]
+    name: str = "config.json"
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
 
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        return replace(self, values=values)
+
     def updated(self, values: Mapping[str, Any]) -> "Config":
-        return Config(self.model, {**self.values, **values})
+        return self.with_values({**self.values, **values})
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -48,21 +52,21 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, "an object")
-        return Config(self.model, value)
+        return self.with_values(value)
 
     def entries(
-        self, key: str, count: int, kind: type | UnionType, default: Any = None
+        self, key: str, count: int | None, kind: type | UnionType, default: Any = None
     ) -> list[Any]:
         values = self.get(key, default)
-        if not isinstance(values, list) or len(values) != count:
-            raise self.invalid(key, f"a list of {count} entries")
+        if not isinstance(values, list) or count not in (None, len(values)):
+            raise self.invalid(key, "a list" if count is None else f"a list of {count} entries")
         if not all(isinstance(value, kind) for value in values):
             raise self.invalid(key, f"a list of {getattr(kind, '__name__', kind)}")
         return values
 
     def invalid(self, key: str, expected: str) -> ModelError:
         return ModelError(
-            f"{key} in the config.json of {self.model} is {self.get(key, 'missing')!r:.80}; "
+            f"{key} in the {self.name} of {self.model} is {self.get(key, 'missing')!r:.80}; "
             f"it must be {expected}"
         )
 

@@ -1,10 +1,11 @@
 """Finds a model's files in a folder or on the Hugging Face Hub."""
 
 import errno
+import hashlib
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -12,10 +13,11 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from draftline.errors import USE_ORIGINAL, ModelError, UsageError, one_line
+from draftline.errors import ModelError, UsageError, one_line
 from draftline.logger import log
 
 _SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
+_WEIGHTS = [f"{name}{end}" for name in (_SAFETENSORS, _PICKLED) for end in ("", ".index.json")]
 _REVISION = re.compile(r"(?!/|.*\.\.)[^\s\0]+")  # it is also a path in the Hub's cache
 
 
@@ -23,12 +25,18 @@ class ModelFiles:
     """One model's files. Each is fetched when first asked for, so that a model that cannot run is
     refused before its weights are downloaded. Files already in the Hub's cache need no network.
 
-    The config decides the commit, and every other file is taken from that commit.
+    One file, the anchor, decides the commit, and every other file is taken from that commit.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], name: str | None = None, revision: str | None = None
+        self,
+        model: str | os.PathLike[str],
+        name: str | None = None,
+        revision: str | None = None,
+        *,
+        anchor: str | None = "config.json",
     ) -> None:
+        """With no `anchor`, it can only be listed until `pin` gives one."""
         source, self._wanted = split_revision(model, revision)
         self.name = name or os.fspath(model)
         self._folder = _local_folder(source)
@@ -37,14 +45,49 @@ class ModelFiles:
         """The Hub commit that the files come from."""
         self._unreachable: ModelError | None = None
         self._announced = False
-        self._config_path = self.find("config.json") or self._refuse_packaging("config.json")
+        if anchor:
+            self.pin(anchor)
+
+    def pin(self, anchor: str) -> None:
+        self._unreachable = None
+        self.folder = self.require(anchor).parents[anchor.count("/")]
+        """Where the files that have been fetched are."""
         if not self._folder:
             self.revision = self.folder.name
 
-    @property
-    def folder(self) -> Path:
-        """Where the files that have been fetched are."""
-        return self._config_path.parent
+    def listing(self) -> Collection[str]:
+        """The names of all its files, or none if they cannot be had."""
+        if self._folder:
+            return self.cached_listing()
+        try:
+            return hub.list_repo_files(self.source, revision=self._pinned)
+        except Exception as error:  # the client passes on its HTTP library's errors too
+            self._unreachable = self._unreachable or ModelError(self._explain("the file", error))
+            return []
+
+    def cached_listing(self) -> Collection[str]:
+        """Those that are on this machine. Of a local folder, one level of subfolders counts."""
+        if folder := self._folder:
+            paths = [*folder.glob("*"), *folder.glob("*/*")]
+            return [path.relative_to(folder).as_posix() for path in paths]
+        return [
+            file.file_path.relative_to(commit.snapshot_path).as_posix()
+            for repo in cached_repositories()
+            if repo.repo_id == self.source
+            for commit in repo.revisions
+            if (self._pinned or "main") in (commit.commit_hash, *commit.refs)
+            for file in commit.files
+        ]
+
+    def holds_no_weights_but(self, name: str) -> bool:
+        """Whether it has that file, and no model's weights. The Hub is asked only if nothing that
+        tells is in the cache."""
+        if any(map(self._cached, _WEIGHTS)):
+            return False
+        if self._folder or self._cached(name) or self._cached("config.json"):
+            return bool(self._cached(name))
+        names = self.listing()
+        return name in names and not any(weights in names for weights in _WEIGHTS)
 
     @property
     def is_pickled(self) -> bool:
@@ -94,9 +137,13 @@ class ModelFiles:
         return [self.require(shard) for shard in sorted(set(shards.values()))]
 
     def damaged(self, name: str, cause: str) -> ModelError:
-        download = f"hf download --force-download {self.source} --revision {self._pinned or 'main'}"
-        remedy = "replace it" if self._folder else f"run `{download}`"
-        return ModelError(f"cannot read {name} of {self.name} ({cause}); {remedy}")
+        return ModelError(f"cannot read {name} of {self.name} ({cause}); {self.remedy()}")
+
+    def remedy(self, *names: str) -> str:
+        """For damage to those files, or to any."""
+        subject = " ".join([self.source, *names])
+        download = f"hf download --force-download {subject} --revision {self._pinned or 'main'}"
+        return "replace it" if self._folder else f"run `{download}`"
 
     def raise_if_unreachable(self) -> None:
         if self._unreachable:
@@ -106,6 +153,11 @@ class ModelFiles:
     def _pinned(self) -> str | None:
         return self.revision or self._wanted
 
+    def _cached(self, name: str) -> bool:
+        if self._folder:
+            return (self._folder / name).is_file()
+        return isinstance(hub.try_to_load_from_cache(self.source, name, revision=self._pinned), str)
+
     def _has_weights(self, name: str) -> bool:
         return bool(self.find(name) or self.find(f"{name}.index.json"))
 
@@ -114,18 +166,20 @@ class ModelFiles:
             if not any(path.suffix in (".safetensors", ".bin") for path in self.folder.iterdir()):
                 log.info("downloading the weights of %s", self.source)
             self._announced = True
+        elif name.endswith(".gguf"):
+            log.info("downloading %s of %s", name, self.source)
         try:
             return Path(hub.hf_hub_download(self.source, name, revision=self._pinned))
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the client passes on its HTTP library's errors too
-            # A mirror's 404 does not say what is missing. After the config, it is this file.
+            # A mirror's 404 does not say what is missing. After the anchor, it is this file.
             no_revision = isinstance(error, hub_errors.RevisionNotFoundError)
-            if no_revision or _status(error) != 404 or name == "config.json":
-                self._unreachable = ModelError(self._explain_download(name, error))
+            if no_revision or _status(error) != 404 or not self.revision:
+                self._unreachable = ModelError(self._explain(name, error))
             return None
 
-    def _explain_download(self, name: str, error: Exception) -> str:
+    def _explain(self, name: str, error: Exception) -> str:
         model, status = self.source, _status(error)
         if isinstance(error, hub_errors.GatedRepoError):
             return f"{model} is gated; accept its terms on huggingface.co and run `hf auth login`"
@@ -156,25 +210,21 @@ class ModelFiles:
             "local folder"
         )
 
-    def _listing(self) -> Collection[str]:
-        try:
-            if self._folder:
-                return os.listdir(self._folder)
-            return hub.list_repo_files(self.source, revision=self._pinned)
-        except Exception:  # the listing only sharpens an error that is raised anyway
-            return []
-
     def _refuse_packaging(self, missing: str) -> NoReturn:
         self.raise_if_unreachable()
-        names = self._listing()
+        names = self.listing()
         suffixes = {PurePosixPath(name).suffix for name in names}
-        if "adapter_config.json" in names:
+        if missing.startswith("adapter_"):
             raise ModelError(
-                f"{self.name} is a LoRA adapter, not a whole model; merge it into its base model "
-                "with PEFT's merge_and_unload() and use that, or pass LLM the PEFT model"
+                f"{self.name} has no {missing}; give an adapter as PEFT's save_pretrained() "
+                "writes it"
             )
+        if missing.endswith(".gguf"):
+            raise ModelError(f"{self.name} lacks its part {missing}; get all of its parts")
         if ".gguf" in suffixes and ".safetensors" not in suffixes:
-            raise ModelError(f"{self.name} holds GGUF files, which are not read; {USE_ORIGINAL}")
+            raise ModelError(
+                f"{self.name} holds GGUF files; choose one, as in {self.source}:Q4_K_M"
+            )
         if missing == _SAFETENSORS and suffixes & {".bin", ".pt", ".pth"}:
             raise ModelError(
                 f"{self.name} has only pickled weights, which are not read here; use the PyTorch "
@@ -194,7 +244,7 @@ def split_revision(model: Any, revision: str | None = None) -> tuple[Any, str | 
         # A Hub id holds no @, but the path of a folder may.
         split = model.rpartition if _exists(model.rpartition("@")[0]) else model.partition
         source, _, inline = split("@")
-        if _exists(source) or _is_hub_id(source):
+        if _exists(source) or is_hub_id(source.removeprefix("hf.co/").partition(":")[0]):
             if revision not in (None, inline):
                 raise UsageError(f"{model} and the revision {revision} disagree; give only one")
             model, revision = source, inline
@@ -210,11 +260,30 @@ def split_revision(model: Any, revision: str | None = None) -> tuple[Any, str | 
     return model, revision
 
 
+def cached_repositories() -> list[hub.CachedRepoInfo]:
+    try:
+        repos = hub.scan_cache_dir(hub.constants.HF_HUB_CACHE).repos
+    except (hub.CacheNotFound, OSError, ValueError):
+        return []
+    return [repo for repo in repos if repo.repo_type == "model"]
+
+
+def sample_digest(paths: Iterable[Path]) -> str:
+    """From samples all through the files."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            for place in range(256):
+                file.seek(path.stat().st_size * place // 256)
+                digest.update(file.read(1024))
+    return digest.hexdigest()[:16]
+
+
 def _exists(path: str | os.PathLike[str]) -> bool:
     return os.path.exists(os.path.expanduser(path))
 
 
-def _is_hub_id(name: Any) -> bool:
+def is_hub_id(name: Any) -> bool:
     try:
         validate_repo_id(name)
     except ValueError:
@@ -228,11 +297,9 @@ def _local_folder(model: str | os.PathLike[str]) -> Path | None:
     path = os.path.expanduser(name)
     if os.path.isdir(path):
         return Path(path)
-    if name.lower().endswith(".gguf"):
-        raise ModelError(f"{name} is a GGUF file, which is not read; {USE_ORIGINAL}")
     if os.path.exists(path):
-        raise ModelError(f"{name} is a file; give the model's folder, which holds config.json")
-    if not _is_hub_id(model):
+        raise ModelError(f"{name} is a file; give the folder that holds it and its config")
+    if not is_hub_id(model):
         raise ModelError(
             f"there is no folder {name}; give a model's folder, or a Hub id such as owner/name"
         )

@@ -1,6 +1,5 @@
 """A checkpoint as transformers' `save_pretrained()` writes it, in a folder or on the Hub."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from draftline.checkpoint.config import Config
-from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.files import ModelFiles, sample_digest
 from draftline.checkpoint.pickles import as_safetensors
 from draftline.checkpoint.safetensors import read_tensors
 from draftline.checkpoint.tensors import Tensors
@@ -34,6 +33,8 @@ class FolderCheckpoint:
     converts_tokenizer: bool = True
     """Whether transformers may convert a tokenizer that has no tokenizer.json."""
     trust_remote_code: bool = False
+
+    is_native_only, is_quantised, adapter = False, False, None
 
     @property
     def name(self) -> str:
@@ -92,7 +93,8 @@ class FolderCheckpoint:
     def chat_template(self) -> ChatTemplate:
         tokenizer, own_file = self.tokenizer, self._text_files.read_text("chat_template.jinja")
         source = own_file or tokenizer.config.get("chat_template")
-        if not source and "vision_config" in self.config:  # it may be kept with the processor
+        if not source and "vision_config" in self.config:
+            # It may be kept with the processor.
             source = self._text_files.read_json("chat_template.json").get("chat_template")
         return ChatTemplate(self.name, source, tokenizer.named_tokens)
 
@@ -115,14 +117,7 @@ class FolderCheckpoint:
         return sum(path.stat().st_size for path in self.files.weights(pickled=True))
 
     def weights_digest(self) -> str:
-        """From samples all through the files."""
-        digest = hashlib.sha256()
-        for path in self.files.weights(pickled=True):
-            with path.open("rb") as file:
-                for place in range(256):
-                    file.seek(path.stat().st_size * place // 256)
-                    digest.update(file.read(1024))
-        return digest.hexdigest()[:16]
+        return sample_digest(self.files.weights(pickled=True))
 
     def tokenizer_files(self) -> list[Path]:
         return [*filter(None, map(self._text_files.find, _TOKENIZER_FILES))]

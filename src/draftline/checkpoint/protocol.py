@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from draftline.checkpoint.adapter import Adapter
 from draftline.checkpoint.config import Config
 from draftline.checkpoint.tensors import Tensors
 from draftline.errors import ModelError
@@ -24,7 +25,7 @@ class Checkpoint(Protocol):
 
     @property
     def source(self) -> str:
-        """The Hub id, with no revision, or the folder."""
+        """The Hub id, with no revision, or the path."""
 
     @property
     def revision(self) -> str | None:
@@ -53,6 +54,18 @@ class Checkpoint(Protocol):
     @property
     def is_pickled(self) -> bool:
         """Whether only PyTorch can read its weights."""
+
+    @property
+    def is_native_only(self) -> bool:
+        """Whether PyTorch cannot."""
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether its weights are in blocks, which are never converted."""
+
+    @property
+    def adapter(self) -> Adapter | None:
+        """One that is merged into `tensors`, and not into the files at `location`."""
 
     def tensors(self) -> Tensors: ...
 

@@ -55,7 +55,10 @@ def batch(
                 runtime.target.checkpoint
                 if runtime
                 else open_checkpoint(
-                    model.model, revision=model.revision, trust_remote_code=model.trust_remote_code
+                    model.model,
+                    revision=model.revision,
+                    lora=model.lora,
+                    trust_remote_code=model.trust_remote_code,
                 )
             )
             results.use_settings(

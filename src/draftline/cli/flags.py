@@ -52,9 +52,17 @@ ShowDrafts = Annotated[
 
 @dataclass(frozen=True)
 class TargetFlags:
-    model: Annotated[str, _model("--model", "-m", help="A Hub id or a folder.")] = DEFAULT_MODEL
+    model: Annotated[
+        str,
+        _model(
+            "--model", "-m", help="A Hub id, a folder, a GGUF file, REPO:QUANT or ollama:NAME:TAG."
+        ),
+    ] = DEFAULT_MODEL
     revision: Annotated[
         str | None, _model(help="A branch, tag or commit on the Hub. Or write ID@revision.")
+    ] = None
+    lora: Annotated[
+        str | None, _model(metavar="ADAPTER", help="A PEFT adapter to merge into the model.")
     ] = None
     weights: Annotated[str, _model(help="stored, f32, f16, bf16, int8, w8a8 or int4.")] = "stored"
     backend: Annotated[str, _model(help="auto, native or torch.")] = "auto"

@@ -43,7 +43,7 @@ def read_spec(config: Config, prefix: str = "model.") -> ModelSpec:
         family = _family_of(Config(config.model, {"model_type": text_type}))
     given = text_config.values.items()
     values = {key: value for key, value in given if value is not None or key in _NULL_TURNS_OFF}
-    config = Config(config.model, {**family.defaults, **values})
+    config = config.with_values({**family.defaults, **values})
     for key, neutral in _NEUTRAL.items():
         if config.get(key) not in (None, *neutral) and key not in family.implements:
             raise config.unsupported(key)

@@ -82,7 +82,7 @@ def _parameters(config: Config, given: Mapping[str, Any] | None, theta_key: str)
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         "rope_type": given.get("type"),
     }
-    return Config(config.model, inherited).updated(given)
+    return config.with_values(inherited).updated(given)
 
 
 def _ramp(values: _Floats, low: float, high: float) -> _Floats:

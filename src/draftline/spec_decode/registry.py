@@ -46,13 +46,17 @@ def _holds_a_model(name: str) -> bool:
     return os.path.isfile(f"{name}/config.json")
 
 
-# The first match wins. A class in a module named `exit` or `self` has a capital, and falls through.
+# The first match wins. A class in a module named `exit`, `self` or `ollama` has a capital, and
+# falls through.
 _BY_NAME = (
     _Method("lookup", lambda name, target: LookupDrafter(), lambda name: False),
     _Method("learned", lambda name, target: LearnedDrafter(), _holds_a_model),
     _Method("skip", self_speculative.load_skip, _holds_a_model),
     _Method("exit:[^A-Z]{0,9}", self_speculative.load_early_exit),
     _Method("self:[^A-Z]*", draft_model.load_quantised_copy),
+    _Method(
+        "ollama:[^A-Z].*", lambda name, target: _load_model(target.selector.open(name), target)
+    ),
     _Method(IMPORT_PATH.pattern, lambda name, target: _from_object(user.instantiate(name), target)),
 )
 _BY_HEAD: Mapping[type, Callable[[Checkpoint, Any, Target], BaseDrafter]] = {

@@ -94,8 +94,10 @@ def sibling_of(config: Config, tokenizer: Tokenizer) -> str | None:
     shape = (config.get("hidden_size"), config.get("num_hidden_layers"))
     for family in _FAMILIES:
         token_id, token = family.landmark
-        traits = (config.get("model_type"), tokenizer.token(token_id))
-        if traits == (family.model_type, token) and shape in family.shapes:
+        # GGUF calls Mistral Llama.
+        types = (family.model_type, family.model_type.replace("mistral", "llama"))
+        is_alike = config.get("model_type") in types and shape in family.shapes
+        if is_alike and tokenizer.token(token_id) == token:
             return family.draft
     return None
 

@@ -73,7 +73,9 @@ class TrainingJob:
         model, revision = split_revision(self.target["model"], self.target["revision"])
         weights, dtype = self.target["weights"], self.target["dtype"]
         settings = settings_of(model, weights, dtype, self.max_tokens, self.raw)
-        digest = open_checkpoint(model, revision=revision).weights_digest()
+        digest = open_checkpoint(
+            model, revision=revision, lora=self.target["lora"]
+        ).weights_digest()
         self._settings = fingerprint([settings, digest])
         own = self._data / f"answers-{accelerator.process_index}.jsonl"
         # While it is open, no other run can use the folder.

@@ -1,11 +1,15 @@
 """A token's logits are the same bits whatever else is in the pass."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.gguf_files import WHOLE_SPANS, write_quantised
 from support.tiny import FORMATS, VOCAB, load, write_model
 
 from draftline.backends.model import COMMITTED, SequenceInput
+from draftline.checkpoint.tensors import BLOCK_TYPES
 
 SHAPES = {
     "grouped": {},
@@ -14,15 +18,20 @@ SHAPES = {
 }
 TOKENS = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
 
-pytestmark = [
-    pytest.mark.usefixtures("instruction_set"),
-    pytest.mark.parametrize("weights", FORMATS),
-]
+MODELS = [(shape, weights) for shape in SHAPES for weights in FORMATS]
+MODELS += [("whole spans", weights) for weights in ("int4", *BLOCK_TYPES)]
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
-@pytest.fixture(scope="module", params=SHAPES)
-def checkpoint(request, tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"), **SHAPES[request.param])
+@pytest.fixture(scope="module", params=MODELS, ids="-".join)
+def load_model(request, tmp_path_factory):
+    (shape, weights), source = request.param, tmp_path_factory.mktemp("model")
+    if weights in BLOCK_TYPES:
+        source, weights = write_quantised(source, weights, num_hidden_layers=1), "stored"
+    else:
+        write_model(source, **SHAPES.get(shape, WHOLE_SPANS | {"num_hidden_layers": 1}))
+    return partial(load, source, weights)
 
 
 def logits_of(model, tokens, chunk=1, cache=None):
@@ -44,28 +53,28 @@ def cache_after(model, tokens):
     return cache
 
 
-def test_chains_and_prefill_chunks_of_any_length(checkpoint, weights):
-    model = load(checkpoint, weights)
+def test_chains_and_prefill_chunks_of_any_length(load_model):
+    model = load_model()
     expected = logits_of(model, TOKENS)
     for chunk in [*range(2, 33), 63, 64, 65, 96, 200]:
         assert_array_equal(logits_of(model, TOKENS, chunk), expected)
 
 
-def test_rows_read_without_logits(checkpoint, weights):
-    model = load(checkpoint, weights)
+def test_rows_read_without_logits(load_model):
+    model = load_model()
     expected, cache = logits_of(model, TOKENS[:90]), cache_after(model, TOKENS[:70])
     logits = model.forward([SequenceInput.chain(cache, TOKENS[70:90], [3, 4, 19])])[0].logits
     assert_array_equal(logits, expected[[73, 74, 89]])
 
 
-def test_thread_counts(checkpoint, weights):
-    expected = logits_of(load(checkpoint, weights, threads=1), TOKENS[:80])
+def test_thread_counts(load_model):
+    expected = logits_of(load_model(threads=1), TOKENS[:80])
     for threads in (2, 3, 7):
-        assert_array_equal(logits_of(load(checkpoint, weights, threads), TOKENS[:80], 13), expected)
+        assert_array_equal(logits_of(load_model(threads), TOKENS[:80], 13), expected)
 
 
-def test_trees_and_the_path_that_is_kept(checkpoint, weights):
-    model, random = load(checkpoint, weights), np.random.default_rng(1)
+def test_trees_and_the_path_that_is_kept(load_model):
+    model, random = load_model(), np.random.default_rng(1)
     for size in range(1, 33):
         prefix = TOKENS[: random.choice([0, 3, 50, 60])]
         tokens = random.integers(VOCAB, size=size).tolist()
@@ -91,8 +100,8 @@ def test_trees_and_the_path_that_is_kept(checkpoint, weights):
         )
 
 
-def test_batches(checkpoint, weights):
-    model = load(checkpoint, weights)
+def test_batches(load_model):
+    model = load_model()
     spans = [(0, 0, 1), (10, 75, 83), (100, 103, 125), (130, 199, 200)]
     batch = [
         SequenceInput.chain(
@@ -104,8 +113,8 @@ def test_batches(checkpoint, weights):
         assert_array_equal(output.logits, logits_of(model, TOKENS[start:end])[new - start :])
 
 
-def test_a_truncated_cache(checkpoint, weights):
-    model = load(checkpoint, weights)
+def test_a_truncated_cache(load_model):
+    model = load_model()
     cache = cache_after(model, TOKENS[:40] + TOKENS[::-1])
     before = cache.nbytes
     cache.truncate(40)
@@ -115,9 +124,9 @@ def test_a_truncated_cache(checkpoint, weights):
     )
 
 
-def test_avx512_gives_the_bits_of_avx2(checkpoint, weights, instruction_set, monkeypatch):
+def test_avx512_gives_the_bits_of_avx2(load_model, instruction_set, monkeypatch):
     if not instruction_set.startswith("avx512"):
         pytest.skip("only these round as AVX2 does")
-    wide = logits_of(load(checkpoint, weights), TOKENS, 7)
+    wide = logits_of(load_model(), TOKENS, 7)
     monkeypatch.setenv("DRAFTLINE_KERNELS", "avx2")
-    assert_array_equal(wide, logits_of(load(checkpoint, weights), TOKENS, 7))
+    assert_array_equal(wide, logits_of(load_model(), TOKENS, 7))

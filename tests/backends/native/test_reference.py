@@ -111,7 +111,7 @@ def test_converted_weights_against_round_to_nearest(weights, tmp_path, instructi
         if parameter.ndim == 2:
             parameter.data = round_to_nearest(parameter.data, weights)
     rounded, logits = logits_of(model), logits_from(tmp_path, weights)
-    if weights == "int4":  # its tables stay int8, so it only has to be as close
+    if weights == "int4":  # it has scales of other kinds, so it only has to be as close
         assert (logits - exact).std() < (rounded - exact).std()
     else:
         assert abs(logits - rounded).max() < TINY_TOLERANCE
@@ -131,15 +131,6 @@ def test_w8a8_is_nearly_as_close_as_plain_8_bit_weights_and_inputs(tmp_path, ins
             module.register_forward_pre_hook(round_inputs)
     # For normal values, bounding the length of half a block makes its steps 1.4 times as coarse.
     assert (logits_from(tmp_path, "w8a8") - exact).std() < 1.5 * (logits_of(model) - exact).std()
-
-
-def test_int4_keeps_the_first_and_last_layers_of_a_deep_model_at_8_bits(tmp_path):
-    sizes = {}
-    for layers in (2, 3, 8):
-        reference({"num_hidden_layers": layers}).save_pretrained(tmp_path)
-        sizes[layers] = [load(tmp_path, weights).info.pass_bytes for weights in ("int8", "int4")]
-    int4_layer = sizes[3][1] - sizes[2][1]
-    assert sizes[8][1] == sizes[2][0] + 6 * int4_layer
 
 
 @torch.no_grad()

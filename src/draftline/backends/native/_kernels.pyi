@@ -11,13 +11,14 @@ PAGE_SLOTS: int
 
 def instruction_sets() -> list[str]: ...
 def agrees_with_portable(instruction_set: str, /) -> bool: ...
-def weight_formats() -> dict[str, int]:
-    """Each one's bits a weight, scales aside."""
+def weight_formats() -> list[str]:
+    """A matrix may also have the format of any type in `BLOCK_TYPES`."""
 
 class Dtype(Enum):
     F32 = 0
     F16 = 1
     BF16 = 2
+    BLOCKS = 3
 
 class Activation(Enum):
     silu = 0
@@ -35,6 +36,10 @@ class Matrix:
     @staticmethod
     def bytes_for(format: str, outputs: int, inputs: int) -> int: ...
     def fill(self, first: int, rows: NDArray[np.uint8], dtype: Dtype) -> None: ...
+    def read(self) -> NDArray[np.float32]: ...
+    @property
+    def packed(self) -> NDArray[np.uint8]:
+        """Its memory, which may be written."""
 
 class Linear:
     def __init__(self, segments: Sequence[Matrix], bias: Sequence[float]) -> None: ...

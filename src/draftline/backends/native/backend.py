@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -12,23 +11,16 @@ from draftline.backends.model import ModelInfo, States
 from draftline.backends.native import _kernels
 from draftline.backends.native.assembly import Assembler, Matrices, linear_of
 from draftline.backends.native.heads import NativeEagle, NativeMedusa
-from draftline.backends.native.layout import (
-    WEIGHT_FORMATS,
-    Layout,
-    Segment,
-    at_least_8_bits,
-    segments_of,
-)
+from draftline.backends.native.layout import WEIGHT_FORMATS, Layout, Role, Segment, segment_of
 from draftline.backends.native.model import NativeModel
+from draftline.backends.native.packing import pack
 from draftline.checkpoint.protocol import Checkpoint
-from draftline.checkpoint.tensors import Tensor
+from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor
 from draftline.errors import ModelError, UsageError
-from draftline.logger import log, report_loading
+from draftline.logger import log
 from draftline.models.heads.eagle import Eagle
 from draftline.models.heads.medusa import Medusa
 from draftline.models.registry import bind, read_spec
-
-_CHUNK_WEIGHTS = 1 << 18  # small enough to be packed from the cache that it was read into
 
 
 class NativeBackend:
@@ -63,9 +55,9 @@ class NativeBackend:
         decoder = self._assemble(name, layout, target.matrices)
         info, projection = decoder.info, None
         if fusion := head.spec.fusion:
-            segments = segments_of([head.tensors[fusion.projection.name]], at_least_8_bits(weights))
-            projection = self._projection(segments[0], None, self._matrices(name, segments, {}))
-            info = replace(info, own_bytes=info.own_bytes + segments[0].nbytes)
+            segment = segment_of(head.tensors[fusion.projection.name], weights, Role.OUTPUT)
+            projection = self._projection(segment, None, self._matrices(name, [segment], {}))
+            info = replace(info, own_bytes=info.own_bytes + segment.nbytes)
         vectors = {
             key: tensor.read_f32() for key, tensor in head.tensors.items() if len(tensor.shape) == 1
         }
@@ -76,8 +68,8 @@ class NativeBackend:
     ) -> NativeMedusa:
         chains: list[list[tuple[Segment, Tensor | None]]] = []
         for branch in head.heads:
-            blocks = [(segments_of([weight], weights)[0], bias) for weight, bias in branch.blocks]
-            own = branch.output and segments_of([branch.output], at_least_8_bits(weights))[0]
+            blocks = [(segment_of(weight, weights), bias) for weight, bias in branch.blocks]
+            own = branch.output and segment_of(branch.output, weights, Role.OUTPUT)
             chains.append([*blocks, (own or target.layout.output, None)])
         segments = [segment for chain in chains for segment, _ in chain]
         matrices = self._matrices(name, segments, target.matrices)
@@ -129,39 +121,14 @@ class NativeBackend:
         new = [segment for segment in dict.fromkeys(segments) if segment not in shared]
         needed, free = sum(segment.nbytes for segment in new), machine.free_memory()
         too_large = f"{name} needs {needed / 1e9:.1f} GB for its weights"
-        smallest = any(segment.format == "int4" for segment in new)
-        remedy = "use a smaller model" + ("" if smallest else ", or int8 or int4 weights")
+        in_blocks = any(segment.format in BLOCK_TYPES for segment in new)
+        remedy = "use a smaller model" + ("" if in_blocks else ", or int8 or int4 weights")
         if needed > free:
             raise ModelError(f"{too_large} and {free / 1e9:.1f} GB of memory is free; {remedy}")
         try:
-            return {**shared, **self._pack(name, new)}
+            return {**shared, **pack(name, new, self.instruction_set, self.threads)}
         except MemoryError as error:
             raise ModelError(f"{too_large}, more memory than it may take; {remedy}") from error
-
-    def _pack(self, name: str, segments: Sequence[Segment]) -> Matrices:
-        arena = _kernels.Arena()
-        matrices = {
-            segment: _kernels.Matrix(
-                arena, self.instruction_set, segment.format, segment.outputs, segment.inputs
-            )
-            for segment in segments
-        }
-
-        def fill(segment: Segment) -> int:
-            step = max(_CHUNK_WEIGHTS // segment.inputs // _kernels.BAND, 1) * _kernels.BAND
-            for first in range(0, segment.outputs, step):
-                matrices[segment].fill(first, *segment.read(first, first + step))
-            return segment.nbytes
-
-        done, total = 0, sum(segment.nbytes for segment in segments)
-        workers = ThreadPoolExecutor(min(self.threads, 16))
-        try:
-            for size in workers.map(fill, sorted(segments, key=lambda segment: -segment.nbytes)):
-                done += size
-                report_loading(name, done / total)
-        finally:
-            workers.shutdown(cancel_futures=True)
-        return matrices
 
 
 def _new_bytes(matrices: Matrices, shared: Matrices) -> int:

@@ -2,18 +2,28 @@
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline.backends.native import _kernels
-from draftline.checkpoint.tensors import Tensor
-from draftline.models.spec import Linear, ModelSpec
+from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor
+from draftline.models.spec import Attention, Linear, Mlp, ModelSpec, Sublayer, Weight
 
-_BITS = _kernels.weight_formats()
+WEIGHT_FORMATS = ("stored", *_kernels.weight_formats(), "int4")
+_FLOAT_FORMATS = ("f32", "f16", "bf16")
 
-WEIGHT_FORMATS = ("stored", *_BITS)
+
+class Role(Enum):
+    """How much a matrix's rounding errors count, and so what `int4` makes of it: the first format
+    if its rows are whole spans of 256, and else the second."""
+
+    USUAL = "Q4_K", "Q5_0"
+    SENSITIVE = "Q5_K", "Q5_1"
+    """The values of attention, and the way down from an MLP."""
+    OUTPUT = "Q6_K", "w8a8"
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,10 @@ class Segment:
     def nbytes(self) -> int:
         return _kernels.Matrix.bytes_for(self.format, self.outputs, self.inputs)
 
+    @property
+    def is_quantised_here(self) -> bool:
+        return self.format not in (*_FLOAT_FORMATS, self.tensors[0].dtype)
+
     def read(self, first: int, last: int) -> tuple[NDArray[np.uint8], _kernels.Dtype]:
         """The bytes of rows [first, last), and their type."""
         pieces = []
@@ -44,22 +58,34 @@ class Segment:
                 pieces.append(tensor.read(max(first, 0), min(last, rows)).view(np.uint8))
             first, last = first - rows, last - rows
         joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        return joined, _kernels.Dtype[self.tensors[0].dtype]
+        dtype = self.tensors[0].dtype
+        return joined, _kernels.Dtype["BLOCKS" if dtype in BLOCK_TYPES else dtype]
 
 
-def segments_of(tensors: Iterable[Tensor], weights: str) -> list[Segment]:
-    """Neighbours of one dtype share a segment. With "stored", each keeps that as its format."""
+def segment_of(tensor: Tensor, weights: str, role: Role = Role.USUAL) -> Segment:
+    """Blocks stay as they are, whatever `weights` says."""
+    if tensor.dtype in BLOCK_TYPES:
+        return Segment((tensor,), tensor.dtype)
+    if weights == "int4":
+        return Segment((tensor,), role.value[tensor.shape[1] % BLOCK_TYPES["Q4_K"].weights > 0])
+    return Segment((tensor,), tensor.precision.lower() if weights == "stored" else weights)
+
+
+def _joined(segments: Iterable[Segment]) -> list[Segment]:
+    """Neighbours of one dtype and format become one."""
+    runs = groupby(segments, lambda segment: (segment.tensors[0].dtype, segment.format))
     return [
-        Segment(tuple(run), dtype.lower() if weights == "stored" else weights)
-        for dtype, run in groupby(tensors, lambda tensor: tensor.dtype)
+        Segment(tuple(tensor for segment in run for tensor in segment.tensors), format)
+        for (_, format), run in runs
     ]
 
 
-def at_least_8_bits(weights: str) -> str:
-    """For the matrices where rounding errors count for most: the two tables, and a deep model's
-    first and last layers. With an int4 output matrix, a draft's first choice is right 1.2 points
-    less often."""
-    return "w8a8" if weights in _BITS and _BITS[weights] < 8 else weights
+def _sensitive_weight(sublayer: Sublayer) -> Weight:
+    match sublayer:
+        case Attention():
+            return sublayer.qkv.weights[-1]
+        case Mlp():
+            return sublayer.down.weights[0]
 
 
 class Layout:
@@ -72,20 +98,21 @@ class Layout:
     ) -> None:
         """A head that has no embedding or output matrix among `tensors` uses its `target`'s."""
         self.spec, self.tensors = spec, tensors
-        wide, depth = at_least_8_bits(weights), len(spec.layers)
-        formats = dict.fromkeys(spec.input.linears, wide)
-        for index, block in enumerate(spec.blocks):
-            at_an_end = depth >= 8 and index // 2 in (0, depth - 1)
-            formats |= dict.fromkeys(block.sublayer.linears, wide if at_an_end else weights)
+        roles = {weight: Role.OUTPUT for part in spec.input.linears for weight in part.weights}
+        roles |= {_sensitive_weight(block.sublayer): Role.SENSITIVE for block in spec.blocks}
         self.linears: dict[Linear, list[Segment]] = {
-            linear: segments_of((tensors[weight.name] for weight in linear.weights), format)
-            for linear, format in formats.items()
+            linear: _joined(
+                segment_of(tensors[weight.name], weights, roles.get(weight, Role.USUAL))
+                for weight in linear.weights
+            )
+            for linear in self._linears()
         }
 
         def table(name: str, shared: Segment | None) -> Segment:
-            return (
-                shared if shared and name not in tensors else segments_of([tensors[name]], wide)[0]
-            )
+            if shared and name not in tensors:
+                return shared
+            is_output = tensors[name] == tensors.get(spec.output.name)
+            return segment_of(tensors[name], weights, Role.OUTPUT if is_output else Role.USUAL)
 
         self.embedding: Segment = table(
             spec.input.embedding.name, target.embedding if target else None
@@ -103,7 +130,11 @@ class Layout:
         return sum(segment.nbytes for segment in (*body, self.output)), parameters
 
     def _body(self, skipped_blocks: Container[int] = ()) -> list[Segment]:
+        linears = self._linears(skipped_blocks)
+        return [segment for linear in linears for segment in self.linears[linear]]
+
+    def _linears(self, skipped_blocks: Container[int] = ()) -> list[Linear]:
         linears = list(self.spec.input.linears)
         for index, block in enumerate(self.spec.blocks):
             linears += () if index in skipped_blocks else block.sublayer.linears
-        return [segment for linear in linears for segment in self.linears[linear]]
+        return linears

@@ -1,5 +1,6 @@
 """The PyTorch back end. It loads through transformers, onto one device or spread over several."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pickle import UnpicklingError
@@ -16,8 +17,10 @@ from draftline.backends.torch.chains import ChainModel
 from draftline.backends.torch.heads import TorchEagle, TorchMedusa
 from draftline.backends.torch.int4 import int4_copy
 from draftline.backends.torch.trees import TreeModel
+from draftline.checkpoint.adapter import Adapter
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.errors import ModelError, UsageError, one_line
+from draftline.extras import INSTALL_TORCH
 from draftline.logger import log, report_loading
 from draftline.models.heads.eagle import Eagle
 from draftline.models.heads.medusa import Medusa
@@ -43,6 +46,11 @@ class TorchBackend:
         return self.device.type == "cpu"
 
     def check(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.is_native_only:
+            raise ModelError(
+                f"{checkpoint.name} is GGUF, which PyTorch does not read; "
+                "use the original safetensors checkpoint"
+            )
         model_type = checkpoint.config.get("model_type")
         classes = checkpoint.config.get("architectures") or []
         if self._trust and "auto_map" in checkpoint.config:
@@ -107,7 +115,7 @@ class TorchBackend:
             log.warning(
                 "%s holds tensors that are not used, such as %s", checkpoint.name, unused[0]
             )
-        return module
+        return _merged(module, checkpoint.adapter) if checkpoint.adapter else module
 
     def load_int4_copy(self, checkpoint: Checkpoint, target: TorchModel) -> TorchModel:
         return adapt(int4_copy(target.network), checkpoint.name)
@@ -157,6 +165,30 @@ class TorchBackend:
             log.info("%s is too large for one GPU, so accelerate is placing it", checkpoint.name)
             return "auto"
         return {"": self.device}
+
+
+def _merged(module: Any, adapter: Adapter) -> Any:
+    try:
+        from peft import PeftModel
+
+        _ = adapter.weights_path  # it is fetched
+        with quietly(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            if adapter.vocab_size:
+                module.resize_token_embeddings(adapter.vocab_size, mean_resizing=False)
+            if adapter.changes_a_table:  # tied tables part, as they were in training
+                output = module.get_output_embeddings()
+                output.weight = torch.nn.Parameter(output.weight.detach().clone())
+                module.config.tie_word_embeddings = False
+            return PeftModel.from_pretrained(module, adapter.files.folder).merge_and_unload()
+    except ModelError:
+        raise
+    except Exception as error:  # from PEFT or PyTorch
+        remedy = "use the model that it was trained on"
+        raise ModelError(
+            f"cannot merge the adapter {adapter.name} ({one_line(error)}); "
+            + (INSTALL_TORCH if isinstance(error, ImportError) else remedy)
+        ) from error
 
 
 def _free_gpu_memory() -> int:

@@ -1,0 +1,124 @@
+"""A GGUF file's tensors, under transformers' names and with the converter's changes undone."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.checkpoint.gguf.header import Header, HeaderError, TensorInfo
+from draftline.checkpoint.tensors import BLOCK_TYPES, StoredTensor, Tensor
+from draftline.errors import ModelError
+
+_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K"}
+_TYPES |= {11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS"}
+_TYPES |= {30: "BF16", 39: "MXFP4"}
+
+_NOT_TEXT = re.compile(r"(v|a|mm)\.")  # Ollama's files hold the parts for images and sound too
+
+_TABLES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_IN_LAYER = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+
+
+@dataclass(frozen=True)
+class _Deinterleaved(Tensor):
+    """Queries or keys. llama.cpp rotates neighbours in a head, and we rotate its two halves."""
+
+    stored: Tensor
+    head_dim: int
+
+    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
+        last, size = self.shape[0] if last is None else last, self.head_dim
+        start = first - first % size
+        heads = self.stored.read(start, last + -last % size)
+        halves = heads.reshape(-1, size // 2, 2, *heads.shape[1:]).swapaxes(1, 2)
+        return halves.reshape(heads.shape)[first - start : last - start]
+
+
+@dataclass(frozen=True)
+class _LessOne(Tensor):
+    stored: Tensor
+
+    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
+        return self.stored.read_f32(first, last) - 1
+
+
+def stored_tensors(model: str, header: Header) -> dict[str, Tensor]:
+    """The language model's, under the file's names. Each lies within the file."""
+    tensors = {
+        name: _stored(model, name, info, header)
+        for name, info in header.tensors.items()
+        if not _NOT_TEXT.match(name)
+    }
+    end = 0
+    for tensor in sorted(tensors.values(), key=lambda tensor: tensor.offset):
+        if tensor.offset < end:
+            raise HeaderError("its header claims tensors that overlap")
+        end = tensor.offset + tensor.nbytes
+    if end > header.file_bytes:
+        raise HeaderError(f"it is cut short: it has {header.file_bytes:,} of {end:,} bytes")
+    return dict(tensors)
+
+
+def _stored(model: str, name: str, info: TensorInfo, header: Header) -> StoredTensor:
+    if info.type_number not in _TYPES:
+        raise _unknown_type(model, name, info.type_number)
+    dtype = _TYPES[info.type_number]
+    block = BLOCK_TYPES[dtype].weights if dtype in BLOCK_TYPES else 1
+    if not math.prod(info.shape) or info.shape[-1] % block or (block > 1 and not info.shape[1:]):
+        raise HeaderError(f"its header claims that {name!r:.80} is {dtype} of {list(info.shape)}")
+    return StoredTensor(dtype, info.shape, header.path, info.offset)
+
+
+def _unknown_type(model: str, name: str, number: int) -> ModelError:
+    from gguf import GGMLQuantizationType
+
+    dtype = {entry.value: entry.name for entry in GGMLQuantizationType}.get(number)
+    nearest = "Q2_K" if re.match("[IT]?Q[12]", dtype or "") else "Q4_K_M"
+    return ModelError(
+        f"{model} stores {name!r:.80} as {dtype or f'type {number}'}, which is not read; use "
+        f"another file of the model, such as {'Q3_K_M' if 'Q3' in (dtype or '') else nearest}"
+    )
+
+
+def as_in_transformers(
+    stored: Mapping[str, Tensor],
+    renamed: Mapping[str, str],
+    *,
+    interleaved_head_dim: int,
+    norms_plus_one: bool,
+) -> dict[str, Tensor]:
+    """`renamed` adds to the usual names within a layer. An unknown name is kept under `model.`, so
+    that it is refused as having no place."""
+    in_layer, tensors = {**_IN_LAYER, **renamed}, {}
+    for name, tensor in stored.items():
+        match name.split("."):
+            case [table, kind] if table in _TABLES:
+                name = f"{_TABLES[table]}.{kind}"
+            case ["blk", layer, part, kind] if part in in_layer:
+                name = f"model.layers.{layer}.{in_layer[part]}.{kind}"
+                if interleaved_head_dim and part in ("attn_q", "attn_k"):
+                    tensor = _Deinterleaved(
+                        tensor.dtype, tensor.shape, tensor, interleaved_head_dim
+                    )
+            case _:
+                name = f"model.{name}"
+        if norms_plus_one and name.endswith("norm.weight"):
+            tensor = _LessOne("F32", tensor.shape, tensor)
+        tensors[name] = tensor
+    return tensors

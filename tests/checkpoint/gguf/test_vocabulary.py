@@ -1,0 +1,153 @@
+"""Tokenizers from GGUF metadata, against tokenizer.json, SentencePiece and llama.cpp."""
+
+import io
+import random
+from pathlib import Path
+
+import gguf
+import gguf_export
+import pytest
+import sentencepiece
+from support.gguf_files import convert, setting
+from support.tiny import BOS, EOS
+
+from draftline import LLM
+from draftline.checkpoint.gguf.vocabulary import _SPLITTINGS
+from draftline.checkpoint.registry import open_checkpoint
+from draftline.spec_decode.siblings import share_vocabulary
+
+PROSE = (Path(__file__).parents[3] / "README.md").read_text()
+PIECES = [
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "\r\n",
+    "\t",
+    "'s",
+    "'LL",
+    "I",
+    "the",
+    "HTTPServer",
+    "naïve",
+    "/",
+]
+PIECES += [
+    "7",
+    "2024",
+    "3.14159",
+    "½",
+    "٣",
+    "?!",
+    "...",
+    "🦙",
+    "日本語",
+    "Привет",
+    "ǅ",
+    "\xa0",
+    "_x",
+]
+
+
+def texts(*more):
+    draw = random.Random(0)
+    return ["".join(draw.choices([*PIECES, *more], k=draw.randint(1, 9))) for _ in range(1500)]
+
+
+def write_vocabulary(path, add):
+    writer = gguf.GGUFWriter(path, "llama")
+    add(writer)
+    gguf_export.finish(writer)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("model", "pattern"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"),
+        ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe"),
+        ("openai-community/gpt2", "gpt-2"),
+    ],
+)
+def test_against_tokenizer_json(model, pattern, tmp_path):
+    original = open_checkpoint(model)
+    path = write_vocabulary(
+        tmp_path / "a.gguf", lambda writer: gguf_export.add_vocabulary(writer, original, pattern)
+    )
+    converted = open_checkpoint(path)
+    for text in [PROSE, *texts("<|im_end|>", "<think>", "<|endoftext|>")]:
+        ids = original.tokenizer.encode(text, add_special_tokens=True)
+        assert converted.tokenizer.encode(text, add_special_tokens=True) == ids
+        assert converted.tokenizer.decode(ids) == original.tokenizer.decode(ids)
+    assert share_vocabulary(original.tokenizer, converted.tokenizer)
+    assert converted.eos_token_ids >= original.eos_token_ids
+    if original.chat_template.exists:
+        chat = [{"role": "user", "content": "Hello"}]
+        assert converted.chat_template.render(chat, {}) == original.chat_template.render(chat, {})
+
+
+@pytest.mark.parametrize("pattern", _SPLITTINGS)
+def test_each_pattern_against_llama_cpp(pattern, tmp_path):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    original = open_checkpoint("HuggingFaceTB/SmolLM3-3B")
+
+    def add(writer):
+        gguf_export.add_vocabulary(writer, original, pattern)
+        setting({"tokenizer.ggml.add_bos_token": None, "tokenizer.ggml.bos_token_id": 5})(writer)
+
+    path = write_vocabulary(tmp_path / "a.gguf", add)
+    options = llama_cpp.llama_model_default_params()
+    options.vocab_only = True
+    peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=options, verbose=False)
+    tokenizer = open_checkpoint(path).tokenizer
+    for text in texts("<|im_end|>"):
+        expected = peer.tokenize(text.encode(), add_bos=True, special=True)
+        assert tokenizer.encode(text, add_special_tokens=True) == expected, text
+
+
+@pytest.mark.parametrize("space_prefix", [True, False])
+def test_against_sentencepiece(space_prefix, tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PROSE.splitlines()),
+        model_writer=(trained := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=700,
+        byte_fallback=True,
+        add_dummy_prefix=space_prefix,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+
+    def add(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([original.id_to_piece(index) for index in range(700)])
+        writer.add_token_scores([original.get_score(index) for index in range(700)])
+        writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * 441)
+        writer.add_add_space_prefix(space_prefix)
+
+    converted = open_checkpoint(write_vocabulary(tmp_path / "a.gguf", add))
+    for text in [PROSE, *texts()]:
+        ids = converted.tokenizer.encode(text, add_special_tokens=True)
+        assert ids == original.encode(text, add_bos=True)
+        assert converted.tokenizer.decode(ids) == text
+    assert converted.eos_token_ids == {2}
+
+
+def test_an_answer_ends_at_the_end_of_a_turn(folder):
+    def ends(**keys):
+        edit = setting({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+        return open_checkpoint(convert(folder, edit=edit)).eos_token_ids
+
+    assert ends() == {EOS}
+    assert ends(eos_token_id=3, eot_token_id=4, eos_token_ids=[5]) == {3, 4, 5, EOS}
+
+
+@pytest.mark.parametrize("start", ["", "<s>", "{{ bos_token }}"])
+def test_a_chat_starts_with_one_bos(start, folder):
+    keys = {"tokenizer.ggml.add_bos_token": True}
+    keys["tokenizer.chat_template"] = start + "{{ messages[0].content }}"
+    inputs = LLM(convert(folder, edit=setting(keys)))._runtime.inputs
+    assert inputs.encode_chat([{"role": "user", "content": "!"}], None) == [BOS, 0]
+    assert inputs.encode("!") == inputs.encode("<s>!") == [BOS, 0]

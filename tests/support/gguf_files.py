@@ -1,0 +1,77 @@
+"""Tiny GGUF files, and rows of random blocks of any type."""
+
+import zlib
+from functools import cache
+
+import gguf
+import gguf_export
+import numpy as np
+
+from draftline.checkpoint.tensors import BLOCK_TYPES
+from support.tiny import write_model
+
+WHOLE_SPANS = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
+"""A shape that every type fits."""
+
+
+def dequantised(blocks, type_name):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[type_name])
+
+
+def random_bytes(seed, *shape):
+    """NumPy keeps the raw streams of its generators the same in every release."""
+    return (np.random.PCG64(seed).random_raw(shape) >> 56).astype(np.uint8)
+
+
+@cache
+def _blocks_of_size(type_name, size):
+    weights, nbytes = BLOCK_TYPES[type_name]
+    candidates = random_bytes(0, (1 << 21) // weights, nbytes)
+    with np.errstate(all="ignore"):
+        values = dequantised(candidates, type_name) / size
+        return candidates[(abs(values.std(axis=1) - 1) < 0.5) & (abs(values.mean(axis=1)) < 0.7)]
+
+
+def random_blocks(type_name, rows, inputs, size, seed=0):
+    """Random bytes, of which those are kept whose weights have a deviation of about `size`."""
+    blocks, count = (
+        _blocks_of_size(type_name, size),
+        rows * inputs // BLOCK_TYPES[type_name].weights,
+    )
+    choices = np.random.PCG64(seed).random_raw(count) % len(blocks)
+    return blocks[choices.astype(int)].reshape(rows, -1)
+
+
+def of_type(type_name):
+    """For `gguf_export.write`. Blocks are random, since only llama.cpp can make most of them."""
+
+    def encode(name, values):
+        if type_name not in BLOCK_TYPES:
+            return gguf_export.encoded(values, type_name)
+        seed = zlib.crc32(name.encode())
+        return random_blocks(type_name, *values.shape, 1 / 12, seed), type_name
+
+    return encode
+
+
+def convert(folder, path=None, type_name="F32", edit=None, **writer_options):
+    path = path or folder.with_suffix(".gguf")
+    gguf_export.write(folder, path, of_type(type_name), edit, **writer_options)
+    return path
+
+
+def write_quantised(folder, type_name, **changes):
+    return convert(write_model(folder, **changes | WHOLE_SPANS), type_name=type_name)
+
+
+def setting(values):
+    """An edit for `convert`. None removes a key."""
+
+    def edit(writer):
+        for key, value in values.items():
+            writer.kv_data[0].pop(key, None)
+            if value is not None:
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    return edit
