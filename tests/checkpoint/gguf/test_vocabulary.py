@@ -93,7 +93,8 @@ def test_each_pattern_against_llama_cpp(pattern, tmp_path):
 
     def add(writer):
         gguf_export.add_vocabulary(writer, original, pattern)
-        setting({"tokenizer.ggml.add_bos_token": None, "tokenizer.ggml.bos_token_id": 5})(writer)
+        setting({"tokenizer.ggml.add_bos_token": None, "tokenizer.ggml.bos_token_id": None})(writer)
+        writer.add_bos_token_id(5)
 
     path = write_vocabulary(tmp_path / "a.gguf", add)
     options = llama_cpp.llama_model_default_params()

@@ -49,7 +49,7 @@ _SPLITTINGS = {
     name: splitting
     for names, splitting in {
         "gpt-2 mpt olmo granite-docling": _Splitting((_GPT2,)),
-        "smollm starcoder refact minerva": _Splitting((r"\p{N}", _GPT2)),
+        "smollm starcoder refact minerva-7b": _Splitting((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3": _Splitting(
             _words(_WORD, "{1,3}"), whole_pieces=True, adds_bos=True
         ),
