@@ -116,7 +116,7 @@ def test_a_head_for_a_deeper_target(target, tmp_path):
         (lambda tensors: tensors.pop("norm.weight"), "norm.weight is missing"),
         (
             lambda tensors: tensors.update({"gate.weight": tensors["norm.weight"]}),
-            "gate.weight has no place",
+            "'gate.weight' has no place",
         ),
         (lambda tensors: tensors.update(d2t=tensors["d2t"] + VOCAB), "outside the vocabulary"),
         (
