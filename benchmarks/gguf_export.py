@@ -7,21 +7,46 @@ quantiser, which needs llama-cpp-python.
 import argparse
 import ctypes
 import json
+import re
+from itertools import islice
 from pathlib import Path
 
 import gguf
 import numpy as np
+from gguf_keys import add_config
 
 from draftline.checkpoint.registry import open_checkpoint
-from draftline.models.registry import read_spec
+from draftline.models.registry import bind, read_spec
+from draftline.models.spec import Attention, DeltaNet, parts_of
 
 TYPES = {"stored": "BF16", "bf16": "BF16", "f16": "F16", "f32": "F32"}
 TYPES |= {"int8": "Q8_0", "w8a8": "Q8_0", "int4": "Q4_K_M"}
 """The nearest to each of draftline's weight formats."""
 
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
-INTERLEAVED = ("llama", "granite", "smollm3")
-PATTERNS = {"smollm3": "smaug-bpe"}  # for the others that are benchmarked, smollm
+ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "gpt_oss": "gpt-oss",
+}
+INTERLEAVED = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
+PATTERNS = {
+    "smollm3": "smaug-bpe",
+    "granitemoe": "refact",
+}  # for the others that are benchmarked, smollm
+NEVER_QUANTISED = re.compile(r"ffn_gate_inp|conv1d|shortconv\.conv|\.bias")
+OWN_NAMES = {
+    "mlp.experts.gate_proj": "ffn_gate_exps",
+    "mlp.experts.up_proj": "ffn_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "self_attn.sinks": "attn_sinks.weight",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+    "layer_scalar": "layer_output_scale.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+}
+"""Those that the gguf package does not map."""
 
 
 def export(model, file_type, folder):
@@ -56,27 +81,59 @@ def write(model, path, encode, edit=None, **writer_options):
     writer before the file is written."""
     checkpoint = open_checkpoint(model)
     config, spec = checkpoint.config, read_spec(checkpoint.config)
-    architecture = ARCHITECTURES.get(config.get("model_type"), config.get("model_type"))
+    model_type = config.get("model_type").removesuffix("_text")
+    architecture = ARCHITECTURES.get(model_type, model_type.replace("_", ""))
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     add_config(writer, config, spec)
     add_vocabulary(writer, checkpoint, PATTERNS.get(architecture, "smollm"))
 
     key = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(key, len(spec.layers))
-    head_dim = spec.layers[0].mixer.sublayer.head_dim
-    for name, tensor in checkpoint.tensors().left.items():
-        values = tensor.read_f32()
-        if architecture in INTERLEAVED and name.split(".")[-2] in ("q_proj", "k_proj"):
-            halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
-            values = halves.swapaxes(1, 2).reshape(values.shape)
-        if architecture == "gemma3" and name.endswith("norm.weight"):
-            values = values + 1
-        name = names.get_name(name, try_suffixes=[".weight", ".bias"])
-        data, type_name = encode(name, values) if values.ndim == 2 else (values, "F32")
+    tensors = bind(spec, checkpoint.tensors())
+    if tensors[spec.output.name] == tensors[spec.input.embedding.name]:
+        del tensors[spec.output.name]
+    for name, tensor in tensors.items():
+        name = name_in_gguf(name, names)
+        values = converted(name, tensor.read_f32(), architecture, spec)
+        is_matrix = values.ndim > 1 and not NEVER_QUANTISED.search(name)
+        data, type_name = encode(name, values) if is_matrix else (values, "F32")
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[type_name])
     if edit:
         edit(writer)
     finish(writer)
+
+
+def name_in_gguf(name, names):
+    for theirs, own in OWN_NAMES.items():
+        if found := re.fullmatch(rf"model\.layers\.(\d+)\.{theirs}(.*)", name):
+            return f"blk.{found[1]}.{own}{found[2]}"
+    return names.get_name(name, try_suffixes=[".weight", ".bias"])
+
+
+def converted(name, values, architecture, spec):
+    part = name.removesuffix(".weight").removesuffix(".bias").split(".")[-1]
+    if architecture in INTERLEAVED and part in ("attn_q", "attn_k"):
+        head_dim = next(parts_of(spec, Attention)).head_dim
+        halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
+        return halves.swapaxes(1, 2).reshape(values.shape)
+    if architecture.startswith(("gemma3", "qwen35")) and part.endswith("norm"):
+        return values + (part != "ssm_norm")
+    if part in ("ssm_conv1d", "conv", "ffn_gate_inp_shexp"):
+        values = values.squeeze(-2)
+    for net in islice(parts_of(spec, DeltaNet), 1):
+        values = with_tiled_heads(part, -np.exp(values) if part == "ssm_a" else values, net)
+    return values
+
+
+def with_tiled_heads(part, values, net):
+    heads = np.arange(net.value_heads).reshape(net.key_heads, -1).T.ravel()
+    rows = (heads[:, None] * net.value_dim + np.arange(net.value_dim)).ravel()
+    keys = 2 * net.key_heads * net.key_dim
+    orders = dict.fromkeys(["ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"], heads)
+    orders |= dict.fromkeys(["attn_qkv", "ssm_conv1d"], np.r_[:keys, keys + rows])
+    if part == "ssm_out":
+        return np.ascontiguousarray(values[:, rows])
+    return values[(orders | {"attn_gate": rows}).get(part, slice(None))]
 
 
 def finish(writer):
@@ -84,51 +141,6 @@ def finish(writer):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-def add_config(writer, config, spec):
-    attention = spec.layers[0].mixer.sublayer
-    writer.add_block_count(len(spec.layers))
-    writer.add_context_length(config.get("max_position_embeddings"))
-    writer.add_embedding_length(spec.hidden_size)
-    writer.add_feed_forward_length(config.get("intermediate_size"))
-    writer.add_head_count(attention.heads)
-    writer.add_head_count_kv(attention.kv_heads)
-    writer.add_key_length(attention.head_dim)
-    writer.add_value_length(attention.head_dim)
-    writer.add_layer_norm_rms_eps(spec.final_norm.epsilon)
-    writer.add_rope_dimension_count(2 * len(attention.rope.frequencies))
-    rope = config.get("rope_parameters") or {"rope_theta": config.get("rope_theta", 1e4)}
-    rope = rope | config.get("rope_scaling", {})
-    if writer.arch in ("gemma3", "phi3"):
-        writer.add_sliding_window(attention.window)
-    if writer.arch == "gemma3":
-        writer.add_rope_freq_base_swa(rope["sliding_attention"]["rope_theta"])
-        rope = rope["full_attention"]
-    if writer.arch == "granite":
-        writer.add_embedding_scale(spec.input.scale)
-        writer.add_attention_scale(attention.scale)
-        writer.add_residual_scale(spec.layers[0].mixer.scale)
-        writer.add_logit_scale(1 / spec.logit_scale)
-    add_rope(writer, rope, attention.rope)
-
-
-def add_rope(writer, parameters, rope):
-    writer.add_rope_freq_base(theta := parameters["rope_theta"])
-    kind, pairs = parameters.get("rope_type"), len(rope.frequencies)
-    if kind in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
-        writer.add_rope_scaling_factor(parameters["factor"])
-    if kind in ("yarn", "longrope"):
-        writer.add_rope_scaling_orig_ctx_len(parameters["original_max_position_embeddings"])
-    if kind == "llama3":
-        divisors = theta ** -(np.arange(pairs) / pairs) / rope.frequencies
-        writer.add_tensor("rope_freqs.weight", divisors.astype(np.float32))
-    if kind == "longrope":
-        writer.add_rope_scaling_attn_factors(rope.scale)
-        for length in ("short", "long"):
-            factors = np.array(parameters[f"{length}_factor"], np.float32)
-            writer.add_tensor(f"rope_factors_{length}.weight", factors)
 
 
 def add_vocabulary(writer, checkpoint, pattern):

@@ -27,7 +27,7 @@ def main():
     prompts = [runtime.as_input(prompt.content) for prompt in read_prompts(arguments.prompts)]
     options, drafters = {"max_tokens": 128}, runtime.engine.drafters
     recordings = record(runtime, prompts, options, drafters, lambda: None)
-    times = PassTimer(runtime.engine.target, recordings[0].cache).measure()
+    times = PassTimer(runtime.engine.target, recordings[0].cache, recordings[0].tokens).measure()
     replay = Replay(runtime, recordings, options, times)
     plain = replay.run([]).stats.tokens_per_second
     policies = {"planner": None} | {

@@ -10,7 +10,11 @@
 
 #include "kernels/dispatch.h"
 #include "layers/attention.h"
+#include "layers/delta_net.h"
 #include "layers/mlp.h"
+#include "layers/moe.h"
+#include "layers/per_layer.h"
+#include "layers/sum.h"
 #include "runtime/model.h"
 #include "runtime/require.h"
 #include "runtime/self_check.h"
@@ -31,11 +35,11 @@ nb::capsule owner_of(std::unique_ptr<float[]>& values) {
     return nb::capsule(values.release(), [](void* data) noexcept { delete[] static_cast<float*>(data); });
 }
 
-void fill(Matrix& matrix, int first, const Bytes& rows, Dtype dtype) {
+void fill(Matrix& matrix, int first, const Bytes& rows, Dtype dtype, int expert) {
     require(rows.shape(1) == matrix.row_bytes(dtype) && rows.shape(0) <= size_t(matrix.outputs()),
             "the rows do not fit the matrix");
     nb::gil_scoped_release released;
-    matrix.fill(first, int(rows.shape(0)), rows.data(), dtype);
+    matrix.fill(first, int(rows.shape(0)), rows.data(), dtype, expert);
 }
 
 Array read_rows(const Matrix& matrix) {
@@ -117,19 +121,18 @@ NB_MODULE(_kernels, module) {
 
     nb::class_<Matrix>(module, "Matrix")
         .def("__init__",
-             [](Matrix* self, Arena& arena, const std::string& kernels, const std::string& format, int outputs, int inputs) {
-                 new (self) Matrix(arena, gemm_named(kernels_named(kernels), format), outputs, inputs);
-             },
-             "arena"_a, "instruction_set"_a, "format"_a, "outputs"_a, "inputs"_a)
+             [](Matrix* self, Arena& arena, const std::string& kernels, const std::string& format, int outputs, int inputs,
+                int experts) { new (self) Matrix(arena, gemm_named(kernels_named(kernels), format), outputs, inputs, experts); },
+             "arena"_a, "instruction_set"_a, "format"_a, "outputs"_a, "inputs"_a, "experts"_a = 1)
         .def_static("bytes_for",
-                    [](const std::string& format, int outputs, int inputs) {
-                        return Matrix::bytes_for(gemm_named(kPortableKernels, format), outputs, inputs);
+                    [](const std::string& format, int outputs, int inputs, int experts) {
+                        return Matrix::bytes_for(gemm_named(kPortableKernels, format), outputs, inputs, experts);
                     },
-                    "format"_a, "outputs"_a, "inputs"_a)
-        .def("fill", fill, "first"_a, "rows"_a.noconvert(), "dtype"_a)
+                    "format"_a, "outputs"_a, "inputs"_a, "experts"_a = 1)
+        .def("fill", fill, "first"_a, "rows"_a.noconvert(), "dtype"_a, "expert"_a = 0)
         .def("read", read_rows)
         .def_prop_ro("packed", [](Matrix& matrix) {
-            size_t bytes = Matrix::bytes_for(matrix.gemm(), matrix.outputs(), matrix.inputs());
+            size_t bytes = Matrix::bytes_for(matrix.gemm(), matrix.outputs(), matrix.inputs(), matrix.experts());
             return nb::ndarray<nb::numpy, uint8_t>(matrix.view().planes, {bytes});
         });
 
@@ -153,20 +156,57 @@ NB_MODULE(_kernels, module) {
     nb::class_<Attention, Sublayer>(module, "Attention")
         .def("__init__",
              [](Attention* self, const Linear& qkv, const Linear& output, int heads, int kv_heads, int head_dim,
-                float scale, int window, std::shared_ptr<Rope> rope, const Norm& query_norm, const Norm& key_norm) {
-                 new (self) Attention(qkv, output, {heads, kv_heads, head_dim, scale, window, rope, query_norm, key_norm});
+                float scale, int window, std::shared_ptr<Rope> rope, const Norm& query_norm, const Norm& key_norm,
+                const Norm& value_norm, const Vector& sinks, bool gated, bool keys_as_values, int kv_layer,
+                float scale_growth, int scale_period) {
+                 new (self) Attention(qkv, output, {heads, kv_heads, head_dim, scale, window, rope, query_norm, key_norm,
+                                                    value_norm, sinks, gated, keys_as_values, kv_layer, scale_growth,
+                                                    scale_period});
              },
              "qkv"_a, "output"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "window"_a, "rope"_a.none(),
-             "query_norm"_a, "key_norm"_a);
+             "query_norm"_a, "key_norm"_a, "value_norm"_a = Norm(), "sinks"_a = Vector(), "gated"_a = false,
+             "keys_as_values"_a = false, "kv_layer"_a = -1, "scale_growth"_a = 0, "scale_period"_a = 1);
+
+    nb::class_<Convolution>(module, "Convolution").def(nb::init<Vector, Vector, int>(), "weights"_a, "bias"_a, "taps"_a);
+
+    nb::class_<ShortConvolution, Sublayer>(module, "ShortConvolution")
+        .def(nb::init<Linear, Linear, Convolution>(), "input"_a, "output"_a, "convolution"_a);
+
+    nb::class_<DeltaNet, Sublayer>(module, "DeltaNet")
+        .def("__init__",
+             [](DeltaNet* self, const Linear& input, const Linear& output, int key_heads, int value_heads, int key_dim,
+                int value_dim, bool tiled, const Convolution& convolution, const Vector& rates, const Vector& time_bias,
+                const Norm& norm) {
+                 new (self) DeltaNet(input, output,
+                                     {key_heads, value_heads, key_dim, value_dim, tiled, convolution, rates, time_bias, norm});
+             },
+             "input"_a, "output"_a, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a, "tiled"_a,
+             "convolution"_a, "rates"_a, "time_bias"_a, "norm"_a);
 
     nb::class_<Mlp, Sublayer>(module, "Mlp")
         .def(nb::init<Linear, Linear, Activation>(), "gate_up"_a, "down"_a, "activation"_a);
 
-    nb::class_<Block>(module, "Block")
-        .def(nb::init<Norm, std::shared_ptr<Sublayer>, Norm, float>(), "norm"_a, "sublayer"_a, "post_norm"_a,
-             "scale"_a = 1);
+    nb::class_<Moe::Routing>(module, "Routing")
+        .def(nb::init<int, bool, bool, Vector, Vector, Norm>(), "top_k"_a, "sigmoid"_a, "normalises"_a,
+             "selection_bias"_a, "scales"_a, "norm"_a);
 
-    nb::class_<Layer>(module, "Layer").def(nb::init<Block, Block>(), "mixer"_a, "feed_forward"_a);
+    nb::class_<Moe::Experts>(module, "Experts")
+        .def(nb::init<Linear, Linear, Activation, float, float, Norm>(), "gate_up"_a, "down"_a, "activation"_a, "alpha"_a,
+             "limit"_a, "norm"_a);
+
+    nb::class_<Moe, Sublayer>(module, "Moe")
+        .def(nb::init<Linear, Moe::Routing, Moe::Experts>(), "router"_a, "routing"_a, "experts"_a);
+
+    nb::class_<PerLayerGate, Sublayer>(module, "PerLayerGate")
+        .def(nb::init<Linear, Linear, Activation, int>(), "gate"_a, "output"_a, "activation"_a, "index"_a);
+
+    nb::class_<Block>(module, "Block")
+        .def(nb::init<Norm, std::shared_ptr<Sublayer>, Norm, float, float>(), "norm"_a, "sublayer"_a, "post_norm"_a,
+             "scale"_a = 1, "residual_scale"_a = 1);
+
+    nb::class_<Sum, Sublayer>(module, "Sum").def(nb::init<std::vector<Block>>(), "terms"_a);
+
+    nb::class_<Layer>(module, "Layer").def(nb::init<Block, std::vector<Block>>(), "mixer"_a, "feed_forward"_a);
 
     nb::class_<TokenInput>(module, "TokenInput")
         .def(nb::init<std::shared_ptr<Matrix>, float>(), "embedding"_a, "scale"_a);
@@ -178,15 +218,23 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<const TokenInput&, Norm, Norm, bool>(), "tokens"_a, "embedding_norm"_a, "hidden_norm"_a,
              "norm_before_residual"_a);
 
+    nb::class_<PerLayerInput, TokenInput>(module, "PerLayerInput")
+        .def(nb::init<const TokenInput&, std::shared_ptr<Matrix>, Linear, Norm>(), "tokens"_a, "table"_a, "projection"_a,
+             "norm"_a);
+
     nb::class_<ModelSpec>(module, "ModelSpec")
-        .def(nb::init<std::shared_ptr<TokenInput>, std::vector<Layer>, Norm, std::shared_ptr<Matrix>, float>(),
-             "input"_a, "layers"_a, "final_norm"_a, "output"_a, "logit_scale"_a = 1);
+        .def(nb::init<std::shared_ptr<TokenInput>, std::vector<Layer>, Norm, std::shared_ptr<Matrix>, float, float>(),
+             "input"_a, "layers"_a, "final_norm"_a, "output"_a, "logit_scale"_a = 1, "logit_cap"_a = 0);
 
     nb::class_<KvCache>(module, "KvCache")
         .def_prop_ro("length", &KvCache::length)
         .def_prop_ro("pending", &KvCache::pending)
         .def_prop_ro("nbytes", &KvCache::bytes)
         .def_prop_ro("page_bytes", &KvCache::page_bytes)
+        .def_prop_ro("record_bytes", [](const KvCache& cache) { return cache.layout().record_bytes(); })
+        .def_prop_ro("matrix_bytes", [](const KvCache& cache) { return cache.layout().matrix_bytes(); })
+        .def("snapshot", &KvCache::snapshot)
+        .def("restorable", &KvCache::restorable, "length"_a)
         .def("fork", &KvCache::fork, "length"_a)
         .def("keep", &KvCache::keep, "path"_a)
         .def("truncate", &KvCache::truncate, "length"_a);

@@ -1,6 +1,7 @@
 """Random models, drafters, options, batches, cancellations and caches, against plain decoding.
 
-DRAFTLINE_CASES sets how many cases run. Each is seeded by its number.
+DRAFTLINE_CASES sets how many cases run, for Llama and again for the other families. Each
+is seeded by its number.
 """
 
 import logging
@@ -10,8 +11,9 @@ import random
 import pytest
 from support import heads
 from support.drafters import Oracle
+from support.families import CASES, MIXTURES_AND_HYBRIDS
 from support.gguf_files import WHOLE_SPANS, convert, write_quantised
-from support.tiny import EOS, FORMATS, VOCAB, write_model, write_tokenizer
+from support.tiny import EOS, FORMATS, VOCAB, write_family, write_model, write_tokenizer
 
 from draftline import LLM, Pick
 from draftline.checkpoint.tensors import BLOCK_TYPES
@@ -21,6 +23,7 @@ from draftline.sampling.params import SamplingParams
 
 CASES_FOR_A_MODEL = 20
 MODELS = int(os.environ.get("DRAFTLINE_CASES", 200)) // CASES_FOR_A_MODEL
+FAMILIES = [*MIXTURES_AND_HYBRIDS, "ministral3"]
 
 
 class RandomDrafter:
@@ -139,10 +142,27 @@ def check_case(draw, llm, plain, texts):
 @pytest.mark.parametrize("number", range(MODELS))
 def test_the_output_is_always_plain(number, tmp_path, caplog):
     draw = random.Random(number)
-    target, drafts = some_models(draw, tmp_path)
+    check_model(draw, number, *some_models(draw, tmp_path))
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("number", range(max(MODELS, len(FAMILIES))))
+def test_the_output_of_each_family_is_always_plain(number, tmp_path, caplog):
+    draw, changes = random.Random(number), CASES[FAMILIES[number % len(FAMILIES)]]
+    blur = draw.choice([0, 0.02, 0.2])
+    drafts = [write_family(tmp_path / "draft", changes, seed=number, blur=blur)] * 4
+    write_tokenizer(
+        foreign := write_family(tmp_path / "other", CASES[draw.choice(FAMILIES)]), reverse=True
+    )
+    drafts += [foreign, "learned", "lookup", "exit:1", "self:int4", "skip", RandomDrafter(0)]
+    check_model(draw, number, write_family(tmp_path / "target", changes, seed=number), drafts)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def check_model(draw, number, target, drafts):
     weights = draw.choice(FORMATS)
     plain, texts = LLM(target, draft=None, weights=weights, threads=1), [[5, 6, 7] * 30]
-    kv_bytes_per_token = plain._runtime.engine.target.info.kv_bytes_per_token
+    tight = plain._runtime.engine.target.info.kv_bytes_for(800) + 400_000
     for case in range(CASES_FOR_A_MODEL):
         if case % 4 == 0:
             policies = [
@@ -156,11 +176,10 @@ def test_the_output_is_always_plain(number, tmp_path, caplog):
                 weights=weights,
                 draft_weights=draw.choice(["stored", "int8", "w8a8", "int4"]),
                 threads=draw.choice([1, 1, 1, 3]),
-                kv_memory=draw.choice([None, 800 * kv_bytes_per_token + 400_000]),
+                kv_memory=draw.choice([None, tight]),
                 **draw.choice(policies),
             )
         check_case(random.Random(f"{number} {case}"), llm, plain, texts)
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("type_name", BLOCK_TYPES)

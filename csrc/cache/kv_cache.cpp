@@ -11,16 +11,12 @@ KvCache::Claim::Claim(KvCache& cache) {
     cache_.reset(&cache);
 }
 
-KvCache::KvCache(std::shared_ptr<const KvLayout> layout, Meter meter)
-    : layout_(std::move(layout)), meter_(std::move(meter)) {}
+KvCache::KvCache(std::shared_ptr<const CacheLayout> layout, Meter meter)
+    : layout_(std::move(layout)), meter_(std::move(meter)), recurrent_(*layout_, meter_) {}
 
+// A model with no attention has empty pages, and a mapping cannot be empty.
 std::shared_ptr<Region> KvCache::new_page() const {
-    auto* page = new Region(page_bytes());
-    *meter_ += page->size();
-    return {page, [meter = meter_](Region* dead) {
-                *meter -= dead->size();
-                delete dead;
-            }};
+    return metered(std::make_unique<Region>(std::max<size_t>(page_bytes(), 1)), page_bytes(), meter_);
 }
 
 void KvCache::keep(const std::vector<int>& path) {
@@ -31,21 +27,33 @@ void KvCache::keep(const std::vector<int>& path) {
                 "the path must run from parent to child through pending tokens");
         parent = token;
     }
+    if (layout_->is_recurrent()) recurrent_.keep(path);
     for (int i = 0; i < int(path.size()); i++)
         if (path[i] != i) move_slot(length_ + path[i], length_ + i);
     length_ += int(path.size());
     pending_.clear();
 }
 
+void KvCache::snapshot() {
+    Claim claim(*this);
+    if (layout_->is_recurrent()) recurrent_.snapshot();
+}
+
+int KvCache::restorable(int length) const {
+    require(length >= 0 && length <= length_, "the length must be within the committed tokens");
+    return layout_->is_recurrent() ? recurrent_.restorable(length) : length;
+}
+
 void KvCache::truncate(int length) {
     Claim claim(*this);
-    require(length >= 0 && length <= length_, "the length must be within the committed tokens");
+    length = restorable(length);
     if (int last = length / kPageSlots; length % kPageSlots && regions_[last].use_count() > 1) {
         std::shared_ptr<Region> own = new_page();
         std::copy_n(regions_[last]->data(), page_bytes(), own->data());
         pages_[last] = reinterpret_cast<uint16_t*>(own->data());
         regions_[last] = std::move(own);
     }
+    if (layout_->is_recurrent()) recurrent_.truncate(length);
     length_ = length;
     pending_.clear();
     pages_.resize(round_up(length, kPageSlots) / kPageSlots);
@@ -58,6 +66,7 @@ std::unique_ptr<KvCache> KvCache::fork(int length) {
     other->length_ = length_;
     other->regions_ = regions_;
     other->pages_ = pages_;
+    other->recurrent_ = recurrent_;
     other->truncate(length);
     return other;
 }
@@ -69,6 +78,13 @@ void KvCache::reserve(size_t tokens) {
         regions_.push_back(new_page());
         pages_.push_back(reinterpret_cast<uint16_t*>(regions_.back()->data()));
     }
+}
+
+std::vector<int> KvCache::parents_with(const std::vector<int>& more) const {
+    std::vector<int> parents;
+    for (const Pending& token : pending_) parents.push_back(token.parent);
+    parents.insert(parents.end(), more.begin(), more.end());
+    return parents;
 }
 
 SlotPath KvCache::append(int parent, std::vector<int>& branch) {
@@ -83,13 +99,13 @@ SlotPath KvCache::append(int parent, std::vector<int>& branch) {
 }
 
 HeadView KvCache::head(int layer, int head) const {
-    const KvShape& shape = layout_->layers[layer];
-    return {pages_.data(), layout_->offsets[layer] + head * shape.head_size(), shape.dim, shape.padded_dim()};
+    const KvShape& shape = layout_->layers[layer].kv;
+    return {pages_.data(), layout_->page_offsets[layer] + head * shape.head_size(), shape.dim, shape.padded_dim()};
 }
 
 void KvCache::move_slot(int from, int to) {
     for (size_t layer = 0; layer < layout_->layers.size(); layer++) {
-        const KvShape& shape = layout_->layers[layer];
+        const KvShape& shape = layout_->layers[layer].kv;
         int dim = shape.dim, padded_dim = shape.padded_dim();
         auto key = [&](int slot) {
             return pages_[slot / kPageSlots] + slot % kPageSlots / kPanel * dim * kPanel + slot % kPanel;
@@ -97,7 +113,7 @@ void KvCache::move_slot(int from, int to) {
         auto value = [&](int slot) {
             return pages_[slot / kPageSlots] + kPageSlots * dim + slot % kPageSlots * padded_dim;
         };
-        for (size_t at = layout_->offsets[layer]; at < layout_->offsets[layer + 1]; at += shape.head_size()) {
+        for (size_t at = layout_->page_offsets[layer]; at < layout_->page_offsets[layer + 1]; at += shape.head_size()) {
             const uint16_t* source = key(from) + at;
             uint16_t* destination = key(to) + at;
             for (int i = 0; i < dim; i++) destination[i * kPanel] = source[i * kPanel];

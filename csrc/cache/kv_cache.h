@@ -1,34 +1,10 @@
 // The f16 keys and values of one sequence: a committed run of slots, then a tree of pending ones.
+// It keeps the state of any recurrent layers in step with them.
 #pragma once
 
-#include <atomic>
-#include <memory>
-#include <vector>
-
-#include "kernels/kernels.h"
-#include "runtime/memory.h"
+#include "recurrent_cache.h"
 
 namespace draftline {
-
-// What one layer stores for each token.
-struct KvShape {
-    int heads, dim;
-
-    int padded_dim() const { return int(round_up(dim, kPanel)); }
-    size_t head_size() const { return size_t(kPageSlots) * (dim + padded_dim()); }   // f16 values in a page
-    bool operator==(const KvShape& other) const { return heads == other.heads && dim == other.dim; }
-};
-
-// A page holds kPageSlots slots of each layer's heads in turn.
-struct KvLayout {
-    std::vector<KvShape> layers;
-    std::vector<size_t> offsets{0};   // of each layer in a page, and of the end, in f16 values
-
-    void add(KvShape shape) {
-        layers.push_back(shape);
-        offsets.push_back(offsets.back() + shape.heads * shape.head_size());
-    }
-};
 
 class KvCache {
 public:
@@ -44,28 +20,31 @@ public:
         std::unique_ptr<KvCache, Release> cache_;
     };
 
-    // Counts the bytes of all pages that are alive, each once however many caches share it.
-    using Meter = std::shared_ptr<std::atomic<size_t>>;
+    KvCache(std::shared_ptr<const CacheLayout> layout, Meter meter);
 
-    KvCache(std::shared_ptr<const KvLayout> layout, Meter meter);
-
-    const KvLayout& layout() const { return *layout_; }
+    const CacheLayout& layout() const { return *layout_; }
     int length() const { return length_; }
     int pending() const { return int(pending_.size()); }
-    size_t page_bytes() const { return layout_->offsets.back() * sizeof(uint16_t); }
-    size_t bytes() const { return pages_.size() * page_bytes(); }
+    size_t page_bytes() const { return layout_->page_offsets.back() * sizeof(uint16_t); }
+    size_t bytes() const { return pages_.size() * page_bytes() + recurrent_.bytes(); }
 
     // Commits the pending tokens of `path`, which runs down from the committed end, and drops the rest.
     void keep(const std::vector<int>& path);
-    // Keeps the first `length` committed slots, and frees the pages after them.
+    // With recurrent layers, a cache can go back only to a snapshot, or into the last kept path.
+    void snapshot();
+    int restorable(int length) const;
+    // Keeps the first restorable(length) committed slots, and frees the pages after them.
     void truncate(int length);
-    // A cache of the first `length` committed slots. It shares the pages that they fill.
+    // A cache of as many slots. It shares the pages that they fill.
     std::unique_ptr<KvCache> fork(int length);
 
     // For a pass, which holds the claim:
 
     // Makes room for `tokens` more pending tokens.
     void reserve(size_t tokens);
+    RecurrentCache& recurrent() { return recurrent_; }
+    // Those of the pending tokens, followed by `more`.
+    std::vector<int> parents_with(const std::vector<int>& more) const;
     // Adds a pending token under the pending token `parent`, or under the committed end if that is -1.
     // `branch` receives the slots that the result points to.
     SlotPath append(int parent, std::vector<int>& branch);
@@ -80,8 +59,9 @@ private:
     std::shared_ptr<Region> new_page() const;
     void move_slot(int from, int to);
 
-    std::shared_ptr<const KvLayout> layout_;
+    std::shared_ptr<const CacheLayout> layout_;
     Meter meter_;
+    RecurrentCache recurrent_;
     int length_ = 0;
     std::vector<Pending> pending_;   // pending token i is in slot length_ + i
     std::vector<std::shared_ptr<Region>> regions_;   // only those that committed slots fill are shared

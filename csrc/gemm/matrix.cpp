@@ -21,18 +21,26 @@ size_t plane_bytes(const Gemm& gemm, size_t blocks) { return blocks * gemm.slice
 
 }  // namespace
 
-size_t Matrix::bytes_for(const Gemm& gemm, int outputs, int inputs) {
-    size_t blocks = block_count(gemm, outputs, inputs);
+size_t Matrix::bytes_for(const Gemm& gemm, int outputs, int inputs, int experts) {
+    require(experts > 0 && experts <= 1 << 12, "a stack takes from 1 to 4096 experts");
+    size_t blocks = experts * block_count(gemm, outputs, inputs);
     return gemm.planes * plane_bytes(gemm, blocks) + blocks * kBlock / gemm.span * gemm.scale_bytes;
 }
 
-Matrix::Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs)
+Matrix::Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs, int experts)
     : gemm_(gemm),
       outputs_(outputs),
       inputs_(inputs),
-      storage_(arena.allocate(bytes_for(gemm, outputs, inputs))) {
-    size_t plane = plane_bytes(gemm, block_count(gemm, outputs, inputs));
+      experts_(experts),
+      storage_(arena.allocate(bytes_for(gemm, outputs, inputs, experts))) {
+    size_t plane = plane_bytes(gemm, experts * block_count(gemm, outputs, inputs));
     view_ = {int(round_up(inputs, kBlock)), plane, storage_.get(), storage_.get() + gemm.planes * plane};
+}
+
+MatrixView Matrix::view(int expert) const {
+    size_t blocks = size_t(expert) * bands() * (kBand / kPanel) * (view_.inputs / kBlock);
+    return {view_.inputs, view_.plane_bytes, view_.planes + blocks * gemm_.slice_bytes,
+            view_.scales + blocks * kBlock / gemm_.span * gemm_.scale_bytes};
 }
 
 size_t Matrix::row_bytes(Dtype dtype) const {
@@ -44,14 +52,15 @@ size_t Matrix::row_bytes(Dtype dtype) const {
     return inputs_ / gemm_.span * gemm_.stored_bytes;
 }
 
-void Matrix::fill(int first, int count, const void* source, Dtype dtype) {
+void Matrix::fill(int first, int count, const void* source, Dtype dtype, int expert) {
+    require(expert >= 0 && expert < experts_, "there is no such expert");
     require(first >= 0 && first % kBand == 0 && count >= 0 && count <= outputs_ - first,
             "the rows must start a band and lie within the matrix");
     for (int done = 0; done < count; done += kPanel) {
         const uint8_t* rows = static_cast<const uint8_t*>(source) + done * row_bytes(dtype);
         int panel = (first + done) / kPanel, outputs = std::min(kPanel, count - done);
-        if (dtype == Dtype::blocks) gemm_.repack(view_, panel, rows, outputs);
-        else gemm_.pack(view_, panel, rows, dtype, outputs, inputs_);
+        if (dtype == Dtype::blocks) gemm_.repack(view(expert), panel, rows, outputs);
+        else gemm_.pack(view(expert), panel, rows, dtype, outputs, inputs_);
     }
 }
 

@@ -97,10 +97,10 @@ void accumulate_path(const HeadView& head, const SlotPath& path, const float* we
     }
 }
 
-// Replaces scores by e^(score - largest), and returns their sum.
-float exponentiate(float* scores, int count) {
+// Replaces scores by e^(score - largest), and returns their sum with the sink's.
+float exponentiate(float* scores, int count, float sink) {
     constexpr float kNone = -__builtin_inff();
-    Lanes largest = splat(kNone), total = splat(0);
+    Lanes largest = splat(sink), total = splat(0);
     for (int i = 0; i < count; i += kPanel)
         largest = max(largest, load_first(scores + i, count - i, kNone));
     largest = splat(max_of(largest));
@@ -109,7 +109,7 @@ float exponentiate(float* scores, int count) {
         store_first(scores + i, count - i, weight);
         total = total + weight;
     }
-    return sum_of(total);
+    return sum_of(total) + (sink > kNone ? max_of(exp(splat(sink) - largest)) : 0);
 }
 
 void attend(const HeadView& head, const Query* queries, int count, int window, float* scratch) {
@@ -140,7 +140,7 @@ void attend(const HeadView& head, const Query* queries, int count, int window, f
         float* row = scores + q * stride;
         for (int position = greater(firsts[q], path.straight); position <= path.position; position++)
             row[position] = row[path.branch[position - path.straight]];
-        totals[q] = exponentiate(row + firsts[q], path.position + 1 - firsts[q]);
+        totals[q] = exponentiate(row + firsts[q], path.position + 1 - firsts[q], queries[q].sink);
         accumulate_path(head, path, row, firsts[q], shared_first, sums + q * head.padded_dim);
     }
     accumulate(head, scores + shared_first, stride, count, shared_first, shared_last, sums);

@@ -25,14 +25,38 @@ void scale(float* row, float factor, int width) {
         store_first(row + i, width - i, load_first(row + i, width - i) * splat(factor));
 }
 
-// Both are x times a sigmoid: of x for SiLU, and of twice what goes into the tanh for GELU.
+void multiply_add(float* sum, const float* first, const float* second, int width) {
+    for (int i = 0; i < width; i += kPanel) {
+        int left = width - i;
+        store_first(sum + i, left, fma(load_first(first + i, left), load_first(second + i, left), load_first(sum + i, left)));
+    }
+}
+
+// SiLU and GELU are x times a sigmoid: of x, and of twice what goes into the tanh.
 void activate(Activation activation, float* gate, const float* up, int width) {
     for (int i = 0; i < width; i += kPanel) {
         int left = width - i;
         Lanes value = load_first(gate + i, left), gate_input = value;
         if (activation == Activation::gelu_tanh)
             gate_input = value * fma(value * value, splat(0.0713548163f), splat(1.59576912f));
-        store_first(gate + i, left, value / (splat(1) + exp(-gate_input)) * load_first(up + i, left));
+        value = (activation == Activation::sigmoid ? splat(1) : value) / (splat(1) + exp(-gate_input));
+        store_first(gate + i, left, up ? value * load_first(up + i, left) : value);
+    }
+}
+
+void clamped_swiglu(float* gate, const float* up, float alpha, float limit, int width) {
+    for (int i = 0; i < width; i += kPanel) {
+        int left = width - i;
+        Lanes value = min(splat(limit), load_first(gate + i, left));
+        Lanes factor = clamp(load_first(up + i, left), -limit, limit) + splat(1);
+        store_first(gate + i, left, value / (splat(1) + exp(value * splat(-alpha))) * factor);
+    }
+}
+
+void soft_cap(float* row, float cap, int width) {
+    for (int i = 0; i < width; i += kPanel) {
+        Lanes growth = exp(load_first(row + i, width - i) * splat(2 / cap));
+        store_first(row + i, width - i, (growth - splat(1)) / (growth + splat(1)) * splat(cap));
     }
 }
 

@@ -11,7 +11,7 @@ namespace draftline {
 
 // Of weights as a checkpoint stores them. `blocks` are those of the matrix's own GGUF type.
 enum class Dtype { f32, f16, bf16, blocks };
-enum class Activation { silu, gelu_tanh };
+enum class Activation { silu, gelu_tanh, sigmoid };
 
 // Weights lie in panels of kPanel outputs, interleaved along the input. Each vector lane owns one
 // output and sums its inputs first to last, so a result cannot depend on the other rows.
@@ -84,6 +84,17 @@ struct Query {
     const SlotPath* path;
     const float* vector;   // [dim], already scaled
     float* out;            // [dim]
+    float sink;            // a score that joins the softmax and has no value, or minus infinity
+};
+
+// One token's step of one head of a delta net. A state is [value_dim / kPanel][key_dim][kPanel].
+struct DeltaStep {
+    const float* from;
+    float* to;   // may be `from`
+    const float *query, *key, *value;
+    float decay, beta;
+    int key_dim, value_dim;
+    float* out;   // [value_dim]
 };
 
 // Matrix multiplication for one instruction set, one weight format and the activation format that
@@ -96,6 +107,7 @@ struct Gemm {
     size_t scale_bytes;    // of a panel's span
     size_t stored_bytes;   // of one output's span in a GGUF file, or 0 if it is no type of GGUF's
     int activation_bits;
+    size_t activation_block_bytes;   // a row is its blocks, and at most one float
 
     // Packs `outputs` (at most kPanel) rows of `width` floats into one panel, or is null.
     // The panels of a band must be packed in order.
@@ -123,8 +135,14 @@ struct Kernels {
     void (*add)(float* sum, const float* term, int width);
     void (*rms_norm)(const float* row, const float* weight, float epsilon, float* out, int width);
     void (*scale)(float* row, float factor, int width);
-    // gate = activation(gate) * up
+    // sum += first * second
+    void (*multiply_add)(float* sum, const float* first, const float* second, int width);
+    // gate = activation(gate) * up, where a null `up` is 1
     void (*activate)(Activation, float* gate, const float* up, int width);
+    // gpt-oss's form: gate = gate * sigmoid(alpha * gate) * (up + 1), with both held to `limit` first
+    void (*clamped_swiglu)(float* gate, const float* up, float alpha, float limit, int width);
+    // row = cap * tanh(row / cap)
+    void (*soft_cap)(float* row, float cap, int width);
     // RoPE: rotates the pairs (i, i + pairs) of a head.
     void (*rotate)(float* head, const float* cos, const float* sin, int pairs);
 
@@ -132,6 +150,7 @@ struct Kernels {
     // Attends up to kTileRows queries to one head. `window` is 0 for none. `scratch` holds
     // kTileRows * (padded_dim + slots) floats, with slots rounded up to whole pages.
     void (*attend)(const HeadView&, const Query*, int count, int window, float* scratch);
+    void (*delta_rule)(const DeltaStep&);
 };
 
 extern const Kernels kPortableKernels;

@@ -1,6 +1,5 @@
 #include "attention.h"
 
-#include "runtime/pass.h"
 #include "runtime/require.h"
 
 namespace draftline {
@@ -22,55 +21,77 @@ std::vector<int> query_tiles(const std::vector<Token*>& live, int group) {
 }  // namespace
 
 Attention::Attention(Linear qkv, Linear output, Config config)
-    : Sublayer(std::move(qkv), std::move(output)), config_(std::move(config)) {
+    : ProjectedSublayer(std::move(qkv), std::move(output)), config_(std::move(config)) {
     int64_t heads = config_.heads, kv_heads = config_.kv_heads, dim = config_.head_dim;
     require(kv_heads > 0 && heads > 0 && heads <= 1 << 16 && heads % kv_heads == 0,
             "heads must be a multiple of kv_heads");
-    require(input_.outputs() == (heads + 2 * kv_heads) * dim && output_.inputs() == heads * dim,
+    int64_t stored = config_.kv_layer >= 0 ? 0 : config_.keys_as_values ? kv_heads : 2 * kv_heads;
+    require(input_.outputs() == ((1 + config_.gated) * heads + stored) * dim && output_.inputs() == heads * dim,
             "the attention weights do not fit the heads");
-    require(config_.query_norm.fits(int(dim)) && config_.key_norm.fits(int(dim)), "a head's norm must have its size");
+    require(config_.query_norm.fits(int(dim)) && config_.key_norm.fits(int(dim)) && config_.value_norm.fits(int(dim)),
+            "a head's norm must have its size");
+    require(config_.sinks.empty() || int(config_.sinks.size()) == heads, "each head needs one sink");
+    require(config_.scale_period > 0, "the period of the queries' scale must be positive");
     require(!config_.rope || 2 * config_.rope->frequencies.size() <= size_t(dim), "RoPE cannot rotate more than a head");
     require(config_.window >= 0, "a window cannot be negative");
 }
 
+StateShape Attention::state_shape(const CacheLayout& earlier) const {
+    KvShape shape{config_.kv_heads, config_.head_dim};
+    if (config_.kv_layer < 0) return {shape};
+    require(size_t(config_.kv_layer) < earlier.layers.size() && earlier.layers[config_.kv_layer].kv == shape,
+            "shared keys and values must come from an earlier layer of the same shape");
+    return {{}, {}, true};
+}
+
 void Attention::reserve(PassSizes& sizes) const {
+    ProjectedSublayer::reserve(sizes);
     sizes.reserve_token_scratch(output_.inputs());
-    sizes.reserve_thread_scratch(kTileRows * kv_shape().padded_dim(), kTileRows);
+    sizes.reserve_thread_scratch(kTileRows * round_up(config_.head_dim, kPanel), kTileRows);
     if (config_.rope) sizes.reserve_rotation(*config_.rope);
 }
 
-void Attention::run(Pass& pass, int layer) const {
-    store_kv(pass, layer);
+void Attention::transform(Pass& pass, int layer) const {
+    if (config_.kv_layer < 0) store_kv(pass, layer);
     pass.state_stored(layer);
-    attend(pass, layer);
-    pass.for_tokens([&](const Token& token, int row, float*) { pass.prepare(output_, pass.scratch(token), row); });
+    attend(pass, config_.kv_layer < 0 ? layer : config_.kv_layer);
+    pass.for_tokens([&](const Token& token, int row, float*) {
+        int dim = config_.head_dim;
+        for (int head = 0; config_.gated && head < config_.heads; head++) {
+            float *gate = biased(pass, token, head * query_stride() + dim), *result = pass.scratch(token) + head * dim;
+            pass.kernels().activate(Activation::sigmoid, gate, result, dim);
+            std::copy_n(gate, dim, result);
+        }
+        pass.prepare(output_, pass.scratch(token), row);
+    });
 }
 
-// Applies the bias, the norm and RoPE to one head of a token's queries or keys, in place. Every
-// token was live for the input projection, so its row there is its index.
-float* Attention::finish_head(Pass& pass, const Token& token, int head, const Norm& norm) const {
-    int dim = config_.head_dim;
-    float* vector = pass.projected(token.index) + head * dim;
-    input_.add_bias(pass.kernels(), pass.projected(token.index), head * dim, dim);
-    norm.apply(pass.kernels(), vector, vector, dim);
-    if (config_.rope) {
-        int pairs = int(config_.rope->frequencies.size());
-        const float* rotation = pass.rotation(token, *config_.rope);
-        pass.kernels().rotate(vector, rotation, rotation + pairs, pairs);
-    }
-    return vector;
+// Adds the bias to the head that starts at output `first`, in place, and returns that head.
+float* Attention::biased(const Pass& pass, const Token& token, int first) const {
+    input_.add_bias(pass.kernels(), pass.projected(token), first, config_.head_dim);
+    return pass.projected(token) + first;
+}
+
+void Attention::norm_and_rotate(const Pass& pass, const Token& token, float* head, const Norm& norm) const {
+    norm.apply(pass.kernels(), head, head, config_.head_dim);
+    if (!config_.rope) return;
+    int pairs = int(config_.rope->frequencies.size());
+    const float* rotation = pass.rotation(token, *config_.rope);
+    pass.kernels().rotate(head, rotation, rotation + pairs, pairs);
 }
 
 // Split by head, since the keys of neighbouring tokens share cache lines.
 void Attention::store_kv(Pass& pass, int layer) const {
     int dim = config_.head_dim;
-    pass.pool().run(config_.kv_heads, [&](int head, int) {
-        int value = (config_.heads + config_.kv_heads + head) * dim;
+    pass.pool().run(config_.kv_heads, [&](int head, int thread) {
+        int first = config_.heads * query_stride() + head * dim;
+        float* value = pass.thread_scratch(thread);
         for (const Token* token : pass.live()) {
-            const float* key = finish_head(pass, *token, config_.heads + head, config_.key_norm);
-            float* qkv = pass.projected(token->index);
-            input_.add_bias(pass.kernels(), qkv, value, dim);
-            pass.kernels().store_kv(token->cache->head(layer, head), token->path.slot, key, qkv + value);
+            float* key = biased(pass, *token, first);
+            const float* raw = config_.keys_as_values ? key : biased(pass, *token, first + config_.kv_heads * dim);
+            config_.value_norm.apply(pass.kernels(), raw, value, dim);
+            norm_and_rotate(pass, *token, key, config_.key_norm);
+            pass.kernels().store_kv(token->cache->head(layer, head), token->path.slot, key, value);
         }
     });
 }
@@ -86,9 +107,12 @@ void Attention::attend(Pass& pass, int layer) const {
         for (int q = 0; q < count; q++) {
             const Token& token = *live[(first + q) / group];
             int head = kv_head * group + (first + q) % group;
-            float* query = finish_head(pass, token, head, config_.query_norm);
-            pass.kernels().scale(query, config_.scale, dim);
-            queries[q] = {&token.path, query, pass.scratch(token) + head * dim};
+            float* query = biased(pass, token, head * query_stride());
+            norm_and_rotate(pass, token, query, config_.query_norm);
+            float growth = config_.scale_growth * std::log1p(float(token.path.position / config_.scale_period));
+            pass.kernels().scale(query, config_.scale * (1 + growth), dim);
+            queries[q] = {&token.path, query, pass.scratch(token) + head * dim,
+                          config_.sinks.empty() ? -INFINITY : config_.sinks[head]};
         }
         pass.kernels().attend(live[first / group]->cache->head(layer, kv_head), queries, count, config_.window,
                               pass.thread_scratch(thread));

@@ -5,14 +5,12 @@
 
 namespace draftline {
 
-struct Token;
-
 struct Rope {
     Vector frequencies;   // one for each pair that rotates
     float scale;          // on cos and sin
 };
 
-class Attention : public Sublayer {
+class Attention : public ProjectedSublayer {
 public:
     struct Config {
         int heads, kv_heads, head_dim;
@@ -20,17 +18,27 @@ public:
         int window;                   // 0 for full attention
         std::shared_ptr<Rope> rope;   // null for none
         Norm query_norm, key_norm;    // over each head
+        Norm value_norm{};
+        Vector sinks{};               // a score for each head, or empty
+        bool gated = false;           // each head's query is followed by a sigmoid gate for its result
+        bool keys_as_values = false;  // `qkv` gives no values: they are the keys before their norm
+        int kv_layer = -1;            // if not -1, it reads that layer's cache, and `qkv` gives only queries
+        float scale_growth = 0;       // queries grow by this times log(1 + floor(position / scale_period))
+        int scale_period = 1;
     };
 
     // `qkv` gives the queries, then the keys, then the values.
     Attention(Linear qkv, Linear output, Config config);
 
-    KvShape kv_shape() const override { return {config_.kv_heads, config_.head_dim}; }
+    StateShape state_shape(const CacheLayout& earlier) const override;
     void reserve(PassSizes& sizes) const override;
-    void run(Pass& pass, int layer) const override;
 
 private:
-    float* finish_head(Pass& pass, const Token& token, int head, const Norm& norm) const;
+    int query_stride() const { return (1 + config_.gated) * config_.head_dim; }
+
+    void transform(Pass& pass, int layer) const override;
+    float* biased(const Pass& pass, const Token& token, int first) const;
+    void norm_and_rotate(const Pass& pass, const Token& token, float* head, const Norm& norm) const;
     void store_kv(Pass& pass, int layer) const;
     void attend(Pass& pass, int layer) const;
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "block.h"
-#include "runtime/pass.h"
 #include "runtime/require.h"
 
 namespace draftline {
@@ -60,9 +59,9 @@ public:
             pass.prepare(projection_, joined, row);
         });
         pass.multiply(projection_);
-        pass.for_tokens([&](const Token& token, int row, float*) {
-            projection_.add_bias(pass.kernels(), pass.projected(row), 0, hidden);
-            std::copy_n(pass.projected(row), hidden, pass.residual(token));
+        pass.for_tokens([&](const Token& token, int, float*) {
+            projection_.add_bias(pass.kernels(), pass.projected(token), 0, hidden);
+            std::copy_n(pass.projected(token), hidden, pass.residual(token));
         });
     }
 

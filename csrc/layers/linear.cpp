@@ -13,6 +13,9 @@ Linear::Linear(std::vector<std::shared_ptr<Matrix>> matrices, Vector bias) : bia
     require(!matrices.empty() && matrices.size() <= 64, "a linear layer takes from 1 to 64 matrices");
     for (const auto& matrix : matrices) {
         require(matrix && matrix->inputs() == matrices[0]->inputs(), "fused matrices must have the same inputs");
+        require(matrix->experts() == matrices[0]->experts(), "fused matrices must have the same experts");
+        size_t row_bytes = matrix->view().inputs / kBlock * matrix->gemm().activation_block_bytes + sizeof(float);
+        activation_bytes_ = std::max(activation_bytes_, round_up(row_bytes, 64) | 64);   // an odd number of lines
         auto& formats = activation_formats_;
         size_t format = std::find(formats.begin(), formats.end(), matrix->gemm().prepare) - formats.begin();
         if (format == formats.size()) formats.push_back(matrix->gemm().prepare);
@@ -22,32 +25,37 @@ Linear::Linear(std::vector<std::shared_ptr<Matrix>> matrices, Vector bias) : bia
         padded_outputs_ += size_t(matrix->bands()) * kBand;
         tasks_ += (matrix->bands() + task_bands_ - 1) / task_bands_;
     }
-    require(bias_.empty() || int(bias_.size()) == outputs_, "the bias does not fit the matrix");
+    require(bias_.empty() || bias_.size() == size_t(experts()) * outputs_, "the bias does not fit the matrix");
 }
 
 void Linear::prepare(const float* row, uint8_t* prepared) const {
     for (Prepare convert : activation_formats_) {
         convert(row, inputs(), segments_[0].matrix->view().inputs, prepared);
-        prepared += activation_bytes();
+        prepared += activation_bytes_;
     }
 }
 
-void Linear::multiply(Pool& pool, uint8_t* prepared, int rows, float* out, size_t out_stride) const {
-    if (rows == 0) return;
-    size_t stride = prepared_bytes(), format_bytes = activation_bytes();
-    pool.run(tasks_, [&](int task, int) {
+void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out,
+                      size_t out_stride) const {
+    if (count == 0) return;
+    size_t stride = prepared_bytes();
+    pool.run(count * tasks_, [&](int index, int) {
+        const RowGroup& group = groups[index / tasks_];
+        int task = index % tasks_;
         const Segment* segment = &segments_.back();
         while (segment->first_task > task) segment--;
         const Matrix& matrix = *segment->matrix;
         int first = (task - segment->first_task) * task_bands_;
-        matrix.gemm().multiply(matrix.view(), first, std::min(matrix.bands(), first + task_bands_),
-                               {rows, stride, prepared + segment->activation_format * format_bytes},
-                               out + segment->padded_first_output, out_stride);
+        uint8_t* rows = prepared + group.first * stride + segment->activation_format * activation_bytes_;
+        matrix.gemm().multiply(matrix.view(group.expert), first, std::min(matrix.bands(), first + task_bands_),
+                               {group.rows, stride, rows},
+                               out + group.first * out_stride + segment->padded_first_output, out_stride);
     });
-    // A segment that ends inside a band leaves a gap before the next. Real models have none.
+    // A segment that ends inside a band leaves a gap before the next. In real models only small ones follow.
+    float* end = out + (groups[count - 1].first + groups[count - 1].rows) * out_stride;
     for (const Segment& segment : segments_) {
         if (segment.padded_first_output == size_t(segment.first_output)) continue;
-        for (float* row = out; row < out + rows * out_stride; row += out_stride)
+        for (float* row = out; row < end; row += out_stride)
             std::memmove(row + segment.first_output, row + segment.padded_first_output,
                          segment.matrix->outputs() * sizeof(float));
     }

@@ -14,26 +14,37 @@ using Vector = std::vector<float>;
 // Rows are a cache line longer than they need be, so that a tile's rows fall in different sets.
 inline size_t stride_for(size_t floats) { return round_up(floats, kBlock) + 16; }
 
+// Neighbouring rows that one expert multiplies.
+struct RowGroup {
+    int expert, first, rows;
+};
+
 // One or more matrices that read the same input, fused into one job of the pool. Each is a segment
 // of the outputs, and has its own weight format.
 class Linear {
 public:
-    // `bias` is empty for none.
+    // `bias` is [experts][outputs], or empty for none.
     Linear(std::vector<std::shared_ptr<Matrix>> matrices, Vector bias);
 
     int inputs() const { return segments_[0].matrix->inputs(); }
     int outputs() const { return outputs_; }
+    int experts() const { return segments_[0].matrix->experts(); }
     // The floats that `multiply` writes in each row, since a segment is written in whole bands.
     size_t padded_outputs() const { return padded_outputs_; }
-    size_t prepared_bytes() const { return activation_formats_.size() * activation_bytes(); }
+    size_t prepared_bytes() const { return activation_formats_.size() * activation_bytes_; }
 
     // Converts a row of inputs to each activation format that a segment reads.
     void prepare(const float* row, uint8_t* prepared) const;
     // From [rows][prepared_bytes] to [rows][out_stride], less the bias. The caller holds the pool's lock.
-    void multiply(Pool& pool, uint8_t* prepared, int rows, float* out, size_t out_stride) const;
+    void multiply(Pool& pool, uint8_t* prepared, int rows, float* out, size_t out_stride) const {
+        RowGroup all{0, 0, rows};
+        multiply(pool, prepared, &all, rows > 0, out, out_stride);
+    }
+    // The same for `count` groups, in one job.
+    void multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out, size_t out_stride) const;
     // To outputs [first, first + count) of one row of results.
-    void add_bias(const Kernels& kernels, float* result, int first, int count) const {
-        if (!bias_.empty()) kernels.add(result + first, bias_.data() + first, count);
+    void add_bias(const Kernels& kernels, float* result, int first, int count, int expert = 0) const {
+        if (!bias_.empty()) kernels.add(result + first, &bias_[size_t(expert) * outputs_ + first], count);
     }
 
 private:
@@ -47,13 +58,11 @@ private:
         int first_task;
     };
 
-    size_t activation_bytes() const { return stride_for(inputs()) * sizeof(float); }
-
     std::vector<Segment> segments_;
     std::vector<Prepare> activation_formats_;
     Vector bias_;
     int outputs_ = 0, tasks_ = 0, task_bands_ = 0;
-    size_t padded_outputs_ = 0;
+    size_t padded_outputs_ = 0, activation_bytes_ = 0;
 };
 
 // A Linear that runs by itself, outside any model.

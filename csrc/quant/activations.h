@@ -9,6 +9,7 @@ float nan_unless_finite(const float* row, int width) {
 
 struct F32Activations {
     static constexpr int kBits = 32;
+    static constexpr size_t kBlockBytes = kBlock * sizeof(float);
 
     static void prepare(const float* row, int width, int padded, uint8_t* out) {
         for (int i = 0; i < padded; i += kPanel) store(reinterpret_cast<float*>(out) + i, load_first(row + i, width - i));

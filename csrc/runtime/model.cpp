@@ -6,24 +6,6 @@
 
 namespace draftline {
 
-namespace {
-
-// Adds the result of `block`, if there is one, to the token's residual stream, and returns that.
-// The stage after a block does this, which saves the block a stage of its own.
-float* add_residual(const Pass& pass, const Block* block, const Token& token, int row) {
-    if (block) {
-        const Linear& output = block->sublayer->output();
-        float* result = pass.projected(row);
-        output.add_bias(pass.kernels(), result, 0, output.outputs());
-        block->post_norm.apply(pass.kernels(), result, result, output.outputs());
-        if (block->scale != 1) pass.kernels().scale(result, block->scale, output.outputs());
-        pass.kernels().add(pass.residual(token), result, output.outputs());
-    }
-    return pass.residual(token);
-}
-
-}  // namespace
-
 Model::Model(ModelSpec spec, const Kernels& kernels, std::shared_ptr<Pool> pool)
     : spec_(std::move(spec)), output_({spec_.output}, {}), kernels_(kernels), pool_(std::move(pool)) {
     require(pool_ && spec_.input && !spec_.layers.empty(), "the model is incomplete");
@@ -37,25 +19,23 @@ Model::Model(ModelSpec spec, const Kernels& kernels, std::shared_ptr<Pool> pool)
     require(!given || spec_.layers[0].mixer.norm.weight.empty(), "this input stage replaces the first block's norm");
     for (const Layer& layer : spec_.layers) {
         add_block(layer.mixer, given && &layer == &spec_.layers[0] ? given : hidden_size());
-        add_block(layer.feed_forward, hidden_size());
-        require(!layer.feed_forward.sublayer->kv_shape().heads, "only a mixer may use the cache");
-        kv_layout_->add(layer.mixer.sublayer->kv_shape());
+        for (const Block& block : layer.feed_forward) {
+            add_block(block, hidden_size());
+            require(!block.sublayer->state_shape(*cache_layout_).is_mixer(), "only a mixer may use the cache");
+        }
+        StateShape shape = layer.mixer.sublayer->state_shape(*cache_layout_);
+        if (shape.is_stored()) last_stored_layer_ = int(cache_layout_->layers.size());
+        cache_layout_->add(shape);
     }
 }
 
 void Model::add_block(const Block& block, int inputs) {
-    require(block.sublayer != nullptr, "a block needs a sublayer");
-    require(block.norm.fits(hidden_size()) && block.post_norm.fits(hidden_size()), "a norm must have the hidden size");
-    const Sublayer& sublayer = *block.sublayer;
-    require(sublayer.input().inputs() == inputs && sublayer.output().outputs() == hidden_size(),
-            "a block must fit the hidden size");
-    sizes_.reserve_product(sublayer.input());
-    sizes_.reserve_product(sublayer.output());
-    sublayer.reserve(sizes_);
+    require(block.fits(inputs, hidden_size()), "a block and its norms must fit the hidden size");
+    block.sublayer->reserve(sizes_);
 }
 
 void Model::check(const SequenceInput& sequence) const {
-    require(sequence.cache->layout().layers == kv_layout_->layers, "the cache belongs to another model");
+    require(sequence.cache->layout().layers == cache_layout_->layers, "the cache belongs to another model");
     require(sequence.tokens.size() == sequence.parents.size(), "each token needs one parent");
     for (size_t i = 0; i < sequence.tokens.size(); i++) {
         require(sequence.tokens[i] >= 0 && sequence.tokens[i] < spec_.input->vocab_size(),
@@ -95,11 +75,15 @@ Outputs Model::forward(const std::vector<SequenceInput>& batch, const std::vecto
     out.logits.reset(new float[out.logits_rows * out.logits_stride]);
     out.hidden.reset(new float[hidden_layers.size() * out.tokens * hidden_size()]());
 
-    // A prefill token is done once the last layer has its keys and values, unless its final state is wanted.
-    bool final_states = std::count(hidden_layers.begin(), hidden_layers.end(), layers) > 0;
+    // A prefill token is done once the cache has all of its state, unless a later hidden state is wanted.
+    int last_layer = last_stored_layer_;
+    for (int layer : hidden_layers)
+        if (layer <= layers) last_layer = std::max(last_layer, layer);
     auto lock = pool_->acquire();
-    Pass pass(kernels_, *pool_, sizes_, space_, batch, final_states ? -1 : layers - 1);
+    Pass pass(kernels_, *pool_, sizes_, space_, batch, last_layer < layers ? last_layer : -1, skipped_blocks.empty());
     run(pass, skipped, hidden_layers, out);
+    if (cache_layout_->is_recurrent() && skipped_blocks.empty())
+        for (const SequenceInput& sequence : batch) sequence.cache->recurrent().finish();
     return out;
 }
 
@@ -112,36 +96,46 @@ void Model::run(Pass& pass, const std::vector<bool>& skipped, const std::vector<
                 std::copy_n(state, hidden, &out.hidden[(asked * out.tokens + token.index) * hidden]);
     };
 
-    spec_.input->run(pass);
+    // The stage that begins a block adds the result of the one before, which saves that a stage of its own.
     const Block* previous = nullptr;
-    for (int index = 0; index < 2 * layers; index++) {
-        if (skipped[index]) continue;
-        int layer = index / 2;
-        const Block& block = index % 2 ? spec_.layers[layer].feed_forward : spec_.layers[layer].mixer;
-        const Sublayer& sublayer = *block.sublayer;
+    float skipped_scale = 1;
+    auto add_residual = [&](const Token& token, int row) {
+        if (previous) previous->add_result(pass, token, row, pass.residual(token));
+        if (skipped_scale != 1) kernels_.scale(pass.residual(token), skipped_scale, hidden);
+        return pass.residual(token);
+    };
+    auto run_block = [&](const Block& block, int index) {
+        if (skipped[index]) return void(skipped_scale *= block.residual_scale);
         bool input_given = index == 0 && spec_.input->first_block_inputs();
         pass.for_tokens([&](const Token& token, int row, float* normed) {
-            const float* residual = add_residual(pass, previous, token, row);
-            if (index % 2 == 0) report(token, layer, residual);
-            block.norm.apply(kernels_, residual, normed, hidden);
-            pass.prepare(sublayer.input(), input_given ? pass.scratch(token) : normed, row);
+            const float* residual = add_residual(token, row);
+            if (index % 2 == 0) report(token, index / 2, residual);
+            if (input_given) block.sublayer->read(pass, token, row, pass.scratch(token));
+            else block.read(pass, token, row, residual, normed);
         });
-        pass.multiply(sublayer.input());
-        sublayer.run(pass, layer);
-        pass.multiply(sublayer.output());
+        block.sublayer->run(pass, index / 2);
         previous = &block;
+        skipped_scale = 1;
+    };
+
+    spec_.input->run(pass);
+    for (int layer = 0; layer < layers; layer++) {
+        run_block(spec_.layers[layer].mixer, 2 * layer);
+        for (const Block& block : spec_.layers[layer].feed_forward) run_block(block, 2 * layer + 1);
     }
     pass.for_tokens([&](const Token& token, int row, float* normed) {
-        const float* residual = add_residual(pass, previous, token, row);
+        const float* residual = add_residual(token, row);
         spec_.final_norm.apply(kernels_, residual, normed, hidden);
         pass.prepare(output_, normed, row);
         report(token, layers, normed);
         if (token.needs_logits) report(token, layers + 1, residual);
     });
     pass.multiply_for_logits(output_, out.logits.get());
-    if (spec_.logit_scale == 1) return;
+    if (spec_.logit_scale == 1 && !spec_.logit_cap) return;
     pass.for_tokens([&](const Token&, int row, float*) {
-        kernels_.scale(&out.logits[row * out.logits_stride], spec_.logit_scale, vocab_size());
+        float* logits = &out.logits[row * out.logits_stride];
+        kernels_.scale(logits, spec_.logit_scale, vocab_size());
+        if (spec_.logit_cap) kernels_.soft_cap(logits, spec_.logit_cap, vocab_size());
     });
 }
 

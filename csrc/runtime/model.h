@@ -16,6 +16,7 @@ struct ModelSpec {
     Norm final_norm;
     std::shared_ptr<Matrix> output;
     float logit_scale = 1;
+    float logit_cap = 0;   // if not 0, logits = cap * tanh(logits / cap)
 };
 
 struct Outputs {
@@ -31,7 +32,7 @@ public:
 
     int hidden_size() const { return spec_.input->hidden_size(); }
     int vocab_size() const { return output_.outputs(); }
-    std::unique_ptr<KvCache> new_cache() const { return std::make_unique<KvCache>(kv_layout_, meter_); }
+    std::unique_ptr<KvCache> new_cache() const { return std::make_unique<KvCache>(cache_layout_, meter_); }
     size_t kv_bytes() const { return *meter_; }
 
     // Leaves the tokens pending in their caches. Hidden layer i is the input of layer i, and the
@@ -50,8 +51,9 @@ private:
     Linear output_;
     const Kernels& kernels_;
     std::shared_ptr<Pool> pool_;
-    std::shared_ptr<KvLayout> kv_layout_ = std::make_shared<KvLayout>();
-    KvCache::Meter meter_ = std::make_shared<std::atomic<size_t>>(0);
+    std::shared_ptr<CacheLayout> cache_layout_ = std::make_shared<CacheLayout>();
+    int last_stored_layer_ = 0;
+    Meter meter_ = std::make_shared<std::atomic<size_t>>(0);
     PassSizes sizes_;
     Workspace space_;
 };

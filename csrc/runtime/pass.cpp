@@ -12,11 +12,24 @@ void PassSizes::reserve_product(const Linear& linear) {
     prepared_bytes = std::max(prepared_bytes, linear.prepared_bytes());
 }
 
-void PassSizes::reserve_token_scratch(size_t floats) { token_scratch = std::max(token_scratch, floats); }
+void PassSizes::reserve_token_scratch(size_t floats, ScratchPart part) {
+    token_scratch[part] = std::max(token_scratch[part], floats);
+}
 
 void PassSizes::reserve_thread_scratch(size_t floats, size_t per_slot) {
     thread_scratch = std::max(thread_scratch, floats);
     thread_scratch_per_slot = std::max(thread_scratch_per_slot, per_slot);
+}
+
+void PassSizes::reserve_branch_scratch(size_t floats, size_t per_branch) {
+    reserve_thread_scratch(floats);
+    thread_scratch_per_branch = std::max(thread_scratch_per_branch, per_branch);
+}
+
+void PassSizes::reserve_experts(size_t top_k, size_t projected, size_t prepared_bytes) {
+    routes = std::max(routes, top_k);
+    expert_projected = std::max(expert_projected, projected);
+    expert_prepared_bytes = std::max(expert_prepared_bytes, prepared_bytes);
 }
 
 void PassSizes::reserve_rotation(const Rope& rope) {
@@ -26,20 +39,36 @@ void PassSizes::reserve_rotation(const Rope& rope) {
 }
 
 Pass::Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace& space,
-           const std::vector<SequenceInput>& batch, int last_layer)
+           const std::vector<SequenceInput>& batch, int last_layer, bool whole)
     : kernels_(kernels), pool_(pool), sizes_(sizes), space_(space), last_layer_(last_layer),
-      projected_stride_(stride_for(sizes.projected)), token_stride_(stride_for(sizes.token_scratch)) {
-    size_t count = 0, slots = 0;
+      projected_stride_(stride_for(sizes.projected)) {
+    size_t count = 0, slots = 0, branches = 0;
+    std::vector<History> histories;
     for (const SequenceInput& sequence : batch) {
-        sequence.cache->reserve(sequence.tokens.size());
+        KvCache& cache = *sequence.cache;
+        cache.reserve(sequence.tokens.size());
+        if (cache.layout().is_recurrent()) {
+            std::vector<int> parents = cache.parents_with(sequence.parents);
+            Walk& walk = walks_.emplace_back(cache.recurrent().plan(parents, cache.pending(), whole));
+            walk.first_token = int(count);
+            branches = std::max<size_t>(branches, walk.slots);
+            for (int token = cache.pending(); token < int(parents.size()); token++)
+                histories.push_back(cache.recurrent().history(parents, token));
+        }
         count += sequence.tokens.size();
-        slots = std::max(slots, sequence.cache->length() + sequence.cache->pending() + sequence.tokens.size());
+        slots = std::max(slots, cache.length() + cache.pending() + sequence.tokens.size());
     }
-    thread_stride_ = stride_for(sizes.thread_scratch + sizes.thread_scratch_per_slot * round_up(slots, kPageSlots));
+    thread_stride_ = stride_for(sizes.thread_scratch + std::max(sizes.thread_scratch_per_slot * round_up(slots, kPageSlots),
+                                                                sizes.thread_scratch_per_branch * branches));
+    for (int part = 0; part < kScratchParts; part++)
+        token_offsets_[part + 1] = token_offsets_[part] + stride_for(sizes.token_scratch[part]);
     space.residual.reserve(count * stride_for(sizes.hidden));
     space.projected.reserve(count * projected_stride_);
     space.prepared.reserve(count * sizes.prepared_bytes);
-    space.token_scratch.reserve(count * token_stride_);
+    space.token_scratch.reserve(count * token_offsets_[kScratchParts]);
+    space.experts.routes.reserve(count * sizes.routes);
+    space.experts.projected.reserve(count * sizes.routes * sizes.expert_projected);
+    space.experts.prepared.reserve(count * sizes.routes * sizes.expert_prepared_bytes);
     space.rotations.reserve(count * sizes.rotations);
     space.thread_scratch.reserve(pool.threads() * thread_stride_);
     tokens_.reserve(count);
@@ -50,6 +79,7 @@ Pass::Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace
         for (size_t i = 0; i < sequence.tokens.size(); i++) {
             Token& token = tokens_.emplace_back(Token{sequence.cache.get(), sequence.tokens[i], int(first + i)});
             if (sequence.hidden_states) token.hidden_state = sequence.hidden_states + i * sizes.hidden;
+            if (!histories.empty()) token.history = histories[first + i];
             token.path = sequence.cache->append(sequence.parents[i], token.branch);
             live_.push_back(&token);
         }
@@ -73,6 +103,11 @@ void Pass::compute_rotations(const Token& token) const {
             table[pairs + i] = std::sin(angle) * rope->scale;
         }
     }
+}
+
+void Pass::multiply(const Linear& linear) {
+    for (size_t row = 0; row < live_.size(); row++) live_[row]->row = int(row);
+    linear.multiply(pool_, space_.prepared.data(), int(live_.size()), space_.projected.data(), projected_stride_);
 }
 
 void Pass::multiply_for_logits(const Linear& linear, float* logits) {

@@ -24,47 +24,75 @@ struct Token {
     int id, index;   // in the vocabulary, and in the pass
     const float* hidden_state = nullptr;
     bool needs_logits = false;
+    int row = 0;   // in the last product
+    History history{};
     SlotPath path{};
     std::vector<int> branch{};   // what `path` points to
 };
 
+// One of a token's experts, and its row in their products.
+struct Route {
+    int expert, row;
+    float weight;
+};
+
+// The parts of a token's scratch. The first is any one sublayer's, and the others outlast it.
+enum ScratchPart { kOwnScratch, kSumScratch, kLayerInputs, kScratchParts };
+
 // The most working memory that any part of a model asks for. Sizes are in floats, unless named.
 struct PassSizes {
-    size_t hidden = 0, projected = 0, prepared_bytes = 0, token_scratch = 0, rotations = 0;
-    size_t thread_scratch = 0, thread_scratch_per_slot = 0;
+    size_t hidden = 0, projected = 0, prepared_bytes = 0, token_scratch[kScratchParts] = {}, rotations = 0;
+    size_t thread_scratch = 0, thread_scratch_per_slot = 0, thread_scratch_per_branch = 0;
+    size_t routes = 0, expert_projected = 0, expert_prepared_bytes = 0;   // for a token, and for each route
     std::vector<const Rope*> ropes;
 
     void reserve_product(const Linear& linear);
-    void reserve_token_scratch(size_t floats);
+    void reserve_token_scratch(size_t floats, ScratchPart part = kOwnScratch);
     // `per_slot` is for each slot of the longest cache in the pass.
     void reserve_thread_scratch(size_t floats, size_t per_slot = 0);
+    // Thread scratch, with `per_branch` for each of a Walk's slots.
+    void reserve_branch_scratch(size_t floats, size_t per_branch);
+    void reserve_experts(size_t top_k, size_t projected, size_t prepared_bytes);
     void reserve_rotation(const Rope& rope);
+};
+
+struct ExpertSpace {
+    Scratch<Route> routes;
+    Scratch<float> projected;
+    Scratch<uint8_t> prepared;
 };
 
 // It outlasts a pass, and is guarded by the pool's lock.
 struct Workspace {
     Scratch<float> residual, projected, token_scratch, rotations, thread_scratch;
     Scratch<uint8_t> prepared;
+    ExpertSpace experts;
 };
 
 // Matrix products take one row for each live token, in order. All tokens are live until the last
-// layer has stored its state. From there on, only those that need logits are.
+// layer that stores any state has done so. From there on, only those that need logits are.
 class Pass {
 public:
     // Takes all the memory that the pass needs, and only then adds the tokens to their caches.
-    // `last_layer` is -1 to keep all tokens live throughout.
+    // `last_layer` is -1 to keep all tokens live throughout. A pass is `whole` if it skips no block.
     Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace& space,
-         const std::vector<SequenceInput>& batch, int last_layer);
+         const std::vector<SequenceInput>& batch, int last_layer, bool whole);
 
     const Kernels& kernels() const { return kernels_; }
     Pool& pool() const { return pool_; }
     const std::vector<Token*>& live() const { return live_; }
+    const Token& token(int index) const { return tokens_[index]; }
+    // One for each sequence, if the model has recurrent layers.
+    const std::vector<Walk>& walks() const { return walks_; }
+    const ExpertSpace& experts() const { return space_.experts; }
 
     float* residual(const Token& token) const { return space_.residual.data() + token.index * stride_for(sizes_.hidden); }
-    float* scratch(const Token& token) const { return space_.token_scratch.data() + token.index * token_stride_; }
+    float* scratch(const Token& token, ScratchPart part = kOwnScratch) const {
+        return space_.token_scratch.data() + token.index * token_offsets_[kScratchParts] + token_offsets_[part];
+    }
     float* thread_scratch(int thread) const { return space_.thread_scratch.data() + thread * thread_stride_; }
     // The last product's results.
-    float* projected(int row) const { return space_.projected.data() + row * projected_stride_; }
+    float* projected(const Token& token) const { return space_.projected.data() + token.row * projected_stride_; }
     // The cosines for the token's position, then the sines.
     float* rotation(const Token& token, const Rope& rope) const;
 
@@ -78,9 +106,7 @@ public:
     void prepare(const Linear& linear, const float* values, int row) const {
         linear.prepare(values, space_.prepared.data() + row * linear.prepared_bytes());
     }
-    void multiply(const Linear& linear) const {
-        linear.multiply(pool_, space_.prepared.data(), int(live_.size()), projected(0), projected_stride_);
-    }
+    void multiply(const Linear& linear);
     // The same for only the tokens that need logits, into [those][linear.padded_outputs()].
     void multiply_for_logits(const Linear& linear, float* logits);
 
@@ -98,9 +124,10 @@ private:
     const PassSizes& sizes_;
     Workspace& space_;
     int last_layer_;
-    size_t projected_stride_, token_stride_, thread_stride_;
+    size_t projected_stride_, thread_stride_, token_offsets_[kScratchParts + 1] = {};
     std::vector<Token> tokens_;
     std::vector<Token*> live_;
+    std::vector<Walk> walks_;
 };
 
 }  // namespace draftline

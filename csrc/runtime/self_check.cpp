@@ -6,7 +6,9 @@
 #include <random>
 
 #include "layers/attention.h"
+#include "layers/delta_net.h"
 #include "layers/mlp.h"
+#include "layers/moe.h"
 
 namespace draftline {
 
@@ -85,22 +87,36 @@ Model sample_model(const Kernels& kernels, int format, int threads) {
         for (float& value : drawn) value = middle + range * uniform(random);
         return drawn;
     };
-    auto matrix = [&](int outputs, int inputs) {
-        auto packed = std::make_shared<Matrix>(arena, kernels.gemms[format], outputs, inputs);
-        packed->fill(0, outputs, values(outputs * inputs, 0, 2 / std::sqrt(float(inputs))).data(), Dtype::f32);
+    auto matrix = [&](int outputs, int inputs, int experts = 1) {
+        auto packed = std::make_shared<Matrix>(arena, kernels.gemms[format], outputs, inputs, experts);
+        for (int expert = 0; expert < experts; expert++)
+            packed->fill(0, outputs, values(outputs * inputs, 0, 2 / std::sqrt(float(inputs))).data(), Dtype::f32, expert);
         return packed;
     };
-    auto linear = [&](int outputs, int inputs) { return Linear{{matrix(outputs, inputs)}, values(outputs, 0, 0.2f)}; };
+    auto linear = [&](int outputs, int inputs, int experts = 1) {
+        return Linear{{matrix(outputs, inputs, experts)}, values(experts * outputs, 0, 0.2f)};
+    };
     auto norm = [&](int size) { return Norm{values(size, 1, 0.2f), 1e-6f}; };
     // Braces fix the order in which values are drawn. One format has a window, and another GELU.
     Attention::Config config{kHeads, 1, kDim, 0.25f, format == 2 ? 11 : 0,
                              std::make_shared<Rope>(Rope{values(kDim / 2, 0.3f, 0.3f), 1}), norm(kDim), norm(kDim)};
     Attention attention{linear((kHeads + 2) * kDim, kHidden), linear(kHidden, kHeads * kDim), config};
     Mlp mlp{linear(2 * kInner, kHidden), linear(kHidden, kInner), format == 1 ? Activation::gelu_tanh : Activation::silu};
-    Layer layer{{norm(kHidden), std::make_shared<Attention>(attention), {}},
-                {norm(kHidden), std::make_shared<Mlp>(mlp), {}}};
-    ModelSpec spec{std::make_shared<TokenInput>(matrix(kVocabulary, kHidden), 3.f), {layer}, norm(kHidden),
-                   matrix(kVocabulary, kHidden)};
+    std::vector<Layer> layers{{{norm(kHidden), std::make_shared<Attention>(attention), {}},
+                               {{norm(kHidden), std::make_shared<Mlp>(mlp), {}}}}};
+    // The kernels that no weight format touches need only one.
+    if (format == 0) {
+        constexpr int kChannels = (2 + kHeads) * kDim, kTaps = 3, kExperts = 3;
+        DeltaNet delta_net{linear(kChannels + kHeads * (kDim + 2), kHidden), linear(kHidden, kHeads * kDim),
+                           {1, kHeads, kDim, kDim, false, {values(kTaps * kChannels, 0, 1), {}, kTaps},
+                            values(kHeads, 0.3f, 0.2f), values(kHeads, 0, 1), norm(kDim)}};
+        Moe moe{linear(kExperts, kHidden), {2, false, true, {}, values(kExperts, 1, 0.2f), {}},
+                {linear(2 * kInner, kHidden, kExperts), linear(kHidden, kInner, kExperts), Activation::silu, 1.7f, 1, {}}};
+        layers.insert(layers.begin(), Layer{{norm(kHidden), std::make_shared<DeltaNet>(delta_net), {}},
+                                            {{norm(kHidden), std::make_shared<Moe>(moe), {}}}});
+    }
+    ModelSpec spec{std::make_shared<TokenInput>(matrix(kVocabulary, kHidden), 3.f), layers, norm(kHidden),
+                   matrix(kVocabulary, kHidden), 1, format == 0 ? 3.f : 0};
     return Model(std::move(spec), kernels, std::make_shared<Pool>(threads));
 }
 

@@ -44,10 +44,10 @@ def test_auto_is_native_where_it_can_be(target, neox):
 def test_a_target_that_falls_to_pytorch_says_so(target, neox, tmp_path, caplog):
     LLM(target, draft=neox), on_torch(neox), LLM(target, dtype="float32")
     assert "rounding" not in caplog.text
-    save(tmp_path, {"model_type": "mixtral", "num_local_experts": 2})
+    save(tmp_path, {"model_type": "olmoe", "num_experts": 8})
     LLM(tmp_path, draft=neox)
     (line,) = (message for message in caplog.messages if "rounding" in message)
-    assert "PyTorch" in line and "MixtralForCausalLM" in line
+    assert "PyTorch" in line and "OlmoeForCausalLM" in line
 
 
 def test_a_target_that_a_gpu_takes_to_pytorch_says_so(target, monkeypatch, caplog):

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from support.families import CASES
 from support.gguf_files import WHOLE_SPANS, convert
 from support.reference import save
 from support.tiny import VOCAB, edit_json, native_logits, write_model, write_tokenizer
@@ -24,6 +25,7 @@ ADAPTERS = {
     "all linear": ({"model_type": "qwen2"}, {"target_modules": "all-linear", "use_rslora": True}),
     "fused": ({"model_type": "phi3"}, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
     "patterns": ({}, {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\..*\.q_proj": 30}}),
+    "a hybrid": (CASES["qwen3.5-moe"], {"target_modules": ["in_proj_qkv", "in_proj_a", "q_proj"]}),
     "dora": ({}, {"use_dora": True}),
     "biases": ({"attention_bias": True}, {"bias": "all"}),
     "whole modules": ({}, {"modules_to_save": ["lm_head", "input_layernorm"]}),

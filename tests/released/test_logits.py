@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from support.families import CASES
-from support.reference import reference
+from support.reference import reference, weights_of
 from support.tiny import VOCAB, load, native_logits
 
 HASHES = Path(__file__).with_name("logits.json")
@@ -27,9 +27,9 @@ MIXED_TYPES = {"k_proj": torch.bfloat16, "v_proj": torch.float16, "up_proj": tor
 def write_checkpoint(case, folder):
     """NumPy keeps the raw streams of its generators the same in every release."""
     model = reference(MODELS[case])
-    for name, parameter in model.named_parameters():
+    for name, parameter in weights_of(model):
         bits = np.random.PCG64(zlib.crc32(name.encode())).random_raw(parameter.numel()) >> 48
-        values = (bits / 2**17 - 0.25 + ("norm" in name)).reshape(parameter.shape)
+        values = (bits / 2**17 - 0.25 + ("norm" in name or "scal" in name)).reshape(parameter.shape)
         dtype = MIXED_TYPES.get(name.split(".")[-2]) if case == "mixed types" else None
         parameter.data = torch.from_numpy(values).to(dtype or torch.float32)
     model.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """Tiny GGUF files, and rows of random blocks of any type."""
 
+import math
 import zlib
 from functools import cache
 
@@ -50,7 +51,9 @@ def of_type(type_name):
         if type_name not in BLOCK_TYPES:
             return gguf_export.encoded(values, type_name)
         seed = zlib.crc32(name.encode())
-        return random_blocks(type_name, *values.shape, 1 / 12, seed), type_name
+        *rows, inputs = values.shape
+        blocks = random_blocks(type_name, math.prod(rows), inputs, 1 / 12, seed)
+        return blocks.reshape(*rows, -1), type_name
 
     return encode
 

@@ -1,5 +1,7 @@
 """Tiny random transformers models, and what their own `generate` gives."""
 
+from copy import deepcopy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -11,14 +13,37 @@ NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id":
 
 def reference(changes):
     torch.manual_seed(0)
-    return randomise(AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG | changes)))
+    return randomise(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(CONFIG | changes)))
+    )
+
+
+def is_multiplier(model, name):
+    """Whether a tensor's usual value is 1."""
+    if name.endswith(("router.scale", "expert_scale", "layer_scalar", "linear_attn.norm.weight")):
+        return True
+    is_norm = ("norm" in name or ".ln_" in name) and name.endswith("weight")
+    model_type = model.config.model_type
+    return (
+        is_norm
+        and not model_type.startswith(("gemma2", "gemma3", "qwen3_5"))
+        and model_type != "gemma"
+    )
+
+
+def weights_of(model):
+    buffers = model.named_buffers()
+    yield from model.named_parameters()
+    yield from (entry for entry in buffers if entry[0].endswith(("layer_scalar", "expert_bias")))
 
 
 def randomise(model):
-    for name, parameter in model.named_parameters():
-        is_norm = ("norm" in name or ".ln_" in name) and name.endswith("weight")
-        mean = float(is_norm and "gemma" not in model.config.model_type)
-        torch.nn.init.normal_(parameter, mean=mean, std=0.15)
+    for name, weight in weights_of(model):
+        spread = 1 if name.endswith(("A_log", "dt_bias", "sinks")) else 0.15
+        # Gemma 4 does not scale its queries, and with norms of 1 each would see a single key.
+        is_unscaled = "gemma4" in model.config.model_type and "q_norm" in name
+        mean = 0.3 if is_unscaled else float(is_multiplier(model, name))
+        torch.nn.init.normal_(weight, mean=mean, std=spread)
     return model.eval()
 
 

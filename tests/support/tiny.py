@@ -9,7 +9,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from draftline.backends.model import SequenceInput
 from draftline.backends.native import _kernels
 from draftline.backends.native.backend import NativeBackend
+from draftline.checkpoint.config import Config
 from draftline.checkpoint.registry import open_checkpoint
+from draftline.models.registry import read_spec
+from draftline.models.spec import Weight, parts_of
 
 FORMATS = [*_kernels.weight_formats(), "int4"]
 BOS, EOS, VOCAB = 256, 257, 258
@@ -77,6 +80,22 @@ def write_model(folder, *, seed=0, blur=0.0, **changes):
         scale = (3 if name == "lm_head" else 1.5) / shape[-1] ** 0.5
         values = 1 + values / 10 if len(shape) == 1 else values * scale
         tensors[f"{name}.weight"] = values.astype(np.float32)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    write_json(folder / "config.json", config)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_family(folder, changes, *, seed=0, blur=0.0):
+    """Any native family, with whatever tensors its spec names."""
+    config, tensors = CONFIG | changes, {}
+    for index, weight in enumerate(parts_of(read_spec(Config("tiny", config)), Weight)):
+        values = np.random.default_rng([seed, index]).normal(size=weight.shape)
+        values += blur * np.random.default_rng([seed, index, 1]).normal(size=weight.shape)
+        is_matrix = len(weight.shape) > 1 and not weight.name.endswith("bias")
+        values = values * 1.5 / weight.shape[-1] ** 0.5 if is_matrix else 0.7 + values / 5
+        tensors[weight.name] = values.astype(np.float32)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     write_json(folder / "config.json", config)

@@ -16,7 +16,7 @@ States = NDArray[np.float32]
 
 
 class Cache(Protocol):
-    """One sequence's keys and values: a committed run of tokens, then a tree of pending ones.
+    """One sequence's state in every layer: a committed run of tokens, then a tree of pending ones.
 
     Pending tokens are numbered from 0 in the order they were added, across passes.
     """
@@ -32,15 +32,21 @@ class Cache(Protocol):
     def nbytes(self) -> int: ...
 
     def fork(self, length: int) -> "Cache":
-        """A cache of the first `length` committed tokens, or of none if the model has no rollback.
-        The two share memory where they can, and neither is changed by what the other does."""
+        """A cache of the first `restorable(length)` committed tokens. The two share memory where
+        they can, and neither is changed by what the other does."""
+
+    def restorable(self, length: int) -> int:
+        """The longest length, up to `length`, that it can go back to. A recurrent state can go back
+        only to a snapshot or into the last path that was kept, and with no rollback, only to 0."""
+
+    def snapshot(self) -> None:
+        """Asks that its present length stay restorable."""
 
     def keep(self, path: Sequence[int]) -> None:
         """Commits one path of pending tokens, parent first, and drops all other pending tokens."""
 
     def truncate(self, length: int) -> None:
-        """Drops everything after the first `length` committed tokens, or all of them if the model
-        has no rollback."""
+        """Drops everything after the first `restorable(length)` committed tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,13 +81,19 @@ class ModelInfo:
     layers: int
     hidden_size: int
     pass_bytes: int
-    """The weights that one pass reads."""
+    """The weights that a pass of one token reads."""
     parameters: int
     """The weights that each token is multiplied by, the output matrix aside."""
     own_bytes: int = 0
     """The weights that it holds and shares with no other model."""
     kv_bytes_per_token: int = 0
     """In its KV cache."""
+    state_bytes: int = 0
+    """What a sequence holds for recurrent layers, whatever its length. Snapshots add to it."""
+    expert_bytes: int = 0
+    """The weights of all experts."""
+    expert_density: float = 1
+    """The share of them that one token uses."""
     page_size: int = 1
     """A cache grows by this many tokens at a time."""
     free_tokens: float = 5
@@ -96,7 +108,8 @@ class ModelInfo:
     """Whether a token's logits are the same bits whatever else is in its pass."""
 
     def kv_bytes_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size) * self.page_size * self.kv_bytes_per_token
+        slots = -(-tokens // self.page_size) * self.page_size
+        return slots * self.kv_bytes_per_token + self.state_bytes
 
 
 class CacheOwner(Protocol):

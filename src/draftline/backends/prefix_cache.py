@@ -1,6 +1,6 @@
 """Keeps the caches of finished requests, so that later ones prefill only what differs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
@@ -40,16 +40,21 @@ class PrefixCache(Generic[State]):
             del self.entries[:-_MAX_ENTRIES]
 
     def find(
-        self, salt: str, text: Sequence[int], others: Iterable[Prefix[State]] = ()
+        self,
+        salt: str,
+        text: Sequence[int],
+        others: Iterable[Prefix[State]] = (),
+        restorable: Callable[[State, int], int] = lambda state, length: length,
     ) -> tuple[State | None, int]:
         """The state to fork, here or among `others`, and how many of its tokens begin `text`. The
         last token is never among them, since computing it is what gives the first logits."""
-        best, longest, text = None, 0, text[:-1]
+        best, longest, text = None, (0, 0), text[:-1]
         for entry in (*reversed(self.entries), *others):
-            if entry.salt == salt and (shared := shared_length(entry.tokens, text)) > longest:
-                best, longest = entry, shared
+            shared = shared_length(entry.tokens, text) if entry.salt == salt else 0
+            if (lengths := (restorable(entry.state, shared), shared)) > longest:
+                best, longest = entry, lengths
         if best is None:
             return None, 0
         best.last_use = next(_uses)
         self.entries.sort(key=lambda entry: entry.last_use)
-        return best.state, longest
+        return best.state, longest[1]

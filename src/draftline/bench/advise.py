@@ -73,9 +73,10 @@ class Adviser:
         self.progress("timing the target's passes", 0)
         self._length = median_low(recording.cache.length for recording in recordings)
         typical = next(
-            recording.cache for recording in recordings if recording.cache.length == self._length
+            recording for recording in recordings if recording.cache.length == self._length
         )
-        self._timer, self._outcomes = PassTimer(target, typical), list[tuple[Verdict, Outcome]]()
+        self._timer = PassTimer(target, typical.cache, typical.tokens)
+        self._outcomes: list[tuple[Verdict, Outcome]] = []
         times = self._timer.measure(rounds=2)
         self._replay = Replay(self.runtime, recordings, options, times)
         self._plain = self._replay.run([])

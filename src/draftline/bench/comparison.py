@@ -120,7 +120,7 @@ def pass_times(runtime: Runtime) -> dict[str, Any] | None:
     if not target.info.supports_rollback:
         return None
     cache = prefixes[-1].state[0] if prefixes else target.new_cache()
-    return asdict(PassTimer(target, cache).measure())
+    return asdict(PassTimer(target, cache, prefixes[-1].tokens if prefixes else []).measure())
 
 
 def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:

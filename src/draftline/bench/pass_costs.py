@@ -1,11 +1,12 @@
 """What a target's pass costs on this machine, by its number of tokens."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from draftline.backends.model import Cache, Model, SequenceInput
+from draftline.backends.model import Cache, Model, SequenceInput, prefill
 from draftline.sampling.arrays import to_host
 
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
@@ -26,9 +27,12 @@ class PassTimes:
 class PassTimer:
     """It pools all that it has timed, so that one quiet or busy moment does not decide."""
 
-    def __init__(self, target: Model, cache: Cache) -> None:
-        """Passes follow all but the end of what `cache` holds."""
-        self._target, self._cache = target, cache.fork(max(cache.length - _SIZES[-1], 0))
+    def __init__(self, target: Model, cache: Cache, text: Sequence[int]) -> None:
+        """Passes take the end of `text`, which `cache` holds, and so use experts as it does."""
+        start = max(cache.length - _SIZES[-1], 0)
+        self._target, self._cache = target, cache.fork(start)
+        prefill(self._cache, target, text[self._cache.length : start])
+        self._tokens = [*text[start:], *[0] * _SIZES[-1]]
         room = target.info.context_length - self._cache.length
         self._times = {tokens: list[float]() for tokens in _SIZES if tokens <= room}
 
@@ -52,7 +56,7 @@ class PassTimer:
     def _time(self, tokens: int) -> float:
         start = time.perf_counter()
         (output,) = self._target.forward(
-            [SequenceInput.chain(self._cache, [0] * tokens, range(tokens))]
+            [SequenceInput.chain(self._cache, self._tokens[:tokens], range(tokens))]
         )
         to_host(output.logits[-1, :1])
         self._cache.keep([])

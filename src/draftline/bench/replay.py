@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from draftline.backends.model import COMMITTED, Cache, Model, Output, SequenceInput, States
+from draftline.backends.model import COMMITTED, Cache, Model, Output, SequenceInput, States, prefill
 from draftline.bench.pass_costs import PassTimes
 from draftline.engine.hidden_states import hidden_layers_of
 from draftline.engine.results import Stats, total
@@ -113,12 +113,23 @@ class _RecordedTarget:
     def __init__(self, real: Model, times: PassTimes) -> None:
         (trial,) = real.forward([SequenceInput.chain(real.new_cache(), [0], [0])])
         self._near = trial.logits  # so that logits processors and noise run where they really would
-        self.info, self.free_memory = real.info, real.free_memory
+        self.info, self.free_memory = replace(real.info, state_bytes=0), real.free_memory
+        self._real, self._last = real, list[tuple[Recording, Cache]]()
         self.clock, self._times = _Clock(), times
         self.passes = Counter[int]()  # while decoding, by tokens in the pass
 
     def new_cache(self) -> _Positions:
         return _Positions()
+
+    def real_cache(self, length: int) -> Cache:
+        """Of the recording's first tokens. A recurrent state is computed on from the last one."""
+        recording = self.recording
+        earlier = [cache for owner, cache in self._last if owner is recording]
+        sources = [cache.fork(min(length, cache.length)) for cache in (recording.cache, *earlier)]
+        cache = max(sources, key=lambda source: source.length)
+        prefill(cache, self._real, recording.tokens[cache.length : length])
+        self._last = [(recording, cache)]
+        return cache
 
     def forward(
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
@@ -152,7 +163,7 @@ class _OnRecordedCache:
         (seq,) = batch
         cache = cast(_Positions, seq.cache)
         with self._target.clock.taking(0):
-            cache.real = cache.real or self._target.recording.cache.fork(cache.length)
+            cache.real = cache.real or self._target.real_cache(cache.length)
         return self._part.forward([replace(seq, cache=cache.real)])
 
 

@@ -15,7 +15,7 @@ from draftline.checkpoint.config import Config
 from draftline.checkpoint.files import ModelFiles
 from draftline.checkpoint.pickles import as_safetensors
 from draftline.checkpoint.safetensors import read_tensors
-from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor
+from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor, Transposed
 from draftline.errors import ModelError
 
 CONFIG = "adapter_config.json"
@@ -55,14 +55,6 @@ class _Merged(Tensor):
     @cached_property
     def _factors(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         return self.left.read_f32() * np.float32(self.scale), self.right.read_f32().copy()
-
-
-@dataclass(frozen=True)
-class _Transposed(Tensor):
-    stored: Tensor
-
-    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
-        return self.stored.read().T[first:last]
 
 
 class Adapter:
@@ -132,7 +124,7 @@ class Adapter:
         magnitudes = parts.pop("lora_magnitude_vector", None) if left else None
         if not left and parts.keys() == {"lora_embedding_A", "lora_embedding_B"}:
             factors = (parts.pop(name) for name in sorted(parts))
-            left, right = (_Transposed(part.dtype, part.shape[::-1], part) for part in factors)
+            left, right = map(Transposed.of, factors)
         if parts:
             raise self._not_merged(f"holds {min(parts)!r:.60} for {module}")
         rank = right.shape[0] if right and right.shape else 0

@@ -11,6 +11,8 @@ from draftline.checkpoint.files import ModelFiles
 from draftline.checkpoint.tensors import StoredTensor, Tensor, Tensors
 from draftline.errors import one_line
 
+_OTHER_PARTS = "vision_|visual|audio_tower|multi_modal|embed_vision|embed_audio|mtp"
+
 
 def read_tensors(files: ModelFiles, paths: Sequence[Path], prefix: str = "") -> Tensors:
     """Only the headers are read. `prefix` is taken off the names."""
@@ -39,5 +41,5 @@ def _read_header(path: Path, prefix: str) -> dict[str, Tensor]:
 
 def _text_model_name(name: str) -> str:
     """In a model that takes images too, the language model is one part among several."""
-    name = re.sub(r"^model\.(?=vision_tower|multi_modal)|^language_model\.", "", name)
+    name = re.sub(rf"^model\.(?={_OTHER_PARTS})|^language_model\.", "", name)
     return name.replace("model.language_model.", "model.")

@@ -37,7 +37,7 @@ BLOCK_TYPES = {
 }
 """GGUF's quantised types. A row is whole blocks."""
 
-_NUMPY_TYPES = {"F32": "f4", "F16": "f2", "BF16": "u2", "I64": "i8", "I32": "i4"}
+_NUMPY_TYPES = {"F32": "f4", "F16": "f2", "BF16": "u2", "I64": "i8", "I32": "i4", "U8": "u1"}
 _MAX_READ = 1 << 30  # bytes; at 2 GiB Linux reads less than was asked for, and macOS refuses
 
 
@@ -67,10 +67,35 @@ class Tensor(ABC):
         """The type that it is held in, unless another is asked for."""
         return self.dtype
 
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether a few rows take as long to read as all of them."""
+        return False
+
+    def expert(self, index: int) -> "Tensor":
+        """Its matrix for one expert, if it is a stack of them."""
+        return self
+
     def identity(self) -> list[object]:
         """It changes when the values may have, and takes no reading of them."""
         parts = [type(self).__name__, *(getattr(self, field.name) for field in fields(self))]
         return [part.identity() if isinstance(part, Tensor) else part for part in parts]
+
+
+@dataclass(frozen=True)
+class Transposed(Tensor):
+    stored: Tensor
+
+    @classmethod
+    def of(cls, stored: Tensor) -> "Transposed":
+        return cls(stored.dtype, stored.shape[::-1], stored)
+
+    @property
+    def is_read_whole(self) -> bool:
+        return True
+
+    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
+        return np.ascontiguousarray(self.stored.read().T[first:last])
 
 
 @dataclass(frozen=True)
@@ -80,6 +105,10 @@ class StoredTensor(Tensor):
 
     path: Path
     offset: int
+
+    @property
+    def is_readable(self) -> bool:
+        return self.dtype in BLOCK_TYPES or self.dtype in _NUMPY_TYPES
 
     @property
     def nbytes(self) -> int:
@@ -96,6 +125,13 @@ class StoredTensor(Tensor):
         except OSError as error:
             raise self._unreadable(error) from error
         return rows
+
+    def unstacked(self) -> list["StoredTensor"]:
+        size = self.nbytes // self.shape[0]
+        return [
+            StoredTensor(self.dtype, self.shape[1:], self.path, self.offset + index * size)
+            for index in range(self.shape[0])
+        ]
 
     def identity(self) -> list[object]:
         try:

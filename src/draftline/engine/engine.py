@@ -69,7 +69,7 @@ class Engine:
         by_length = sorted(running, key=lambda seq: seq.cache.length)
         furthest = {id(seq.request.prompt): seq for seq in by_length}.values()
         salt, prefixes = request.params.cache_salt, (seq.prefix() for seq in furthest)
-        computed, shared = self.prefix_cache.find(salt, request.tokens, prefixes)
+        computed, shared = self.prefix_cache.find(salt, request.tokens, prefixes, self._restorable)
         if computed:
             cache = computed[0].fork(shared)
             hidden_states = computed[1].fork(cache.length)
@@ -88,7 +88,10 @@ class Engine:
         if grammar := request.sampler.grammar:
             drafters[len(self.drafters) + 1] = GrammarDrafter(grammar)
         speculate = request.params.speculate and self.target.info.supports_rollback
-        return Sequence(request, cache, hidden_states, drafters if speculate else {})
+        seq = Sequence(request, cache, hidden_states, drafters if speculate else {})
+        if self.target.info.state_bytes:
+            seq.plan_snapshots(shared)
+        return seq
 
     def release(self, seq: Sequence) -> None:
         for session in seq.sessions.values():
@@ -104,6 +107,9 @@ class Engine:
     def clear_drafters(self) -> None:
         for drafter in self.drafters:
             drafter.clear_cache()
+
+    def _restorable(self, computed: Computed, length: int) -> int:
+        return computed[0].restorable(length) if self.target.info.state_bytes else length
 
     def _draft(self, batch: list[ScheduledSequence], tokens: int) -> None:
         # Drafters start after the first token, so that they never delay it.
@@ -182,6 +188,8 @@ class Engine:
         if self._hidden_layers:
             seq.hidden_states.extend(item.output.hidden[:, kept])
         seq.cache.keep(kept)
+        if seq.cache.length in seq.snapshot_lengths:
+            seq.cache.snapshot()
         if isinstance(item.result, Chunk):
             for session in seq.sessions.values():
                 session.observe(item.result.token_ids)

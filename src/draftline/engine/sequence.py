@@ -16,6 +16,10 @@ from draftline.spec_decode.tree import DraftTree
 
 Computed = tuple[Cache, HiddenStateCache]
 
+_PROMPT_TAIL = 16
+"""A chat template may spell the start of an answer otherwise once it is history, so a prompt's
+snapshot is this many tokens before its end. Fewer tokens than this are not worth a pass."""
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -26,11 +30,20 @@ class Sequence:
     hidden_states: HiddenStateCache
     drafters: dict[int, BaseDrafter]
     sessions: dict[int, GuardedSession] = field(default_factory=dict)
+    snapshot_lengths: set[int] = field(default_factory=set)
 
     @property
     def uncomputed(self) -> int:
         """Tokens that are not in the target's cache. It is 1 once prefill is done."""
         return len(self.request.tokens) - self.cache.length
+
+    def plan_snapshots(self, shared: int) -> None:
+        """For recurrent layers, where later texts are likely to part from this one: after the
+        `shared` tokens that an earlier one had too, and where the prompt ends."""
+        lengths, start = (shared, len(self.request.prompt) - _PROMPT_TAIL), self.cache.length
+        self.snapshot_lengths = {length for length in lengths if length >= start + _PROMPT_TAIL}
+        if start and not self.snapshot_lengths:
+            self.cache.snapshot()
 
     def prefix(self) -> Prefix[Computed]:
         tokens = self.request.tokens[: self.cache.length]
@@ -51,8 +64,9 @@ class ScheduledSequence:
 
     @classmethod
     def of(cls, sequence: Sequence, count: int) -> "ScheduledSequence":
-        """For the next `count` of its uncomputed tokens."""
+        """For the next `count` of its uncomputed tokens, or up to its next snapshot."""
         tokens, first = sequence.request.tokens, sequence.cache.length
+        count = min([count, *(end - first for end in sequence.snapshot_lengths if end > first)])
         if count < sequence.uncomputed:
             return cls(sequence, tokens[first : first + count], None)
         return cls(sequence, tokens[first:-1], DraftTree(tokens[-1]))

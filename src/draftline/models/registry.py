@@ -7,11 +7,12 @@ from importlib import import_module
 import numpy as np
 
 from draftline.checkpoint.config import Config
+from draftline.checkpoint.experts import stack_experts
 from draftline.checkpoint.tensors import Tensor, Tensors
 from draftline.errors import USE_ORIGINAL, UnsupportedError
 from draftline.models import families
 from draftline.models.decoder import Decoder, Family
-from draftline.models.spec import ModelSpec, weights_of
+from draftline.models.spec import ModelSpec, Weight, parts_of
 
 # Keys that alter the arithmetic in models derived from these families, and the values that leave
 # it alone. Any other value is refused, unless the family implements the key.
@@ -38,7 +39,7 @@ _NULL_TURNS_OFF = ("num_key_value_heads", "sliding_window")  # any other null me
 def read_spec(config: Config, prefix: str = "model.") -> ModelSpec:
     """Raises UnsupportedError for what PyTorch may still run. `prefix` begins tensors' names."""
     family = _family_of(config)
-    text_config = family.text_config(config)
+    text_config = _text_config(config, family)
     if text_type := text_config.get("model_type"):
         family = _family_of(Config(config.model, {"model_type": text_type}))
     given = text_config.values.items()
@@ -52,6 +53,8 @@ def read_spec(config: Config, prefix: str = "model.") -> ModelSpec:
 
 def bind(spec: ModelSpec, tensors: Tensors) -> dict[str, Tensor]:
     """A tensor for each of the spec's weights, by name. None may be missing or left over."""
+    kept = {name: tensor for name, tensor in tensors.left.items() if name not in spec.unused}
+    tensors.left = stack_experts(kept)
     embedding, output = spec.input.embedding, spec.output
     tables = [embedding, output]
     if spec.tied:
@@ -61,7 +64,7 @@ def bind(spec: ModelSpec, tensors: Tensors) -> dict[str, Tensor]:
     if spec.tied and (len(stored) == 1 or _same_values(*stored)):
         stored = [stored[0], stored[0]]
     bound = dict(zip((embedding.name, output.name), stored, strict=True))
-    for weight in weights_of(spec):
+    for weight in parts_of(spec, Weight):
         if weight.name not in bound:
             bound[weight.name] = tensors.take(weight.name, *weight.shape)
     tensors.check_all_taken(harmless=r"(?!model\.|lm_head\.)|.*rotary_emb")  # such as other heads
@@ -75,9 +78,18 @@ def _families() -> dict[str, Family]:
     return {model_type: family for family in found for model_type in family.model_types}
 
 
+def _text_config(config: Config, family: Family) -> Config:
+    """The language model's, in a model that takes images too."""
+    if not config.get("text_config"):
+        return config
+    text, key = config.section("text_config"), "tie_word_embeddings"
+    return text.updated({key: config.flag(key, family.tied_with_images or text.flag(key))})
+
+
 def _family_of(config: Config) -> Family:
-    if details := config.get("quantization_config"):
-        method = details.get("quant_method") if isinstance(details, dict) else None
+    details = config.get("quantization_config")
+    method = details.get("quant_method") if isinstance(details, dict) else None
+    if details and (method, config.get("model_type")) != ("mxfp4", "gpt_oss"):
         raise UnsupportedError(
             f"{config.model} is quantised with {str(method or 'another tool').upper()}, "
             "which the native back end does not read",

@@ -28,7 +28,11 @@ def read_rope(
     """
     rope = _parameters(config, parameters, theta_key)
     context_length = config.count("max_position_embeddings")
-    width = int(head_dim * rope.number("partial_rotary_factor", 1))
+    rope_type, share = (
+        str(rope.get("rope_type", "default")),
+        rope.number("partial_rotary_factor", 1),
+    )
+    width = head_dim if rope_type == "proportional" else int(head_dim * share)
     if width != head_dim and not partial:
         raise rope.unsupported("partial_rotary_factor")
     if width % 2 or not 0 < width <= head_dim:
@@ -41,12 +45,14 @@ def read_rope(
     trained = "original_max_position_embeddings"
     trained_length = config.count(trained, rope.count(trained, context_length))
     scale = 1.0
-    rope_type = str(rope.get("rope_type", "default"))
     match (aliases or {}).get(rope_type, rope_type):
         case "default":
             pass
         case "linear":
             frequencies /= rope.number("factor")
+        case "proportional":  # the slower pairs of a whole head's stand still
+            frequencies /= rope.number("factor", 1)
+            frequencies[int(share * head_dim // 2) :] = 0
         case "llama3":
             low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
             turns = trained_length * frequencies / (2 * math.pi)

@@ -6,9 +6,10 @@ those names to a checkpoint's tensors when it loads the model.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 Activation = Literal["silu", "gelu_tanh"]
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Weight:
 
 @dataclass(frozen=True)
 class Linear:
-    """One or more matrices, each [outputs, inputs], that read the same input and run as one."""
+    """One or more matrices, each [outputs, inputs], that read the same input and run as one. For
+    experts, each matrix and bias has one more axis in front."""
 
     weights: tuple[Weight, ...]
     biases: tuple[Weight, ...] = ()
@@ -27,11 +29,12 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm, scaled by `weight + offset`."""
+    """RMSNorm, times `scale * (weight + offset)`."""
 
     weight: Weight
     epsilon: float
     offset: float = 0
+    scale: float = 1
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,47 @@ class Attention:
     window: int = 0  # 0 is full attention
     query_norm: Norm | None = None  # over each head
     key_norm: Norm | None = None
+    value_norm_epsilon: float | None = None  # of one that has no weights
+    sinks: Weight | None = None
+    """For each head, a score that joins the softmax and has no value."""
+    gated: bool = False
+    """Each head's query is followed by a sigmoid gate for its result."""
+    keys_as_values: bool = False
+    """`qkv` gives no values: they are the keys before their norm."""
+    kv_layer: int | None = None
+    """An earlier layer whose keys and values it reads. `qkv` then gives only queries."""
+    scale_growth: float = 0
+    """Queries grow by this times log(1 + floor(position / scale_period))."""
+    scale_period: int = 1
 
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        return self.qkv, self.output
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    """output(c * convolution(b * x)), where `input` gives b, c and x."""
+
+    input: Linear
+    output: Linear
+    convolution: Weight  # [channels, 1, taps]
+    convolution_bias: Weight | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    """A gated delta net. A head's decay is exp(-exp(log_rates) * softplus(time + time_bias))."""
+
+    input: Linear
+    """It gives the queries, keys and values, the output gates, each head's beta, and its time."""
+    output: Linear
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    tiled: bool
+    """Value head h has key head h % key_heads, and not that of its group."""
+    convolution: Weight  # [channels, 1, taps]
+    log_rates: Weight
+    time_bias: Weight
+    norm: Norm  # over each head's result
 
 
 @dataclass(frozen=True)
@@ -66,23 +106,64 @@ class Mlp:
     gate_up: Linear
     down: Linear
     activation: Activation
+    gated: bool = False
+    """`gate_up` has one more output, whose sigmoid scales the result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moe:
+    """The weighted sum of the `top_k` experts with the highest scores."""
+
+    router: Linear
+    experts: Mlp
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalises: bool = True
+    """The chosen experts' scores are made to sum to 1."""
+    selection_bias: Weight | None = None
+    """It is added to sigmoid scores, for the choice alone."""
+    scale: float = 1
+    expert_scales: Weight | None = None
+    router_norm: Norm | None = None
+    expert_norm: Norm | None = None
+    swiglu_alpha: float = 1
+    swiglu_limit: float = 0
+    """If not 0, an expert has gate * sigmoid(alpha * gate) * (up + 1), both held to this first."""
 
     @property
-    def linears(self) -> tuple[Linear, ...]:
-        return self.gate_up, self.down
+    def count(self) -> int:
+        return self.router.weights[0].shape[0]
 
 
-Sublayer = Attention | Mlp
+@dataclass(frozen=True)
+class Sum:
+    """Blocks that read the same input and whose results are added."""
+
+    terms: tuple["Block", ...]
+
+
+@dataclass(frozen=True)
+class PerLayerGate:
+    """output(activation(gate(x)) * the `index`th of a PerLayerInput's vectors)"""
+
+    gate: Linear
+    output: Linear
+    activation: Activation
+    index: int
+
+
+Sublayer = Attention | ShortConvolution | DeltaNet | Mlp | Moe | Sum | PerLayerGate
 
 
 @dataclass(frozen=True)
 class Block:
-    """residual += scale * post_norm(sublayer(norm(residual)))"""
+    """residual = residual_scale * (residual + scale * post_norm(sublayer(norm(residual))))"""
 
     norm: Norm | None
     sublayer: Sublayer
     post_norm: Norm | None = None
     scale: float = 1
+    residual_scale: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +171,8 @@ class Layer:
     mixer: Block
     """It carries information between tokens, and owns the layer's state in the cache."""
     feed_forward: Block
+    per_layer: Block | None = None
+    """It comes last, and is skipped whenever `feed_forward` is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +182,15 @@ class TokenInput:
     embedding: Weight
     scale: float = 1
 
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        return ()
+
+@dataclass(frozen=True, kw_only=True)
+class PerLayerInput(TokenInput):
+    """Gemma 4's. It also gives each layer a small vector, from a table of its own and a projection
+    of the embedding."""
+
+    table: Weight
+    projection: Linear
+    norm: Norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,10 +198,6 @@ class ProjectedInput(TokenInput):
     """EAGLE-1's: residual = projection([embedding, hidden state])."""
 
     projection: Linear
-
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        return (self.projection,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,9 +217,13 @@ class ModelSpec:
     final_norm: Norm | None
     output: Weight
     logit_scale: float = 1
+    logit_cap: float = 0
+    """If not 0, logits = cap * tanh(logits / cap)."""
     tied: bool = False
     """The embedding and the output matrix may be stored once, under either name."""
     context_length: int
+    unused: frozenset[str] = frozenset()
+    """Tensors that a checkpoint may hold, and that its model never reads."""
 
     @property
     def hidden_size(self) -> int:
@@ -146,12 +235,12 @@ class ModelSpec:
         return [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
 
 
-def weights_of(part: object) -> Iterator[Weight]:
-    """Every weight in a spec, or in any part of one."""
-    if isinstance(part, Weight):
-        yield part
-    elif isinstance(part, tuple):
-        for item in part:
-            yield from weights_of(item)
-    elif is_dataclass(part):
-        yield from weights_of(tuple(getattr(part, field.name) for field in fields(part)))
+def parts_of(whole: object, kind: type[Part]) -> Iterator[Part]:
+    """The outermost parts of one kind in a spec, or in any part of one."""
+    if isinstance(whole, kind):
+        yield whole
+    elif isinstance(whole, tuple):
+        for item in whole:
+            yield from parts_of(item, kind)
+    elif is_dataclass(whole) and not isinstance(whole, Weight | Rope):
+        yield from parts_of(tuple(getattr(whole, field.name) for field in fields(whole)), kind)

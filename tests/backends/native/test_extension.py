@@ -112,9 +112,9 @@ def test_bad_weights():
             linear(12, 4), linear(4, 4), *heads, 1, 0, rope, norm(0), norm(0)
         )
         mlp = _kernels.Mlp(linear(8, 4), linear(hidden, inner), _kernels.Activation.silu)
-        blocks = (_kernels.Block(norm(4), part, norm(post_norm)) for part in (attention, mlp))
+        mixer, *rest = (_kernels.Block(norm(4), part, norm(post_norm)) for part in (attention, mlp))
         tokens = _kernels.TokenInput(matrix(8, 4), 1)
-        spec = _kernels.ModelSpec(tokens, [_kernels.Layer(*blocks)], norm(4), matrix(8, 4))
+        spec = _kernels.ModelSpec(tokens, [_kernels.Layer(mixer, rest)], norm(4), matrix(8, 4))
         _kernels.Model(spec, "portable", _kernels.Pool(1))
 
     model()

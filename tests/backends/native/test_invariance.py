@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.families import MIXTURES_AND_HYBRIDS
 from support.gguf_files import WHOLE_SPANS, write_quantised
-from support.tiny import FORMATS, VOCAB, load, write_model
+from support.tiny import FORMATS, VOCAB, load, write_family, write_model
 
 from draftline.backends.model import COMMITTED, SequenceInput
 from draftline.checkpoint.tensors import BLOCK_TYPES
@@ -20,6 +21,8 @@ TOKENS = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
 
 MODELS = [(shape, weights) for shape in SHAPES for weights in FORMATS]
 MODELS += [("whole spans", weights) for weights in ("int4", *BLOCK_TYPES)]
+MODELS += [("qwen3.5-moe", "w8a8"), ("lfm2-biases", "f32"), ("gpt-oss", "int4")]
+MODELS += [("gemma4-small", "int8"), ("gemma4-moe", "bf16")]
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -29,6 +32,8 @@ def load_model(request, tmp_path_factory):
     (shape, weights), source = request.param, tmp_path_factory.mktemp("model")
     if weights in BLOCK_TYPES:
         source, weights = write_quantised(source, weights, num_hidden_layers=1), "stored"
+    elif shape in MIXTURES_AND_HYBRIDS:
+        write_family(source, MIXTURES_AND_HYBRIDS[shape])
     else:
         write_model(source, **SHAPES.get(shape, WHOLE_SPANS | {"num_hidden_layers": 1}))
     return partial(load, source, weights)
@@ -50,6 +55,7 @@ def cache_after(model, tokens):
     cache = model.new_cache()
     model.forward([SequenceInput.chain(cache, tokens)])
     cache.keep(range(len(tokens)))
+    cache.snapshot()
     return cache
 
 
@@ -118,7 +124,7 @@ def test_a_truncated_cache(load_model):
     cache = cache_after(model, TOKENS[:40] + TOKENS[::-1])
     before = cache.nbytes
     cache.truncate(40)
-    assert cache.nbytes == before / 4
+    assert before - cache.nbytes == 3 * cache.page_bytes + 200 * cache.record_bytes
     assert_array_equal(
         logits_of(model, TOKENS[40:80], 7, cache), logits_of(model, TOKENS[:80])[40:]
     )

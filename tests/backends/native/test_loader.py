@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.tiny import edit_json, load, native_logits
+from support.gguf_files import WHOLE_SPANS, write_quantised
+from support.tiny import edit_json, load, native_logits, write_model
 from typer.main import get_command
 
 from draftline import LLM, ModelError
@@ -142,3 +143,26 @@ def test_the_help_names_every_weight_format():
         if option.name == "weights"
     ]
     assert set(re.findall(r"\w+", option.help)) - {"or"} == set(WEIGHT_FORMATS)
+
+
+@pytest.mark.parametrize(
+    ("share", "remedy"),
+    [
+        (0.7, "--weights bf16"),
+        (0.4, "--weights int8"),
+        (0.25, "--weights int4"),
+        (0.05, "a smaller model"),
+    ],
+)
+def test_the_format_that_would_fit_is_named(share, remedy, tmp_path, monkeypatch):
+    size = load(write_model(tmp_path, **WHOLE_SPANS)).info.own_bytes
+    monkeypatch.setattr(machine, "free_memory", lambda: share * size)
+    assert f"; use {remedy}" in refusal(tmp_path)
+    if remedy.startswith("--"):
+        assert load(tmp_path, remedy.split()[1]).info.own_bytes < share * size
+
+
+def test_the_gguf_file_that_would_fit_is_named(tmp_path, monkeypatch):
+    path = write_quantised(tmp_path / "model", "Q8_0")
+    monkeypatch.setattr(machine, "free_memory", lambda: 0.62 * path.stat().st_size)
+    assert "use a GGUF file in Q4_K_M" in refusal(path)

@@ -1,15 +1,22 @@
 """Logits against transformers in fp32. What separates them is the f16 KV cache."""
 
 import json
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
-from support.families import CASES, GEMMA, GEMMA_ROPE
+from support.families import CASES, EXPERTS, GEMMA, GEMMA4_WIDE_KEYS, GEMMA_ROPE
 from support.reference import randomise, reference
 from support.tiny import CONFIG, load, native_logits, write_json
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    DynamicCache,
+)
 
 from draftline.backends.model import SequenceInput
 
@@ -39,7 +46,7 @@ def test_architectures(case, tmp_path, instruction_set):
     model.save_pretrained(tmp_path)
     assert abs(logits_from(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
     # With the cache rounded alike, only the odd value that rounds the other way is left.
-    rounded = logits_of(model, cache=HalfCache())
+    rounded = logits_of(model, cache=HalfCache(config=model.config))
     assert abs(logits_from(tmp_path) - rounded).mean() < 2e-4
 
 
@@ -151,3 +158,52 @@ def test_the_real_135m(smollm, instruction_set):
     tokens = AutoTokenizer.from_pretrained(smollm).encode(text)
     expected = logits_of(AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), tokens)
     assert abs(logits_from(smollm, tokens=tokens) - expected).max() < REAL_TOLERANCE
+
+
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 1,
+    "out_hidden_size": 72,
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+    "num_hidden_layers": 1,
+}
+THREE_AXES = {"head_dim": 24, "rope_parameters": {"rope_theta": 500.0, "mrope_section": [4, 4, 4]}}
+WITH_IMAGES = {
+    "qwen3_vl": (THREE_AXES | {"model_type": "qwen3_vl_text"}, QWEN_VISION),
+    "qwen3_vl_moe": (THREE_AXES | EXPERTS | {"model_type": "qwen3_vl_moe_text"}, QWEN_VISION),
+    "qwen3_5": (CASES["qwen3.5"], QWEN_VISION),
+    "qwen3_5_moe": (CASES["qwen3.5-moe"], QWEN_VISION),
+    "gemma4": (
+        CASES["gemma4-small"],
+        VISION | {"num_key_value_heads": 1, "position_embedding_size": 8},
+    ),
+    "mistral3": (CASES["ministral3"], VISION | {"image_size": 32}),
+    "lfm2_vl": (CASES["lfm2"], VISION),
+}
+
+
+@pytest.mark.parametrize("model_type", WITH_IMAGES)
+def test_the_text_of_a_model_that_takes_images(model_type, tmp_path):
+    text, vision = deepcopy(WITH_IMAGES[model_type])
+    config = AutoConfig.for_model(model_type, text_config=CONFIG | text, vision_config=vision)
+    torch.manual_seed(0)
+    model = randomise(AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path)
+    assert abs(logits_from(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
+
+
+def test_gemma4_as_it_was_first_published(tmp_path):
+    """It has keys for the sizes of full attention, and tensors that its last layers never read."""
+    changes = CASES["gemma4-small"] | GEMMA4_WIDE_KEYS | {"use_bidirectional_attention": "vision"}
+    reference(changes).save_pretrained(tmp_path)
+    expected, tensors = logits_from(tmp_path), load_file(tmp_path / "model.safetensors")
+    tensors["model.layers.5.self_attn.k_proj.weight"] = np.ones((24, 72), np.float32)
+    save_file(tensors, tmp_path / "model.safetensors")
+    write_json(tmp_path / "config.json", CONFIG | changes)
+    np.testing.assert_array_equal(logits_from(tmp_path), expected)

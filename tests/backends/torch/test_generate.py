@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.drafters import Oracle
+from support.families import QWEN3_5
 from support.reference import greedy, on_torch, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -23,16 +24,20 @@ CHAINS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
 }
 RECURRENT = {
-    "mamba": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": QWEN3_5,
+    "mamba": {},
 }
+NO_ROLLBACK = {"rwkv": {}}
 
 
 def write(folder, kind, blur=0.0):
-    return save(folder, {"model_type": kind} | (TREES | CHAINS | RECURRENT)[kind], blur)
+    return save(
+        folder, {"model_type": kind} | (TREES | CHAINS | RECURRENT | NO_ROLLBACK)[kind], blur
+    )
 
 
-@pytest.mark.parametrize("kind", TREES | CHAINS)
+@pytest.mark.parametrize("kind", TREES | CHAINS | RECURRENT)
 def test_tiny_models_past_their_windows(kind, tmp_path, caplog):
     # The penalty keeps a random model from settling on one token.
     options = {"repetition_penalty": 1.5}
@@ -63,6 +68,23 @@ def test_a_model_that_cannot_take_a_tree_is_given_chains(tmp_path, draft, monkey
 
 
 @pytest.mark.parametrize("kind", RECURRENT)
+def test_a_recurrent_state_is_rolled_back_and_not_computed_again(kind, tmp_path):
+    options, counts = {"repetition_penalty": 1.5}, []
+    model = write(tmp_path, kind)
+    expected = greedy(model, PROMPT * 2, COUNT, **options)
+    llm = on_torch(tmp_path, draft=Oracle(expected, wrong=2), draft_tokens=4)
+    llm._runtime.engine.target.network.module.register_forward_pre_hook(
+        lambda _, __, named: counts.append(named["input_ids"].shape[1]), with_kwargs=True
+    )
+    assert llm.generate(PROMPT * 2, max_tokens=COUNT, **options).token_ids == expected
+    assert max(counts[2:]) == 5
+    longer = [*PROMPT * 2, *expected, 1, 2, 3]
+    result = llm.generate(longer, max_tokens=8, speculate=False, **options)
+    assert result.token_ids == greedy(model, longer, 8, **options)
+    assert result.stats.cached_tokens == len(longer) - 4
+
+
+@pytest.mark.parametrize("kind", NO_ROLLBACK)
 def test_a_state_that_cannot_be_rewound(kind, tmp_path, target, caplog):
     model, options = write(tmp_path, kind), {"repetition_penalty": 1.5}
     with pytest.raises(ModelError, match=r"cannot be rewound.*cannot take a draft"):

@@ -11,9 +11,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.families import CASES, GEMMA, GEMMA_ROPE, GRANITE, LLAMA3, LONGROPE, PHI3, SMOLLM3
+from support.families import (
+    CASES,
+    GEMMA,
+    GEMMA_ROPE,
+    GRANITE,
+    LLAMA3,
+    LONGROPE,
+    PHI3,
+    SMOLLM3,
+    YARN,
+)
 from support.gguf_files import WHOLE_SPANS, convert, random_bytes, setting
-from support.reference import reference
+from support.reference import is_multiplier, reference, weights_of
 from support.tiny import VOCAB, load, native_logits, write_tokenizer
 
 from draftline import LLM, ModelError
@@ -43,6 +53,15 @@ FAMILIES |= {
     | {"partial_rotary_factor": 0.67, "original_max_position_embeddings": 512}
     | {"rope_parameters": LONGROPE},
 }
+FAMILIES |= {name: CASES[name] for name in ("ministral3", "granitemoe", "qwen3-moe", "lfm2")}
+FAMILIES |= {name: CASES[name] for name in ("gemma4", "gemma4-small", "gemma4-moe")}
+FAMILIES |= {name: CASES[name] | {"linear_key_head_dim": 20} for name in ("qwen3.5", "qwen3.5-moe")}
+FAMILIES |= {
+    "mixtral": CASES["mixtral"] | {"sliding_window": None},
+    "lfm2-moe": CASES["lfm2-moe"] | {"routed_scaling_factor": 1.0},
+    "gpt-oss": CASES["gpt-oss"]
+    | {"swiglu_limit": 7.0, "rope_parameters": YARN | {"rope_theta": 500.0}},
+}
 FILES = {name: (changes, "F32") for name, changes in FAMILIES.items()}
 FILES |= {
     name: (WHOLE_SPANS | {"num_hidden_layers": 1}, name) for name in ("F16", "BF16", *BLOCK_TYPES)
@@ -51,10 +70,10 @@ FILES |= {
 
 def write_folder(folder, changes):
     model = reference(changes)
-    for name, parameter in model.named_parameters():
+    for name, parameter in weights_of(model):
         values = random_bytes(zlib.crc32(name.encode()), *parameter.shape) / 256 - 0.5
-        values *= 4 / parameter.shape[-1] ** 0.5
-        is_scale = "norm" in name and "gemma" not in model.config.model_type
+        values *= min(4 / parameter.shape[-1] ** 0.5, 1 if "layer_scalar" in name else 4)
+        is_scale = is_multiplier(model, name)
         parameter.data = torch.from_numpy(values + is_scale).float()
     model.save_pretrained(folder)
     write_tokenizer(folder)

@@ -31,11 +31,17 @@ class Arena: ...
 
 class Matrix:
     def __init__(
-        self, arena: Arena, instruction_set: str, format: str, outputs: int, inputs: int
+        self,
+        arena: Arena,
+        instruction_set: str,
+        format: str,
+        outputs: int,
+        inputs: int,
+        experts: int = 1,
     ) -> None: ...
     @staticmethod
-    def bytes_for(format: str, outputs: int, inputs: int) -> int: ...
-    def fill(self, first: int, rows: NDArray[np.uint8], dtype: Dtype) -> None: ...
+    def bytes_for(format: str, outputs: int, inputs: int, experts: int = 1) -> int: ...
+    def fill(self, first: int, rows: NDArray[np.uint8], dtype: Dtype, expert: int = 0) -> None: ...
     def read(self) -> NDArray[np.float32]: ...
     @property
     def packed(self) -> NDArray[np.uint8]:
@@ -69,18 +75,85 @@ class Attention(Sublayer):
         rope: Rope | None,
         query_norm: Norm,
         key_norm: Norm,
+        value_norm: Norm = ...,
+        sinks: Sequence[float] = (),
+        gated: bool = False,
+        keys_as_values: bool = False,
+        kv_layer: int = -1,
+        scale_growth: float = 0,
+        scale_period: int = 1,
     ) -> None: ...
+
+class Convolution:
+    def __init__(self, weights: Sequence[float], bias: Sequence[float], taps: int) -> None: ...
+
+class ShortConvolution(Sublayer):
+    def __init__(self, input: Linear, output: Linear, convolution: Convolution) -> None: ...
+
+class DeltaNet(Sublayer):
+    def __init__(
+        self,
+        input: Linear,
+        output: Linear,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        tiled: bool,
+        convolution: Convolution,
+        rates: Sequence[float],
+        time_bias: Sequence[float],
+        norm: Norm,
+    ) -> None: ...
+
+class Routing:
+    def __init__(
+        self,
+        top_k: int,
+        sigmoid: bool,
+        normalises: bool,
+        selection_bias: Sequence[float],
+        scales: Sequence[float],
+        norm: Norm,
+    ) -> None: ...
+
+class Experts:
+    def __init__(
+        self,
+        gate_up: Linear,
+        down: Linear,
+        activation: Activation,
+        alpha: float,
+        limit: float,
+        norm: Norm,
+    ) -> None: ...
+
+class Moe(Sublayer):
+    def __init__(self, router: Linear, routing: Routing, experts: Experts) -> None: ...
+
+class PerLayerGate(Sublayer):
+    def __init__(
+        self, gate: Linear, output: Linear, activation: Activation, index: int
+    ) -> None: ...
+
+class Sum(Sublayer):
+    def __init__(self, terms: Sequence[Block]) -> None: ...
 
 class Mlp(Sublayer):
     def __init__(self, gate_up: Linear, down: Linear, activation: Activation) -> None: ...
 
 class Block:
     def __init__(
-        self, norm: Norm, sublayer: Sublayer, post_norm: Norm, scale: float = 1
+        self,
+        norm: Norm,
+        sublayer: Sublayer,
+        post_norm: Norm,
+        scale: float = 1,
+        residual_scale: float = 1,
     ) -> None: ...
 
 class Layer:
-    def __init__(self, mixer: Block, feed_forward: Block) -> None: ...
+    def __init__(self, mixer: Block, feed_forward: Sequence[Block]) -> None: ...
 
 class TokenInput:
     def __init__(self, embedding: Matrix, scale: float) -> None: ...
@@ -97,6 +170,11 @@ class ConcatenatedInput(TokenInput):
         norm_before_residual: bool,
     ) -> None: ...
 
+class PerLayerInput(TokenInput):
+    def __init__(
+        self, tokens: TokenInput, table: Matrix, projection: Linear, norm: Norm
+    ) -> None: ...
+
 class ModelSpec:
     def __init__(
         self,
@@ -105,6 +183,7 @@ class ModelSpec:
         final_norm: Norm,
         output: Matrix,
         logit_scale: float = 1,
+        logit_cap: float = 0,
     ) -> None: ...
 
 class KvCache:
@@ -116,6 +195,12 @@ class KvCache:
     def nbytes(self) -> int: ...
     @property
     def page_bytes(self) -> int: ...
+    @property
+    def record_bytes(self) -> int: ...
+    @property
+    def matrix_bytes(self) -> int: ...
+    def snapshot(self) -> None: ...
+    def restorable(self, length: int) -> int: ...
     def fork(self, length: int) -> KvCache: ...
     def keep(self, path: Sequence[int]) -> None: ...
     def truncate(self, length: int) -> None: ...

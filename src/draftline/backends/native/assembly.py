@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+from numpy.typing import NDArray
+
 from draftline.backends.native import _kernels
 from draftline.backends.native.layout import Layout, Segment
 from draftline.checkpoint.tensors import Tensor
@@ -13,7 +16,8 @@ Matrices = Mapping[Segment, _kernels.Matrix]
 def linear_of(
     segments: Iterable[Segment], biases: Iterable[Tensor], matrices: Matrices
 ) -> _kernels.Linear:
-    values = [value for bias in biases for value in bias.read_f32().tolist()]
+    parts = [bias.read_f32() for bias in biases]
+    values = np.concatenate(parts, axis=-1).ravel().tolist() if parts else []
     return _kernels.Linear([matrices[segment] for segment in segments], values)
 
 
@@ -26,13 +30,11 @@ class Assembler:
         model = self._layout.spec
         return _kernels.ModelSpec(
             input=self._input(model.input),
-            layers=[
-                _kernels.Layer(self._block(layer.mixer), self._block(layer.feed_forward))
-                for layer in model.layers
-            ],
+            layers=[self._layer(layer) for layer in model.layers],
             final_norm=self._norm(model.final_norm),
             output=self._matrices[self._layout.output],
             logit_scale=model.logit_scale,
+            logit_cap=model.logit_cap,
         )
 
     def _input(self, stage: spec.TokenInput) -> _kernels.TokenInput:
@@ -43,32 +45,112 @@ class Assembler:
             case spec.ConcatenatedInput():
                 norms = self._norm(stage.embedding_norm), self._norm(stage.hidden_norm)
                 return _kernels.ConcatenatedInput(tokens, *norms, stage.norm_before_residual)
+            case spec.PerLayerInput():
+                table = self._matrices[self._layout.per_layer_tables[0]]
+                projection, norm = self._linear(stage.projection), self._norm(stage.norm)
+                return _kernels.PerLayerInput(tokens, table, projection, norm)
         return tokens
 
+    def _layer(self, layer: spec.Layer) -> _kernels.Layer:
+        feed_forward = filter(None, (layer.feed_forward, layer.per_layer))
+        return _kernels.Layer(self._block(layer.mixer), [*map(self._block, feed_forward)])
+
     def _block(self, block: spec.Block) -> _kernels.Block:
-        sublayer = self._sublayer(block.sublayer)
-        return _kernels.Block(
-            self._norm(block.norm), sublayer, self._norm(block.post_norm), block.scale
+        norm, post_norm = self._norm(block.norm), self._norm(block.post_norm)
+        scales = block.scale, *self._vector(block.residual_scale)
+        return _kernels.Block(norm, self._sublayer(block.sublayer), post_norm, *scales)
+
+    def _sublayer(self, part: spec.Sublayer) -> _kernels.Sublayer:
+        linear = self._linear
+        match part:
+            case spec.Attention():
+                return self._attention(part)
+            case spec.ShortConvolution():
+                convolution = self._convolution(part.convolution, part.convolution_bias)
+                return _kernels.ShortConvolution(
+                    linear(part.input), linear(part.output), convolution
+                )
+            case spec.DeltaNet():
+                return self._delta_net(part)
+            case spec.Mlp():
+                activation = _kernels.Activation[part.activation]
+                return _kernels.Mlp(linear(part.gate_up), linear(part.down), activation)
+            case spec.Moe():
+                return self._moe(part)
+            case spec.Sum():
+                return _kernels.Sum([*map(self._block, part.terms)])
+            case spec.PerLayerGate():
+                activation = _kernels.Activation[part.activation]
+                return _kernels.PerLayerGate(
+                    linear(part.gate), linear(part.output), activation, part.index
+                )
+
+    def _attention(self, attention: spec.Attention) -> _kernels.Attention:
+        epsilon = attention.value_norm_epsilon
+        return _kernels.Attention(
+            qkv=self._linear(attention.qkv),
+            output=self._linear(attention.output),
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_dim=attention.head_dim,
+            scale=attention.scale,
+            window=attention.window,
+            rope=self._rope(attention.rope) if attention.rope else None,
+            query_norm=self._norm(attention.query_norm),
+            key_norm=self._norm(attention.key_norm),
+            value_norm=_kernels.Norm([1] * attention.head_dim if epsilon else [], epsilon or 0),
+            sinks=self._vector(attention.sinks),
+            gated=attention.gated,
+            keys_as_values=attention.keys_as_values,
+            kv_layer=-1 if attention.kv_layer is None else attention.kv_layer,
+            scale_growth=attention.scale_growth,
+            scale_period=attention.scale_period,
         )
 
-    def _sublayer(self, sublayer: spec.Sublayer) -> _kernels.Sublayer:
-        match sublayer:
-            case spec.Attention():
-                return _kernels.Attention(
-                    qkv=self._linear(sublayer.qkv),
-                    output=self._linear(sublayer.output),
-                    heads=sublayer.heads,
-                    kv_heads=sublayer.kv_heads,
-                    head_dim=sublayer.head_dim,
-                    scale=sublayer.scale,
-                    window=sublayer.window,
-                    rope=self._rope(sublayer.rope) if sublayer.rope else None,
-                    query_norm=self._norm(sublayer.query_norm),
-                    key_norm=self._norm(sublayer.key_norm),
-                )
-            case spec.Mlp():
-                linears = self._linear(sublayer.gate_up), self._linear(sublayer.down)
-                return _kernels.Mlp(*linears, _kernels.Activation[sublayer.activation])
+    def _delta_net(self, net: spec.DeltaNet) -> _kernels.DeltaNet:
+        return _kernels.DeltaNet(
+            input=self._linear(net.input),
+            output=self._linear(net.output),
+            key_heads=net.key_heads,
+            value_heads=net.value_heads,
+            key_dim=net.key_dim,
+            value_dim=net.value_dim,
+            tiled=net.tiled,
+            convolution=self._convolution(net.convolution, None),
+            rates=np.exp(self._values(net.log_rates), dtype=np.float64).tolist(),
+            time_bias=self._vector(net.time_bias),
+            norm=self._norm(net.norm),
+        )
+
+    def _convolution(self, weight: spec.Weight, bias: spec.Weight | None) -> _kernels.Convolution:
+        by_tap = self._values(weight).T.ravel().tolist()
+        return _kernels.Convolution(by_tap, self._vector(bias), weight.shape[-1])
+
+    def _moe(self, moe: spec.Moe) -> _kernels.Moe:
+        scales = self._vector(moe.expert_scales) or [1] * moe.count
+        routing = _kernels.Routing(
+            top_k=moe.top_k,
+            sigmoid=moe.scoring == "sigmoid",
+            normalises=moe.normalises,
+            selection_bias=self._vector(moe.selection_bias),
+            scales=[moe.scale * scale for scale in scales],
+            norm=self._norm(moe.router_norm),
+        )
+        experts = _kernels.Experts(
+            gate_up=self._linear(moe.experts.gate_up),
+            down=self._linear(moe.experts.down),
+            activation=_kernels.Activation[moe.experts.activation],
+            alpha=moe.swiglu_alpha,
+            limit=moe.swiglu_limit,
+            norm=self._norm(moe.expert_norm),
+        )
+        return _kernels.Moe(self._linear(moe.router), routing, experts)
+
+    def _values(self, weight: spec.Weight) -> NDArray[np.float32]:
+        return self._layout.tensors[weight.name].read_f32()
+
+    def _vector(self, weight: spec.Weight | None) -> list[float]:
+        return self._values(weight).tolist() if weight else []
 
     def _linear(self, linear: spec.Linear) -> _kernels.Linear:
         biases = (self._layout.tensors[bias.name] for bias in linear.biases)
@@ -77,7 +159,7 @@ class Assembler:
     def _norm(self, norm: spec.Norm | None) -> _kernels.Norm:
         if norm is None:
             return _kernels.Norm([], 0)
-        weight = self._layout.tensors[norm.weight.name].read_f32() + norm.offset
+        weight = (self._values(norm.weight) + norm.offset) * norm.scale
         return _kernels.Norm(weight.tolist(), norm.epsilon)
 
     def _rope(self, rope: spec.Rope) -> _kernels.Rope:

@@ -10,17 +10,20 @@ from draftline.backends import machine
 from draftline.backends.model import ModelInfo, States
 from draftline.backends.native import _kernels
 from draftline.backends.native.assembly import Assembler, Matrices, linear_of
+from draftline.backends.native.fit import check_fit, too_large
 from draftline.backends.native.heads import NativeEagle, NativeMedusa
 from draftline.backends.native.layout import WEIGHT_FORMATS, Layout, Role, Segment, segment_of
 from draftline.backends.native.model import NativeModel
 from draftline.backends.native.packing import pack
 from draftline.checkpoint.protocol import Checkpoint
-from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor
+from draftline.checkpoint.tensors import Tensor
 from draftline.errors import ModelError, UsageError
 from draftline.logger import log
 from draftline.models.heads.eagle import Eagle
 from draftline.models.heads.medusa import Medusa
 from draftline.models.registry import bind, read_spec
+
+_USUAL_RECORDS = 16  # of recent and pending tokens, that a decoding sequence holds
 
 
 class NativeBackend:
@@ -43,9 +46,9 @@ class NativeBackend:
 
     def load(self, checkpoint: Checkpoint, weights: str = "stored") -> NativeModel:
         spec = read_spec(checkpoint.config)
-        return self._assemble(
-            checkpoint.name, Layout(spec, bind(spec, checkpoint.tensors()), weights), {}
-        )
+        layout = Layout(spec, bind(spec, checkpoint.tensors()), weights)
+        check_fit(checkpoint.name, layout)
+        return self._assemble(checkpoint.name, layout, {})
 
     def load_int4_copy(self, checkpoint: Checkpoint, target: NativeModel) -> NativeModel:
         return self.load(checkpoint, "int4")
@@ -94,16 +97,17 @@ class NativeBackend:
         network = _kernels.Model(
             Assembler(layout, matrices).model(), self.instruction_set, self._pool
         )
-        pass_bytes, parameters = layout.sizes()
+        sizes, empty = layout.sizes(), network.new_cache()
         info = ModelInfo(
             vocab_size=layout.output.outputs,
             context_length=layout.spec.context_length,
             layers=len(layout.spec.layers),
             hidden_size=layout.spec.hidden_size,
-            pass_bytes=pass_bytes,
-            parameters=parameters,
+            **sizes,
             own_bytes=_new_bytes(matrices, shared),
-            kv_bytes_per_token=network.new_cache().page_bytes // _kernels.PAGE_SLOTS,
+            kv_bytes_per_token=empty.page_bytes // _kernels.PAGE_SLOTS,
+            state_bytes=empty.matrix_bytes + _USUAL_RECORDS * empty.record_bytes,
+            prefill_chunk=96 if sizes["expert_density"] == 1 else 256,  # which experts share out
             page_size=_kernels.PAGE_SLOTS,
             free_tokens=8 if "avx512" in self.instruction_set else 5,  # the planner learns the rest
             batch_invariant=True,
@@ -119,16 +123,10 @@ class NativeBackend:
     def _matrices(self, name: str, segments: Sequence[Segment], shared: Matrices) -> Matrices:
         """Those in `shared`, and whichever of `segments` it lacks."""
         new = [segment for segment in dict.fromkeys(segments) if segment not in shared]
-        needed, free = sum(segment.nbytes for segment in new), machine.free_memory()
-        too_large = f"{name} needs {needed / 1e9:.1f} GB for its weights"
-        in_blocks = any(segment.format in BLOCK_TYPES for segment in new)
-        remedy = "use a smaller model" + ("" if in_blocks else ", or int8 or int4 weights")
-        if needed > free:
-            raise ModelError(f"{too_large} and {free / 1e9:.1f} GB of memory is free; {remedy}")
         try:
             return {**shared, **pack(name, new, self.instruction_set, self.threads)}
         except MemoryError as error:
-            raise ModelError(f"{too_large}, more memory than it may take; {remedy}") from error
+            raise too_large(name, new, "more memory than it may take") from error
 
 
 def _new_bytes(matrices: Matrices, shared: Matrices) -> int:

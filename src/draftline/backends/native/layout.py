@@ -1,16 +1,29 @@
 """Says which packed matrices a spec becomes, and in which formats, before any weight is read."""
 
-from collections.abc import Container, Iterable, Mapping
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline.backends.native import _kernels
 from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor
-from draftline.models.spec import Attention, Linear, Mlp, ModelSpec, Sublayer, Weight
+from draftline.models.spec import (
+    Attention,
+    DeltaNet,
+    Layer,
+    Linear,
+    Mlp,
+    ModelSpec,
+    Moe,
+    PerLayerInput,
+    Weight,
+    parts_of,
+)
 
 WEIGHT_FORMATS = ("stored", *_kernels.weight_formats(), "int4")
 _FLOAT_FORMATS = ("f32", "f16", "bf16")
@@ -24,6 +37,8 @@ class Role(Enum):
     SENSITIVE = "Q5_K", "Q5_1"
     """The values of attention, and the way down from an MLP."""
     OUTPUT = "Q6_K", "w8a8"
+    GATE = ()
+    """Routers, and other gates of a few outputs. They are small, and are never quantised."""
 
 
 @dataclass(frozen=True)
@@ -35,27 +50,32 @@ class Segment:
 
     @property
     def outputs(self) -> int:
-        return sum(tensor.shape[0] for tensor in self.tensors)
+        return sum(tensor.shape[-2] for tensor in self.tensors)
 
     @property
     def inputs(self) -> int:
-        return self.tensors[0].shape[1]
+        return self.tensors[0].shape[-1]
+
+    @property
+    def experts(self) -> int:
+        return math.prod(self.tensors[0].shape[:-2])
 
     @property
     def nbytes(self) -> int:
-        return _kernels.Matrix.bytes_for(self.format, self.outputs, self.inputs)
+        return _kernels.Matrix.bytes_for(self.format, self.outputs, self.inputs, self.experts)
 
     @property
     def is_quantised_here(self) -> bool:
         return self.format not in (*_FLOAT_FORMATS, self.tensors[0].dtype)
 
-    def read(self, first: int, last: int) -> tuple[NDArray[np.uint8], _kernels.Dtype]:
+    def read(self, first: int, last: int, expert: int) -> tuple[NDArray[np.uint8], _kernels.Dtype]:
         """The bytes of rows [first, last), and their type."""
         pieces = []
         for tensor in self.tensors:
-            rows = tensor.shape[0]
+            rows = tensor.shape[-2]
             if first < rows and last > 0:
-                pieces.append(tensor.read(max(first, 0), min(last, rows)).view(np.uint8))
+                values = tensor.expert(expert).read(max(first, 0), min(last, rows))
+                pieces.append(values.view(np.uint8))
             first, last = first - rows, last - rows
         joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         dtype = self.tensors[0].dtype
@@ -66,8 +86,10 @@ def segment_of(tensor: Tensor, weights: str, role: Role = Role.USUAL) -> Segment
     """Blocks stay as they are, whatever `weights` says."""
     if tensor.dtype in BLOCK_TYPES:
         return Segment((tensor,), tensor.dtype)
+    if role is Role.GATE and weights not in _FLOAT_FORMATS:
+        weights = "stored"
     if weights == "int4":
-        return Segment((tensor,), role.value[tensor.shape[1] % BLOCK_TYPES["Q4_K"].weights > 0])
+        return Segment((tensor,), role.value[tensor.shape[-1] % BLOCK_TYPES["Q4_K"].weights > 0])
     return Segment((tensor,), tensor.precision.lower() if weights == "stored" else weights)
 
 
@@ -80,12 +102,25 @@ def _joined(segments: Iterable[Segment]) -> list[Segment]:
     ]
 
 
-def _sensitive_weight(sublayer: Sublayer) -> Weight:
-    match sublayer:
-        case Attention():
-            return sublayer.qkv.weights[-1]
-        case Mlp():
-            return sublayer.down.weights[0]
+def _roles(spec: ModelSpec) -> dict[Weight, Role]:
+    """Of the matrices that are not usual."""
+    sensitive = [
+        part.qkv.weights[-1] for part in parts_of(spec, Attention) if part.kv_layer is None
+    ]
+    sensitive += [mlp.down.weights[0] for mlp in parts_of(spec, Mlp)]
+    gates = [moe.router.weights[0] for moe in parts_of(spec, Moe)]
+    gates += [mlp.gate_up.weights[-1] for mlp in parts_of(spec, Mlp) if mlp.gated]
+    gates += [weight for net in parts_of(spec, DeltaNet) for weight in net.input.weights[-2:]]
+    inputs = [weight for linear in parts_of(spec.input, Linear) for weight in linear.weights]
+    by_role = {Role.SENSITIVE: sensitive, Role.GATE: gates, Role.OUTPUT: inputs}
+    return {weight: role for role, weights in by_role.items() for weight in weights}
+
+
+def _blocks_of(layer: Layer, index: int, skipped_blocks: Container[int]) -> Iterator[object]:
+    if 2 * index not in skipped_blocks:
+        yield layer.mixer
+    if 2 * index + 1 not in skipped_blocks:
+        yield layer.feed_forward, layer.per_layer
 
 
 class Layout:
@@ -98,14 +133,13 @@ class Layout:
     ) -> None:
         """A head that has no embedding or output matrix among `tensors` uses its `target`'s."""
         self.spec, self.tensors = spec, tensors
-        roles = {weight: Role.OUTPUT for part in spec.input.linears for weight in part.weights}
-        roles |= {_sensitive_weight(block.sublayer): Role.SENSITIVE for block in spec.blocks}
+        roles = _roles(spec)
         self.linears: dict[Linear, list[Segment]] = {
             linear: _joined(
                 segment_of(tensors[weight.name], weights, roles.get(weight, Role.USUAL))
                 for weight in linear.weights
             )
-            for linear in self._linears()
+            for linear in parts_of(spec, Linear)
         }
 
         def table(name: str, shared: Segment | None) -> Segment:
@@ -118,23 +152,30 @@ class Layout:
             spec.input.embedding.name, target.embedding if target else None
         )
         self.output: Segment = table(spec.output.name, target.output if target else None)
+        self.per_layer_tables = [
+            table(stage.table.name, None) for stage in parts_of(spec, PerLayerInput)
+        ]
 
     def segments(self) -> list[Segment]:
         """In the order that a pass reads them. Tied tables are the same segment twice."""
-        return [*self._body(), self.output, self.embedding]
+        return [*self._segments(self.spec), self.output, self.embedding, *self.per_layer_tables]
 
-    def sizes(self, skipped_blocks: Container[int] = ()) -> tuple[int, int]:
-        """`pass_bytes` and `parameters`, as in ModelInfo."""
-        body = self._body(skipped_blocks)
-        parameters = sum(segment.outputs * segment.inputs for segment in body)
-        return sum(segment.nbytes for segment in (*body, self.output)), parameters
+    def sizes(self, skipped_blocks: Container[int] = ()) -> dict[str, Any]:
+        """The fields of ModelInfo that say what a pass costs."""
+        layers = enumerate(self.spec.layers)
+        blocks = (block for at, layer in layers for block in _blocks_of(layer, at, skipped_blocks))
+        parts = self.spec.input, *blocks
+        density = max((moe.top_k / moe.count for moe in parts_of(parts, Moe)), default=1)
+        shares = [(part, density if part.experts > 1 else 1) for part in self._segments(parts)]
+        return {
+            "pass_bytes": round(sum(part.nbytes * share for part, share in shares))
+            + self.output.nbytes,
+            "parameters": round(
+                sum(part.experts * part.outputs * part.inputs * share for part, share in shares)
+            ),
+            "expert_bytes": sum(part.nbytes for part, _ in shares if part.experts > 1),
+            "expert_density": density,
+        }
 
-    def _body(self, skipped_blocks: Container[int] = ()) -> list[Segment]:
-        linears = self._linears(skipped_blocks)
-        return [segment for linear in linears for segment in self.linears[linear]]
-
-    def _linears(self, skipped_blocks: Container[int] = ()) -> list[Linear]:
-        linears = list(self.spec.input.linears)
-        for index, block in enumerate(self.spec.blocks):
-            linears += () if index in skipped_blocks else block.sublayer.linears
-        return linears
+    def _segments(self, parts: object) -> list[Segment]:
+        return [segment for linear in parts_of(parts, Linear) for segment in self.linears[linear]]

@@ -29,8 +29,7 @@ class NativeModel:
         return self._network.new_cache()
 
     def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "NativeModel":
-        pass_bytes, parameters = self.layout.sizes(blocks)
-        info = replace(self.info, pass_bytes=pass_bytes, parameters=parameters, own_bytes=0)
+        info = replace(self.info, **self.layout.sizes(blocks), own_bytes=0)
         return replace(self, info=info, _skipped=tuple(blocks))
 
     def forward(

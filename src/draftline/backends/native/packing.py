@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 from draftline.backends.native import _kernels
 from draftline.backends.native.assembly import Matrices
@@ -16,7 +17,7 @@ def pack(name: str, segments: Sequence[Segment], instruction_set: str, threads: 
     arena = _kernels.Arena()
     matrices = {
         segment: _kernels.Matrix(
-            arena, instruction_set, segment.format, segment.outputs, segment.inputs
+            arena, instruction_set, segment.format, segment.outputs, segment.inputs, segment.experts
         )
         for segment in segments
     }
@@ -25,8 +26,10 @@ def pack(name: str, segments: Sequence[Segment], instruction_set: str, threads: 
     def fill(segment: Segment) -> int:
         if not entry.restore(segment):
             step = max(_CHUNK_WEIGHTS // segment.inputs // _kernels.BAND, 1) * _kernels.BAND
-            for first in range(0, segment.outputs, step):
-                matrices[segment].fill(first, *segment.read(first, first + step))
+            step = segment.outputs if segment.tensors[0].expert(0).is_read_whole else step
+            matrix, firsts = matrices[segment], range(0, segment.outputs, step)
+            for expert, first in product(range(segment.experts), firsts):
+                matrix.fill(first, *segment.read(first, first + step, expert), expert)
         return segment.nbytes
 
     done, total = 0, sum(segment.nbytes for segment in segments)

@@ -4,16 +4,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import GenerationMixin
 
-from draftline.backends.model import ModelInfo, SequenceInput
-from draftline.backends.torch.chains import ChainModel
+from draftline.backends.model import ModelInfo, SequenceInput, prefill
+from draftline.backends.torch.chains import ChainModel, recurrent_bytes
 from draftline.backends.torch.graphs import CudaRecorder, Graphs
 from draftline.backends.torch.network import AttentionSpan, Network
 from draftline.backends.torch.trees import TreeModel
 from draftline.checkpoint.in_memory import unwrap
 from draftline.errors import ModelError, UsageError
 from draftline.logger import log
+from draftline.sampling.arrays import to_host
 
 # transformers lists these as causal, but its generate() adds tokens of their own to each pass.
 _OTHER_INPUTS = ("cpmant", "xlm", "xlnet")
@@ -44,6 +46,8 @@ def adapt(module: Any, name: str) -> TreeModel | ChainModel:
     chains = ChainModel(network, replace(info, supports_trees=False))
     if spans is not None and _supports_rollback(chains):
         return chains
+    if spans is None and (recurrent := _with_recurrent_rollback(network, chains.info)):
+        return recurrent
     whole = info.context_length
     return ChainModel(
         network, replace(info, supports_trees=False, supports_rollback=False, prefill_chunk=whole)
@@ -65,6 +69,27 @@ def _with_trees(network: Network, info: ModelInfo, spans: list[AttentionSpan]) -
     except ModelError as error:
         log.debug("%s cannot take a tree:", network.name, exc_info=error)
         return None
+
+
+def _with_recurrent_rollback(network: Network, info: ModelInfo) -> ChainModel | None:
+    """The trial goes back and then on by several tokens, which must give a fresh pass's logits."""
+    model, text = ChainModel(network, replace(info, state_bytes=1)), [1, 2, 3, 4, 7, 8, 9]
+    cache = model.new_cache()
+    try:
+        prefill(cache, model, text[:3])
+        model.forward([SequenceInput.chain(cache, [4, 5, 6])])
+        cache.keep([0])
+        (found,) = model.forward([SequenceInput.chain(cache, text[4:], [0, 1, 2])])
+        (fresh,) = model.forward([SequenceInput.chain(model.new_cache(), text, [4, 5, 6])])
+        state_bytes = recurrent_bytes(cache.past)
+    except (ModelError, AttributeError) as error:
+        log.debug("%s has no rollback:", network.name, exc_info=error)
+        return None
+    tolerance = 1e-3 if network.dtype == torch.float32 else 0.05
+    error_size = (to_host(found.logits) - to_host(fresh.logits)).std()
+    if state_bytes and error_size <= tolerance * to_host(fresh.logits).std():
+        return ChainModel(network, replace(info, state_bytes=state_bytes))
+    return None
 
 
 def _supports_rollback(model: ChainModel) -> bool:

@@ -1,11 +1,13 @@
 """The Model protocol for transformers models that must have their own cache, one text at a time.
 
 That cache holds one branch. Any other is computed again from where the two part, or from the
-start if the model has no rollback.
+start if the model has no rollback. transformers can roll a recurrent state back only by the last
+few tokens, for which it was asked to keep one each.
 """
 
 from collections.abc import Sequence
-from copy import copy
+from copy import copy, deepcopy
+from itertools import chain
 from typing import Any, NoReturn
 from weakref import WeakSet
 
@@ -18,15 +20,25 @@ from draftline.backends.torch.network import Computed, Network
 from draftline.backends.torch.slots import check_length, check_parents, check_path
 from draftline.errors import ModelError
 
+_KEPT_STATES = 16
+
+
+def recurrent_bytes(past: Any) -> int:
+    """What a model's own cache holds for recurrent layers, with all the states that are kept."""
+    names = "conv_states", "recurrent_states"
+    states = (getattr(layer, name, {}).values() for layer in past.layers for name in names)
+    return (1 + _KEPT_STATES) * sum(state.nbytes for state in chain(*states) if state is not None)
+
 
 class ChainCache:
     def __init__(self, model: "ChainModel") -> None:
-        self._model, self._supports_rollback = model, model.info.supports_rollback
+        self._model = model
         self.committed: list[int] = []
         self.tokens: list[int] = []  # the pending ones
         self.parents: list[int] = []
         self.past: Any = None  # the model's own cache
         self.held: list[int] = []  # the text in it
+        self.earliest = 0  # the shortest length that it can be rolled back to
 
     @property
     def length(self) -> int:
@@ -38,17 +50,27 @@ class ChainCache:
 
     @property
     def nbytes(self) -> int:
-        return len(self.held) * self._model.info.kv_bytes_per_token
+        return self._model.info.kv_bytes_for(len(self.held))
 
     def fork(self, length: int) -> "ChainCache":
         other = self._model.new_cache()
-        other.committed = self.committed.copy()
-        other.truncate(length)
+        check_length(length, self.length)
+        other.committed = self.committed[: self.restorable(length)]
         if other.committed and self.past is not None:
-            # Its layers replace their tensors and never write to them.
-            other.past, other.held = copy(self.past), self.held
-            other.past.layers = [copy(layer) for layer in self.past.layers]
+            other.held, other.earliest = self.held, self.earliest
+            if self._model.info.state_bytes:
+                with torch.inference_mode():
+                    other.past = deepcopy(self.past)
+            else:  # its layers replace their tensors and never write to them
+                other.past = copy(self.past)
+                other.past.layers = [copy(layer) for layer in self.past.layers]
         return other
+
+    def restorable(self, length: int) -> int:
+        return length if self._model.info.supports_rollback and length >= self.earliest else 0
+
+    def snapshot(self) -> None:
+        pass
 
     def path_to(self, node: int) -> list[int]:
         path = []
@@ -64,7 +86,7 @@ class ChainCache:
 
     def truncate(self, length: int) -> None:
         check_length(length, self.length)
-        del self.committed[length if self._supports_rollback else 0 :]
+        del self.committed[self.restorable(length) :]
         self.tokens, self.parents = [], []
 
 
@@ -139,6 +161,10 @@ class ChainModel:
             # Many such models can carry their state on only by one token at a time.
             if past is None or surplus or len(text) > shared + 1:
                 past, shared = None, 0
+        elif self.info.state_bytes:
+            past, shared = self._rolled_back(cache, past, shared, surplus)
+            if len(text) - shared > _KEPT_STATES:
+                cache.earliest = len(text) - _KEPT_STATES
         elif not shared:
             past = DynamicCache()  # with no config, it evicts nothing behind a sliding window
         elif surplus:
@@ -147,3 +173,15 @@ class ChainModel:
         computed = self.network.call(tokens, past, tokens.shape[1] - logits_count, hidden_layers)
         cache.past, cache.held = computed.past, text
         return computed
+
+    def _rolled_back(
+        self, cache: ChainCache, past: Any, shared: int, surplus: int
+    ) -> tuple[Any, int]:
+        """A recurrent model's cache, and the tokens that it holds."""
+        if past is None or not shared or shared < cache.earliest:
+            past, shared, cache.earliest = DynamicCache(config=self.network.base.config), 0, 0
+            past.activate_past_recording(recurrent_states_to_keep=_KEPT_STATES)
+        elif surplus or shared <= cache.length:
+            past.crop(-surplus)  # which also drops the states that were kept
+            cache.earliest = shared
+        return past, shared

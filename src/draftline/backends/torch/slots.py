@@ -91,6 +91,12 @@ class SlotCache:
         other.truncate(length)
         return other
 
+    def restorable(self, length: int) -> int:
+        return length
+
+    def snapshot(self) -> None:
+        pass
+
     def keep(self, path: Sequence[int]) -> None:
         check_path(path, self.parents)
         pending = dict(enumerate(self.slots[self.length :]))

@@ -1,53 +1,36 @@
-"""Turns a GGUF file's metadata into a config as transformers spells it. An architecture is a row in
-`ARCHITECTURES`. Where a key is absent, its value is the one that llama.cpp assumes."""
+"""What is particular to each of GGUF's architectures: its keys, its tensors' names, and what its
+converter changed. Where a key is absent, its value is the one that llama.cpp assumes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 from draftline.checkpoint.config import Config
-from draftline.checkpoint.tensors import Tensor
 from draftline.errors import ModelError
 
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-"""They belong to the config."""
-
-_Values = dict[str, Any]
-
-# Keys that alter the arithmetic, and the value that leaves it alone.
-_NEUTRAL = {
-    "expert_count": 0,
-    "attention.causal": True,
-    "attention.temperature_scale": 0,
-    "attention.clamp_kqv": 0,
-    "attention.max_alibi_bias": 0,
-    "attn_logit_softcapping": 0,
-    "final_logit_softcapping": 0,
-}
-_YARN_KEYS = {
-    "yarn_attn_factor": "attention_factor",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "yarn_log_multiplier": "mscale_all_dim",
-}
+Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
-    own_values: Callable[[Config, _Values], _Values] = lambda keys, usual: {}
-    """Its additions to the usual config."""
+    own_values: Callable[[Config, Values], Values] = lambda keys, usual: {}
+    """Its additions to the usual config, in which `tensors` has the names of the file's."""
+    implements: tuple[str, ...] = ()
+    """Keys that it honours, and that would otherwise be refused."""
     interleaved: bool = False
     """Whether the converter permuted the rows of the queries and keys."""
     norms_plus_one: bool = False
     renamed: Mapping[str, str] = field(default_factory=dict)
+    """transformers' names for tensors, with or without their last part."""
     mend: Callable[[Config], Config] = lambda keys: keys
     """Corrects what is known to be wrong in published files."""
 
 
-def _granite(keys: Config, usual: _Values) -> _Values:
+def _granite(keys: Config, usual: Values) -> Values:
     if not keys.flag("rope.scaling.finetuned", True):  # which llama.cpp takes to turn RoPE off
-        raise _not_implemented(keys, "rope.scaling.finetuned")
+        raise not_implemented(keys, "rope.scaling.finetuned")
     return {
         "embedding_multiplier": keys.number("embedding_scale", 1),
         "attention_multiplier": keys.number("attention.scale", usual["head_dim"] ** -0.5),
@@ -56,11 +39,11 @@ def _granite(keys: Config, usual: _Values) -> _Values:
     }
 
 
-def _window(keys: Config, usual: _Values) -> _Values:
+def _window(keys: Config, usual: Values) -> Values:
     return {"sliding_window": keys.count("attention.sliding_window", 0, lowest=0) or None}
 
 
-def _gemma3(keys: Config, usual: _Values) -> _Values:
+def _gemma3(keys: Config, usual: Values) -> Values:
     depth, key = usual["num_hidden_layers"], "attention.sliding_window_pattern"
     values = _window(keys, usual)
     if isinstance(keys.get(key), list):
@@ -79,7 +62,7 @@ def _gemma3(keys: Config, usual: _Values) -> _Values:
 def _mend_gemma3(keys: Config) -> Config:
     """Ollama's files have names of their own for RoPE's keys, or lack them, and the 1B's claims a
     cap on its logits. Ollama corrects them by the number of layers, and so does this."""
-    mended: _Values = {
+    mended: Values = {
         "rope.freq_base": keys.get("rope.freq_base", keys.get("rope.global.freq_base", 1e6)),
         "rope.freq_base_swa": keys.get("rope.freq_base_swa", keys.get("rope.local.freq_base")),
     }
@@ -90,25 +73,173 @@ def _mend_gemma3(keys: Config) -> Config:
     return keys.updated(mended)
 
 
+def _llama(keys: Config, usual: Values) -> Values:
+    """Mistral and Mixtral are converted to this too."""
+    return {"model_type": "mixtral"} if usual["num_experts"] else {}
+
+
+def _mistral3(keys: Config, usual: Values) -> Values:
+    if not (growth := keys.get("attention.temperature_scale")):
+        return _window(keys, usual)
+    period = usual["original_max_position_embeddings"]
+    scaling = {"llama_4_scaling_beta": growth, "original_max_position_embeddings": period}
+    return {"model_type": "ministral3", "rope_scaling": usual["rope_scaling"] | scaling}
+
+
+def _qwen3_moe(keys: Config, usual: Values) -> Values:
+    return {"norm_topk_prob": True}
+
+
+def _gpt_oss(keys: Config, usual: Values) -> Values:
+    return _window(keys, usual) | {"intermediate_size": usual["moe_intermediate_size"]}
+
+
+def _lfm2(keys: Config, usual: Values) -> Values:
+    kv_heads = keys.entries("attention.head_count_kv", usual["num_hidden_layers"], int)
+    if keys.get("attention.sliding_window"):
+        raise not_implemented(keys, "attention.sliding_window")
+    if usual["num_experts"] and keys.get("expert_gating_func") != 2:  # sigmoid
+        raise not_implemented(keys, "expert_gating_func")
+    return {
+        "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
+        "conv_L_cache": keys.count("shortconv.l_cache"),
+        "norm_eps": usual["rms_norm_eps"],
+        "block_auto_adjust_ff_dim": False,
+        "num_dense_layers": keys.count("leading_dense_block_count", 0, lowest=0),
+        "routed_scaling_factor": keys.get("expert_weights_scale") or 1,
+    }
+
+
+def _qwen3_5(keys: Config, usual: Values) -> Values:
+    heads, shared = keys.count("ssm.time_step_rank"), "expert_shared_feed_forward_length"
+    return {
+        "full_attention_interval": keys.count("full_attention_interval", 4),
+        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.count("ssm.group_count"),
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": keys.count("ssm.state_size"),
+        "linear_value_head_dim": keys.count("ssm.inner_size") // heads,
+        "linear_value_heads_tiled": True,
+        "shared_expert_intermediate_size": keys.get(shared, usual["intermediate_size"]),
+    }
+
+
+def _gemma4(keys: Config, usual: Values) -> Values:
+    depth, hidden = usual["num_hidden_layers"], "embedding_length_per_layer_input"
+    sliding = keys.entries("attention.sliding_window_pattern", depth, int)
+    kv_heads, widths = (
+        by_layer(keys, key) for key in ("attention.head_count_kv", "feed_forward_length")
+    )
+    head_dims = usual["head_dim"], keys.count("attention.key_length_swa")
+    if usual["partial_rotary_factor"] != 1:
+        raise not_implemented(keys, "rope.dimension_count")
+    full = sliding.index(0) if 0 in sliding else 0
+    return _window(keys, usual) | {
+        "layer_types": [f"{'sliding' if flag else 'full'}_attention" for flag in sliding],
+        "per_layer_config": {
+            str(index): {"head_dim": head_dims[bool(flag)], "num_key_value_heads": count}
+            for index, (flag, count) in enumerate(zip(sliding, cycle(kv_heads), strict=False))
+        },
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in usual["tensors"],
+        "num_kv_shared_layers": keys.count("attention.shared_kv_layers", 0, lowest=0),
+        "hidden_size_per_layer_input": keys.count(hidden, 0, lowest=0),
+        "vocab_size_per_layer_input": usual["vocab_size"],
+        "enable_moe_block": bool(usual["num_experts"]),
+        "top_k_experts": usual["num_experts_per_tok"],
+        "final_logit_softcapping": keys.get("final_logit_softcapping", 30),
+        "rope_parameters": {
+            "full_attention": usual["rope_scaling"] | {"rope_theta": usual["rope_theta"]},
+            "sliding_attention": {"rope_theta": keys.number("rope.freq_base_swa", 1e4)},
+        },
+    }
+
+
+def by_layer(keys: Config, key: str, default: int | None = None) -> list[int]:
+    """A size that may be one for each layer, or one for all."""
+    if isinstance(keys.get(key), list) and keys.get(key):
+        return keys.entries(key, None, int)
+    return [keys.count(key, default, lowest=0)]
+
+
+_AFTER_ATTENTION = {"post_attention_norm": "post_attention_layernorm"}
+_GEMMA_NAMES = _AFTER_ATTENTION | {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_GEMMA4_NAMES = _GEMMA_NAMES | {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+}
+_LFM2_NAMES = {
+    "token_embd_norm": "model.embedding_norm",
+    "output_norm": "model.embedding_norm",
+    "attn_norm": "operator_norm",
+    "ffn_norm": "ffn_norm",
+    "attn_q_norm": "self_attn.q_layernorm",
+    "attn_k_norm": "self_attn.k_layernorm",
+    "attn_output": "self_attn.out_proj",
+    "ffn_gate": "feed_forward.w1",
+    "ffn_up": "feed_forward.w3",
+    "ffn_down": "feed_forward.w2",
+    "exp_probs_b.bias": "feed_forward.expert_bias",
+    **{f"shortconv.{name}": f"conv.{name}" for name in ("conv", "in_proj", "out_proj")},
+}
+_QWEN3_5_NAMES = _AFTER_ATTENTION | {
+    "attn_qkv": "tiled_linear_attn.in_proj_qkv",
+    "attn_gate": "tiled_linear_attn.in_proj_z",
+    "ssm_beta": "tiled_linear_attn.in_proj_b",
+    "ssm_alpha": "tiled_linear_attn.in_proj_a",
+    "ssm_conv1d": "tiled_linear_attn.conv1d",
+    "ssm_a": "tiled_linear_attn.A_log",
+    "ssm_dt.bias": "tiled_linear_attn.dt_bias",
+    "ssm_norm": "tiled_linear_attn.norm",
+    "ssm_out": "tiled_linear_attn.out_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
+}
+_LFM2_ROUTING = "expert_gating_func", "expert_weights_scale"
+
 ARCHITECTURES = {
-    "llama": Architecture("llama", interleaved=True),  # Mistral is converted to this too
-    "mistral3": Architecture("mistral", _window, interleaved=True),
+    "llama": Architecture("llama", _llama, interleaved=True),
+    "mistral3": Architecture(
+        "mistral", _mistral3, ("attention.temperature_scale",), interleaved=True
+    ),
     "granite": Architecture("granite", _granite, interleaved=True),
+    "granitemoe": Architecture("granitemoe", _granite, interleaved=True),
     "smollm3": Architecture("smollm3", interleaved=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
+    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen3vl": Architecture("qwen3"),
+    "qwen3vlmoe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen35": Architecture("qwen3_5_text", _qwen3_5, norms_plus_one=True, renamed=_QWEN3_5_NAMES),
+    "qwen35moe": Architecture(
+        "qwen3_5_moe_text", _qwen3_5, norms_plus_one=True, renamed=_QWEN3_5_NAMES
+    ),
     "phi3": Architecture("phi3", _window, renamed={"ffn_up": "mlp.gate_up_proj"}),
     "gemma3": Architecture(
-        "gemma3_text",
-        _gemma3,
-        norms_plus_one=True,
-        renamed={
-            "post_attention_norm": "post_attention_layernorm",
-            "ffn_norm": "pre_feedforward_layernorm",
-            "post_ffw_norm": "post_feedforward_layernorm",
-        },
-        mend=_mend_gemma3,
+        "gemma3_text", _gemma3, norms_plus_one=True, renamed=_GEMMA_NAMES, mend=_mend_gemma3
     ),
+    "gemma4": Architecture(
+        "gemma4_text", _gemma4, ("final_logit_softcapping",), renamed=_GEMMA4_NAMES
+    ),
+    "gpt-oss": Architecture(
+        "gpt_oss", _gpt_oss, renamed=_AFTER_ATTENTION | {"attn_sinks.weight": "self_attn.sinks"}
+    ),
+    "lfm2": Architecture("lfm2", _lfm2, renamed=_LFM2_NAMES),
+    "lfm2moe": Architecture("lfm2_moe", _lfm2, _LFM2_ROUTING, renamed=_LFM2_NAMES),
 }
 
 
@@ -129,73 +260,7 @@ def architecture_of(metadata: Config) -> Architecture:
     return ARCHITECTURES[name]
 
 
-def read_config(metadata: Config, tensors: Mapping[str, Tensor]) -> Config:
-    """`tensors` are under the file's names."""
-    architecture, prefix = architecture_of(metadata), f"{metadata.get('general.architecture')}."
-    own = {
-        key.removeprefix(prefix): value
-        for key, value in metadata.values.items()
-        if key.startswith(prefix)
-    }
-    keys = architecture.mend(metadata.with_values(own))
-    for key, neutral in _NEUTRAL.items():
-        if keys.get(key, neutral) != neutral:
-            raise _not_implemented(keys, key)
-    hidden_size, heads = keys.count("embedding_length"), keys.count("attention.head_count")
-    head_dim = keys.count("attention.key_length", hidden_size // heads)
-    embedding = tensors.get("token_embd.weight")
-    values = {
-        "model_type": architecture.model_type,
-        "vocab_size": embedding.shape[0] if embedding else 1,
-        "hidden_size": hidden_size,
-        "intermediate_size": keys.count("feed_forward_length"),
-        "num_hidden_layers": keys.count("block_count"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
-        "head_dim": head_dim,
-        "max_position_embeddings": keys.count("context_length"),
-        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", 1e-6),
-        "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_q.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
-    }
-    values |= _rope(keys, tensors, head_dim)
-    return metadata.with_values(values | architecture.own_values(keys, values))
-
-
-def _rope(keys: Config, tensors: Mapping[str, Tensor], head_dim: int) -> _Values:
-    width, kind = keys.count("rope.dimension_count", head_dim), keys.get("rope.scaling.type")
-    context_length = keys.count("context_length")
-    trained_length = keys.count("rope.scaling.original_context_length", context_length)
-    factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear")) or 1
-    divisors, short_factors, _ = map(tensors.get, ROPE_TENSORS)
-    scale = keys.number("rope.scaling.attn_factor", 1)
-    scaling: _Values = {"rope_type": "linear", "factor": 1 if kind == "none" else factor}
-    if table := divisors or short_factors:
-        if scaling["factor"] != 1 and kind != "longrope":
-            raise _not_implemented(keys, "rope.scaling.factor")
-        if table.shape != (width // 2,):
-            raise keys.invalid("rope.dimension_count", f"twice the {table.shape[0]} RoPE factors")
-        # Llama 3's divisors hold at any length, and Phi-3's short factors up to the trained one.
-        trained_length = context_length if divisors else trained_length
-        scaling = {"rope_type": "longrope", "attention_factor": scale}
-        scaling["short_factor"] = table.read_f32().tolist()
-    elif scale != 1:
-        raise _not_implemented(keys, "rope.scaling.attn_factor")
-    elif kind == "yarn":
-        scaling |= {"rope_type": "yarn", "mscale": 1}
-        scaling |= {name: keys.get(f"rope.scaling.{key}") for key, name in _YARN_KEYS.items()}
-    elif kind not in (None, "none", "linear"):
-        raise _not_implemented(keys, "rope.scaling.type")
-    return {
-        "rope_theta": keys.number("rope.freq_base", 1e4),
-        "rope_scaling": scaling,
-        "original_max_position_embeddings": trained_length,
-        "partial_rotary_factor": 1 if width == head_dim else (width + 0.5) / head_dim,  # truncated
-    }
-
-
-def _not_implemented(keys: Config, key: str) -> ModelError:
+def not_implemented(keys: Config, key: str) -> ModelError:
     return ModelError(
         f"{keys.model} sets {key} to {keys.get(key)!r:.80}, which changes the arithmetic and is "
         "not implemented; use the original safetensors checkpoint, which PyTorch may run"

@@ -9,7 +9,8 @@ from typing import Any
 
 from draftline.checkpoint.config import Config
 from draftline.checkpoint.files import sample_digest
-from draftline.checkpoint.gguf.architectures import ROPE_TENSORS, architecture_of, read_config
+from draftline.checkpoint.gguf.architectures import architecture_of
+from draftline.checkpoint.gguf.config import ROPE_TENSORS, read_config
 from draftline.checkpoint.gguf.header import Header, HeaderError, read_header
 from draftline.checkpoint.gguf.sources import GgufSource
 from draftline.checkpoint.gguf.tensors import as_in_transformers, stored_tensors
@@ -69,6 +70,7 @@ class GgufCheckpoint:
         tensors = as_in_transformers(
             {name: tensor for name, tensor in self._stored.items() if name not in ROPE_TENSORS},
             architecture.renamed,
+            depth=self.config.count("num_hidden_layers") if self._has_draft_layers else None,
             interleaved_head_dim=self.config.count("head_dim") * architecture.interleaved,
             norms_plus_one=architecture.norms_plus_one,
         )
@@ -92,6 +94,11 @@ class GgufCheckpoint:
     def damaged(self, part: str, cause: str) -> ModelError:
         subject = part if self.name.endswith(part) else f"{part} of {self.name}"
         return ModelError(f"cannot read {subject} ({cause}); {self._source.remedy}")
+
+    @property
+    def _has_draft_layers(self) -> bool:
+        metadata = self._metadata
+        return bool(metadata.get(f"{metadata.get('general.architecture')}.nextn_predict_layers"))
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,10 @@ _TYPES |= {11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ
 _TYPES |= {30: "BF16", 39: "MXFP4"}
 
 _NOT_TEXT = re.compile(r"(v|a|mm)\.")  # Ollama's files hold the parts for images and sound too
+
+_LAYER = re.compile(r"blk\.(\d{1,6})\.(.+)")
+_SQUEEZED = {"ssm_conv1d": 2, "shortconv.conv": 2, "ffn_gate_inp_shexp": 1}
+"""Tensors that have lost an axis of one, and how many they have left."""
 
 _TABLES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_LAYER = {
@@ -32,6 +36,10 @@ _IN_LAYER = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    **{
+        f"ffn_{name}_exps": f"mlp.experts.{name}_proj" for name in ("gate", "up", "gate_up", "down")
+    },
 }
 
 
@@ -56,6 +64,15 @@ class _LessOne(Tensor):
 
     def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
         return self.stored.read_f32(first, last) - 1
+
+
+@dataclass(frozen=True)
+class _LogOfNegative(Tensor):
+    stored: Tensor
+
+    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.log(-self.stored.read_f32(first, last))
 
 
 def stored_tensors(model: str, header: Header) -> dict[str, Tensor]:
@@ -100,25 +117,30 @@ def as_in_transformers(
     stored: Mapping[str, Tensor],
     renamed: Mapping[str, str],
     *,
+    depth: int | None,
     interleaved_head_dim: int,
     norms_plus_one: bool,
 ) -> dict[str, Tensor]:
-    """`renamed` adds to the usual names within a layer. An unknown name is kept under `model.`, so
-    that it is refused as having no place."""
-    in_layer, tensors = {**_IN_LAYER, **renamed}, {}
+    """`renamed` adds to the usual names. An unknown name is kept under `model.`, so that it is
+    refused as having no place. Layers from `depth` on are for drafting, and go under `mtp.`."""
+    names, tensors = {**_TABLES, **_IN_LAYER, **renamed}, {}
     for name, tensor in stored.items():
-        match name.split("."):
-            case [table, kind] if table in _TABLES:
-                name = f"{_TABLES[table]}.{kind}"
-            case ["blk", layer, part, kind] if part in in_layer:
-                name = f"model.layers.{layer}.{in_layer[part]}.{kind}"
-                if interleaved_head_dim and part in ("attn_q", "attn_k"):
-                    tensor = _Deinterleaved(
-                        tensor.dtype, tensor.shape, tensor, interleaved_head_dim
-                    )
-            case _:
-                name = f"model.{name}"
-        if norms_plus_one and name.endswith("norm.weight"):
+        layer, local = found.groups() if (found := _LAYER.fullmatch(name)) else (None, name)
+        part, _, kind = local.rpartition(".")
+        new = names.get(local) or (f"{names[part]}.{kind}" if part in names else None)
+        if layer and depth and int(layer) >= depth:
+            new = f"mtp.{name}"
+        elif layer and new:
+            new = f"model.layers.{layer}.{new}"
+        elif not (new or "").startswith(("model.", "lm_head.")):
+            new = f"model.{name}"
+        if interleaved_head_dim and part in ("attn_q", "attn_k"):
+            tensor = _Deinterleaved(tensor.dtype, tensor.shape, tensor, interleaved_head_dim)
+        elif norms_plus_one and name.endswith("norm.weight") and part != "ssm_norm":
             tensor = _LessOne("F32", tensor.shape, tensor)
-        tensors[name] = tensor
+        elif local == "ssm_a":
+            tensor = _LogOfNegative("F32", tensor.shape, tensor)
+        elif len(tensor.shape) == _SQUEEZED.get(part):
+            tensor = replace(tensor, shape=(*tensor.shape[:-1], 1, tensor.shape[-1]))
+        tensors[str(new)] = tensor
     return tensors

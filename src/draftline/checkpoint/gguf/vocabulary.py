@@ -17,7 +17,8 @@ _LONGEST_PIECE = 256  # characters; finding a piece's merges is quadratic in the
 
 # llama.cpp ends an answer at these too, since many files name only one end token.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<eos>"}
-_ENDS |= {"<|endoftext|>", "<|end_of_text|>", "<EOT>", "<end_of_utterance>"}
+_ENDS |= {"<|endoftext|>", "<|end_of_text|>", "<EOT>", "<end_of_utterance>", "<turn|>"}
+_ENDS |= {"<|return|>", "<|call|>", "<|tool_response>"}
 _ENDS |= {f"<\uff5cend{_SPACE}of{_SPACE}sentence\uff5c>"}
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
@@ -34,8 +35,8 @@ class _Splitting:
     """Text is put in NFC first, as the model's own tokenizer does and llama.cpp does not."""
 
 
-def _words(word: str, digits: str, after_signs: str = "") -> tuple[str]:
-    signs = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*"
+def _words(word: str, digits: str, after_signs: str = "", marks: str = "") -> tuple[str]:
+    signs = rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n{after_signs}]*"
     return (rf"{word}|\p{{N}}{digits}|{signs}|\s*[\r\n]+|\s+(?!\S)|\s+",)
 
 
@@ -43,6 +44,7 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _ENDING, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORD = rf"{_ENDING}|{_LEAD}\p{{L}}+"
+_MARKED_WORD = rf"{_ENDING}|{_LEAD}[\p{{L}}\p{{M}}]+"
 _CASED_WORD = f"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 
 _SPLITTINGS = {
@@ -50,11 +52,12 @@ _SPLITTINGS = {
     for names, splitting in {
         "gpt-2 mpt olmo granite-docling": _Splitting((_GPT2,)),
         "smollm starcoder refact minerva-7b": _Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": _Splitting(
+        "llama-bpe llama3 llama-v3 lfm2": _Splitting(
             _words(_WORD, "{1,3}"), whole_pieces=True, adds_bos=True
         ),
         "smaug-bpe dbrx": _Splitting(_words(_WORD, "{1,3}")),
         "qwen2 deepseek-r1-qwen": _Splitting(_words(_WORD, ""), composes=True),
+        "qwen35": _Splitting(_words(_MARKED_WORD, "", marks=r"\p{M}"), composes=True),
         "tekken": _Splitting(_words(_CASED_WORD, "", "/"), whole_pieces=True, adds_bos=True),
         "gpt-4o": _Splitting(_words(f"{_CASED_WORD}{_ENDING}?", "{1,3}", "/")),
     }.items()
@@ -66,8 +69,9 @@ class Vocabulary:
     def __init__(self, metadata: Config, size: int | None = None) -> None:
         """Tokens past `size` have no embedding, and are left out."""
         self._metadata = metadata
-        self._is_sentencepiece = metadata.get("tokenizer.ggml.model") == "llama"
-        if not self._is_sentencepiece and metadata.get("tokenizer.ggml.model") != "gpt2":
+        self._kind = metadata.get("tokenizer.ggml.model")
+        self._is_sentencepiece = self._kind in ("llama", "gemma4")
+        if not self._is_sentencepiece and self._kind != "gpt2":
             raise self._not_read("tokenizer.ggml.model")
         tokens = metadata.entries("tokenizer.ggml.tokens", None, str)
         types = metadata.entries(
@@ -79,10 +83,12 @@ class Vocabulary:
     def end_ids(self) -> frozenset[int]:
         named = {self._id(name) for name in ("eos", "eot", "eom")} - {None}
         listed = self._metadata.entries("tokenizer.ggml.eos_token_ids", None, int, [])
+        # In gpt-oss's format, <|end|> only parts its reasoning from its answer.
+        ends = _ENDS - {"<|end|>"} if "<|return|>" in self._tokens else _ENDS
         return frozenset(
             token_id
             for token_id, token in enumerate(self._tokens)
-            if token in _ENDS
+            if token in ends
             or (token == "</s>" and self._types[token_id] == _CONTROL)  # to some it is only HTML
             or token_id in named
         ).union(listed)
@@ -133,6 +139,8 @@ class Vocabulary:
 
     @property
     def _adds_bos(self) -> bool:
+        if self._kind == "gemma4":  # early files say otherwise, and llama.cpp corrects them too
+            return True
         usual = self._is_sentencepiece or self._splitting.adds_bos
         return self._metadata.flag("tokenizer.ggml.add_bos_token", usual)
 
@@ -162,11 +170,8 @@ class Vocabulary:
 
     def _byte_level(self) -> tokenizers.Tokenizer:
         splitting = self._splitting
-        lines = self._metadata.entries("tokenizer.ggml.merges", None, str, [])
-        merges = [(line[: (cut := line.find(" ", 1))], line[cut + 1 :]) for line in lines]
-        known = [pair for pair in merges if "".join(pair) in self._ids]
         inner = tokenizers.Tokenizer(
-            models.BPE(self._ids, known, ignore_merges=splitting.whole_pieces)
+            models.BPE(self._ids, self._listed_merges(), ignore_merges=splitting.whole_pieces)
         )
         if splitting.composes:
             inner.normalizer = normalizers.NFC()
@@ -177,8 +182,13 @@ class Vocabulary:
         inner.decoder = decoders.ByteLevel()
         return inner
 
-    def _sentencepiece(self) -> tokenizers.Tokenizer:
-        """It merges whichever neighbours make the piece with the highest score."""
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        lines = self._metadata.entries("tokenizer.ggml.merges", None, str, [])
+        merges = [(line[: (cut := line.find(" ", 1))], line[cut + 1 :]) for line in lines]
+        return [pair for pair in merges if {*pair, "".join(pair)} <= self._ids.keys()]
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
+        """SentencePiece merges whichever neighbours make the piece with the highest score."""
         ids, count = self._ids, self._count
         scores = self._metadata.entries("tokenizer.ggml.scores", count, int | float, [0] * count)
         pieces = [
@@ -187,16 +197,19 @@ class Vocabulary:
             if self._types[token_id] == _NORMAL and len(token) <= _LONGEST_PIECE
         ]
         pieces.sort(key=lambda piece: -scores[ids[piece]])
-        merges = [
+        return [
             (piece[:cut], piece[cut:])
             for piece in pieces
             for cut in range(len(piece) - 1, 0, -1)
             if piece[:cut] in ids and piece[cut:] in ids
         ]
+
+    def _sentencepiece(self) -> tokenizers.Tokenizer:
+        merges = self._listed_merges() if self._kind == "gemma4" else self._scored_merges()
         inner = tokenizers.Tokenizer(
-            models.BPE(ids, merges, unk_token=self._token("unknown"), byte_fallback=True)
+            models.BPE(self._ids, merges, unk_token=self._token("unknown"), byte_fallback=True)
         )
-        prefixes = self._metadata.flag("tokenizer.ggml.add_space_prefix", True)
+        prefixes = self._metadata.flag("tokenizer.ggml.add_space_prefix", self._kind == "llama")
         inner.normalizer = normalizers.Sequence(
             [normalizers.Prepend(_SPACE)] * prefixes + [normalizers.Replace(" ", _SPACE)]
         )

@@ -3,7 +3,6 @@ another RoPE in the layers that have a sliding window."""
 
 from functools import cache, partial
 
-from draftline.checkpoint.config import Config
 from draftline.models.decoder import Decoder, Family
 from draftline.models.rope import read_rope
 from draftline.models.spec import Block, Layer, ModelSpec, Rope
@@ -46,13 +45,6 @@ def build(decoder: Decoder) -> ModelSpec:
     return decoder.model(layers, embedding_scale=decoder.hidden_size**0.5, norm_offset=1)
 
 
-def text_config(config: Config) -> Config:
-    if config.get("model_type") == "gemma3_text":
-        return config
-    tied = {"tie_word_embeddings": config.get("tie_word_embeddings")}
-    return config.section("text_config").updated(tied)
-
-
 FAMILY = Family(
     model_types=("gemma3", "gemma3_text"),
     architectures=("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
@@ -71,5 +63,5 @@ FAMILY = Family(
     },
     build=build,
     activation_key="hidden_activation",
-    text_config=text_config,
+    tied_with_images=True,
 )

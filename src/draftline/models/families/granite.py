@@ -13,7 +13,7 @@ _MULTIPLIERS = (
 )
 
 
-def build(decoder: Decoder) -> ModelSpec:
+def build(decoder: Decoder, *, has_experts: bool = False) -> ModelSpec:
     config, windows, rope = decoder.config, decoder.windows(), decoder.rope()
     embedding_scale, scale, residual_scale, logits_divisor = map(config.number, _MULTIPLIERS)
     bias, mlp_bias = config.flag("attention_bias"), config.flag("mlp_bias")
@@ -22,7 +22,11 @@ def build(decoder: Decoder) -> ModelSpec:
         attention = decoder.attention(
             index, rope, window, qkv_bias=bias, output_bias=bias, scale=scale
         )
-        mlp = decoder.mlp(index, bias=mlp_bias)
+        mlp = (
+            decoder.moe(index, "intermediate_size")
+            if has_experts
+            else decoder.mlp(index, bias=mlp_bias)
+        )
         return Layer(
             Block(decoder.norm(index, "input_layernorm"), attention, scale=residual_scale),
             Block(decoder.norm(index, "post_attention_layernorm"), mlp, scale=residual_scale),

@@ -1,7 +1,6 @@
 """Mistral: Llama with no biases, and a sliding window on every layer. Mistral 3 takes images too,
 and holds a language model that is of this family unless its config names another."""
 
-from draftline.checkpoint.config import Config
 from draftline.models.decoder import Decoder, Family
 from draftline.models.spec import ModelSpec
 
@@ -14,17 +13,10 @@ def build(decoder: Decoder) -> ModelSpec:
     )
 
 
-def text_config(config: Config) -> Config:
-    if config.get("model_type") == "mistral":
-        return config
-    tied = {"tie_word_embeddings": config.flag("tie_word_embeddings", True)}
-    return config.section("text_config").updated(tied)
-
-
 FAMILY = Family(
     model_types=("mistral", "mistral3"),
     architectures=("MistralForCausalLM", "Mistral3ForConditionalGeneration"),
     defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
     build=build,
-    text_config=text_config,
+    tied_with_images=True,
 )

@@ -24,7 +24,7 @@ from draftline.models.spec import (
     Norm,
     ProjectedInput,
     Weight,
-    weights_of,
+    parts_of,
 )
 
 
@@ -50,7 +50,7 @@ class EagleSpec:
     def own_weights(self) -> list[Weight]:
         """All but the embedding and the output matrix, which may be the target's."""
         tables = self.decoder.input.embedding, self.decoder.output
-        return [weight for weight in dict.fromkeys(weights_of(self)) if weight not in tables]
+        return [weight for weight in dict.fromkeys(parts_of(self, Weight)) if weight not in tables]
 
 
 @dataclass(frozen=True)

@@ -34,12 +34,12 @@ class _DraftCache:
         return self.indices[-1] + 1 if self.indices else 0
 
     def fork(self, end: int) -> "_DraftCache":
-        indices = self.indices[: bisect_left(self.indices, end)]
-        return _DraftCache(self.cache.fork(len(indices)), indices)
+        cache = self.cache.fork(bisect_left(self.indices, end))
+        return _DraftCache(cache, self.indices[: cache.length])
 
     def truncate(self, end: int) -> None:
-        del self.indices[bisect_left(self.indices, end) :]
-        self.cache.truncate(len(self.indices))
+        self.cache.truncate(bisect_left(self.indices, end))
+        del self.indices[self.cache.length :]
 
 
 class ModelDrafter(NetworkDrafter[Model]):

@@ -64,7 +64,9 @@ class _Sample:
         self.target, caches = target, [target.new_cache() for _ in openings]
         room = max(target.info.context_length - _LEAD_IN - _SCORED, 1)
         texts, logits = [opening[:room] for opening in openings], []
-        for _ in range(_LEAD_IN + _SCORED):
+        for step in range(_LEAD_IN + _SCORED):
+            if step == _LEAD_IN:
+                before = [cache.fork(cache.length) for cache in caches]
             uncomputed = [text[cache.length :] for text, cache in zip(texts, caches, strict=True)]
             batch = [
                 SequenceInput.chain(cache, tokens, [len(tokens) - 1])
@@ -75,10 +77,10 @@ class _Sample:
                 seq.cache.keep(range(len(seq.tokens)))
                 text.append(int(row.argmax()))
         self._expected = _log_softmax(np.array(logits[-_SCORED:]).swapaxes(0, 1))
-        self._batch = []
-        for cache, text in zip(caches, texts, strict=True):
-            cache.truncate(cache.length - _SCORED)
-            self._batch.append(SequenceInput.chain(cache, text[cache.length : -1], range(_SCORED)))
+        self._batch = [
+            SequenceInput.chain(cache, text[cache.length : -1], range(_SCORED))
+            for cache, text in zip(before, texts, strict=True)
+        ]
 
     def without(self, blocks: Sequence[int]) -> tuple[float, float, float]:
         """The divergence from the target, how often it agrees, and its share of the cost."""

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from draftline.backends.model import ModelInfo
 from draftline.spec_decode.planner import constants
 from draftline.spec_decode.planner.constants import MAX_TOKENS
 
@@ -35,23 +36,20 @@ class PassCosts:
     marginal: list[float]
     """By the same, the lowest average cost of further tokens from there."""
 
-    def __init__(self, free_tokens: float) -> None:
+    def __init__(self, target: ModelInfo) -> None:
+        self._target = target
         knee, distances = np.outer(_KNEE, _KNEE), np.log(_SIZES[None, :] / _SIZES[:, None])
         shape = constants.KNEE_STD**2 * knee + constants.OWN_STD**2 * np.eye(MAX_TOKENS)
         shape += constants.SMOOTH_STD**2 * np.exp(-0.5 * (distances / constants.SMOOTH_WIDTH) ** 2)
-        self._mean, self._covariance = (
-            _roofline(_SIZES, free_tokens),
-            constants.LEVEL_STD**2 + shape,
-        )
+        self._mean, self._covariance = self._prior(_SIZES), constants.LEVEL_STD**2 + shape
         self._drift = constants.LEVEL_DRIFT**2 + constants.SHAPE_DRIFT**2 * shape
         self._jump = constants.JUMP_STD**2 * (1 + knee)
         min_spans = np.clip(
             np.minimum(_SIZES * constants.MIN_SPAN // 1, MAX_TOKENS - _SIZES), 1, None
         )
         self._far_enough = min_spans[:, None] <= _GAPS
-        self._free_tokens = free_tokens
         # Past three times the knee, a token costs what one of plain decoding does: no draft pays.
-        self._larger = np.exp(self._beyond(np.arange(MAX_TOKENS + 1.0, 3 * free_tokens)))
+        self._larger = np.exp(self._beyond(np.arange(MAX_TOKENS + 1.0, 3 * target.free_tokens)))
         self._timings = 0
         self._last_plain = (0, 0.0)  # when, and the level then
         self._reprice()
@@ -89,9 +87,16 @@ class PassCosts:
         if self._timings < MAX_TOKENS or self._timings % constants.REPRICE_EVERY == 0:
             self._reprice()
 
+    def _prior(self, tokens: _Floats | float) -> _Floats:
+        """Each token brings in more experts, here as if it chose them at random."""
+        target, density = self._target, self._target.expert_density
+        more_experts = 1 - (1 - density) ** tokens - density
+        traffic = 1 + more_experts * target.expert_bytes / target.pass_bytes
+        return np.asarray(np.log(traffic) + _roofline(tokens / traffic, target.free_tokens))
+
     def _beyond(self, tokens: _Floats | float) -> _Floats:
         """The log of a larger pass's cost, against that of the largest that is learned."""
-        return _roofline(tokens, self._free_tokens) - _roofline(MAX_TOKENS, self._free_tokens)
+        return self._prior(tokens) - self._prior(MAX_TOKENS)
 
     def _reprice(self) -> None:
         variances = self._covariance.diagonal()

@@ -111,7 +111,7 @@ class Planner(Policy):
         self, target: ModelInfo, drafters: Sequence[BaseDrafter], clock: Callable[[], float]
     ) -> None:
         self._target, self._drafters, self._clock = target, drafters, clock
-        self._passes, self._calibration = PassCosts(target.free_tokens), Calibration()
+        self._passes, self._calibration = PassCosts(target), Calibration()
         self._stats: dict[int, DrafterStats] = defaultdict(DrafterStats)
         self._goodputs: dict[int, _Goodput] = {}  # by the tokens in a pass with no draft
         self._backoff = _Backoff()

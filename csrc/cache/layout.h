@@ -1,0 +1,78 @@
+// What each layer keeps for a sequence, and where.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "runtime/memory.h"
+
+namespace draftline {
+
+// Keys and values, for every token.
+struct KvShape {
+    int heads = 0, dim = 0;
+
+    int padded_dim() const { return int(round_up(dim, kPanel)); }
+    size_t head_size() const { return size_t(kPageSlots) * (dim + padded_dim()); }   // f16 values in a page
+    bool operator==(const KvShape& other) const { return heads == other.heads && dim == other.dim; }
+};
+
+// A record of each recent token's inputs, and matrices that sum up all tokens. Sizes are in floats.
+struct RecurrentShape {
+    int record = 0;
+    int taps = 0;   // the records that a token reads, its own among them
+    size_t matrices = 0;
+
+    bool operator==(const RecurrentShape& other) const {
+        return record == other.record && taps == other.taps && matrices == other.matrices;
+    }
+};
+
+struct StateShape {
+    KvShape kv{};
+    RecurrentShape recurrent{};
+    bool shares_kv = false;   // it reads an earlier layer's
+
+    bool is_stored() const { return kv.heads || recurrent.record; }
+    bool is_mixer() const { return is_stored() || shares_kv; }
+    bool operator==(const StateShape& other) const { return kv == other.kv && recurrent == other.recurrent; }
+};
+
+// A page holds kPageSlots slots of each layer's heads in turn. Records and matrices hold each
+// layer's part in turn too. Each list of offsets ends with the whole size.
+struct CacheLayout {
+    std::vector<StateShape> layers;
+    std::vector<size_t> page_offsets{0};   // in f16 values
+    std::vector<size_t> record_offsets{0}, matrix_offsets{0};
+    int taps = 0;
+
+    void add(StateShape shape) {
+        layers.push_back(shape);
+        page_offsets.push_back(page_offsets.back() + shape.kv.heads * shape.kv.head_size());
+        record_offsets.push_back(record_offsets.back() + shape.recurrent.record);
+        matrix_offsets.push_back(matrix_offsets.back() + shape.recurrent.matrices);
+        taps = std::max(taps, shape.recurrent.taps);
+    }
+
+    bool is_recurrent() const { return taps > 0; }
+    size_t record_bytes() const { return record_offsets.back() * sizeof(float); }
+    size_t matrix_bytes() const { return matrix_offsets.back() * sizeof(float); }
+};
+
+// Counts the bytes that a model's caches hold, each once however many of them share it.
+using Meter = std::shared_ptr<std::atomic<size_t>>;
+
+// Takes over `owned`, which counts as `bytes` for as long as it lives.
+template <class T, class Deleter>
+std::shared_ptr<T> metered(std::unique_ptr<T, Deleter> owned, size_t bytes, const Meter& meter) {
+    *meter += bytes;
+    return {owned.release(), [meter, bytes](auto* dead) {
+                *meter -= bytes;
+                Deleter()(dead);
+            }};
+}
+
+}  // namespace draftline

@@ -1,0 +1,117 @@
+#include "recurrent_cache.h"
+
+#include <set>
+
+namespace draftline {
+
+size_t RecurrentCache::bytes() const {
+    std::set<const void*> matrices, records;
+    auto count = [&](const State& state) {
+        if (state.matrices) matrices.insert(state.matrices.get());
+        for (const Record& record : state.records) records.insert(record.get());
+    };
+    count(state_);
+    for (const State& snapshot : snapshots_) count(snapshot);
+    return matrices.size() * layout_->matrix_bytes() + (records.size() + pending_.size()) * layout_->record_bytes();
+}
+
+void RecurrentCache::keep(const std::vector<int>& path) {
+    for (int token : path) state_.records.push_back(pending_[token]);
+    state_.length += int(path.size());
+    pending_.clear();
+}
+
+void RecurrentCache::snapshot() {
+    if (!snapshots_.empty() && snapshots_.back().length == state_.length) return;
+    if (snapshots_.size() == 3) snapshots_.erase(snapshots_.begin() + 1);
+    snapshots_.push_back(state_);
+}
+
+int RecurrentCache::restorable(int length) const {
+    int longest = state_.restorable(length);
+    for (const State& snapshot : snapshots_) longest = std::max(longest, snapshot.restorable(length));
+    return longest;
+}
+
+void RecurrentCache::truncate(int length) {
+    if (length == 0) state_ = {};
+    for (const State& snapshot : snapshots_)
+        if (state_.restorable(length) != length) state_ = snapshot;
+    while (!snapshots_.empty() && snapshots_.back().length > length) snapshots_.pop_back();
+    state_.records.resize(state_.records.size() - (state_.length - length));
+    state_.length = length;
+    pending_.clear();
+    next_matrices_.reset();
+}
+
+void RecurrentCache::fill_committed(History& history, int from, int position) const {
+    int index = position - state_.length + int(state_.records.size());
+    for (; from < layout_->taps && index >= 0; from++, index--) history[from] = state_.records[index].get();
+}
+
+History RecurrentCache::history(const std::vector<int>& parents, int token) const {
+    History history{};
+    int back = 0;
+    for (; back < layout_->taps && token >= 0; back++, token = parents[token]) history[back] = pending_[token].get();
+    fill_committed(history, back, state_.length - 1);
+    return history;
+}
+
+Walk RecurrentCache::plan(const std::vector<int>& parents, int first, bool updates) {
+    int count = int(parents.size());
+    while (int(pending_.size()) < count)
+        pending_.push_back(metered(std::unique_ptr<float[]>(new float[layout_->record_offsets.back()]),
+                                   layout_->record_bytes(), meter_));
+    Walk walk{layout_, nullptr, nullptr, {}, 0};
+    size_t bytes = layout_->matrix_bytes();
+    if (!bytes) return walk;
+
+    auto new_matrices = [&] { return metered(std::make_unique<Region>(bytes), bytes, meter_); };
+    if (!state_.matrices) state_.matrices = new_matrices();
+    bool replays = state_.applied < state_.length;
+    next_matrices_ = replays && updates && state_.matrices.use_count() > 1 ? new_matrices() : nullptr;
+    walk.before = reinterpret_cast<float*>(state_.matrices->data());
+    walk.committed = next_matrices_ ? reinterpret_cast<float*>(next_matrices_->data()) : walk.before;
+
+    int root = Step::kBefore;
+    for (int position = state_.applied; position < state_.length; position++) {
+        Step& step = walk.steps.emplace_back(Step{{}, root, updates ? Step::kCommitted : 0, -1});
+        fill_committed(step.history, 0, position);
+        root = step.to;
+    }
+
+    // The new tokens and their ancestors, as children[parent + 1], last first.
+    std::vector<std::vector<int>> children(count + 1);
+    for (int token = count - 1; token >= 0; token--)
+        if (token >= first || !children[token + 1].empty()) children[parents[token] + 1].push_back(token);
+    // A first child is visited last, so it may overwrite its parent's state, and a chain needs one slot.
+    struct Visit {
+        int token, from, to;
+    };
+    std::vector<Visit> stack;
+    auto push_children = [&](int parent, int slot) {
+        const std::vector<int>& own = children[parent + 1];
+        for (auto child = own.rbegin(); child != own.rend(); ++child)
+            stack.push_back({*child, slot, std::max(0, child == own.rbegin() ? slot : slot + 1)});
+    };
+    walk.slots = 1;
+    for (push_children(-1, root); !stack.empty();) {
+        Visit visit = stack.back();
+        stack.pop_back();
+        walk.steps.push_back({history(parents, visit.token), visit.from, visit.to, std::max(-1, visit.token - first)});
+        walk.slots = std::max(walk.slots, visit.to + 1);
+        push_children(visit.token, visit.to);
+    }
+    return walk;
+}
+
+void RecurrentCache::finish() {
+    if (next_matrices_) state_.matrices = std::move(next_matrices_);
+    state_.applied = state_.length;
+    std::vector<Record>& records = state_.records;
+    records.erase(records.begin(), records.end() - std::min<size_t>(records.size(), layout_->taps - 1));
+    // A snapshot from just before this pass lets go of its records too.
+    if (!snapshots_.empty() && snapshots_.back().length == state_.length) snapshots_.back() = state_;
+}
+
+}  // namespace draftline

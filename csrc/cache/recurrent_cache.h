@@ -1,0 +1,84 @@
+// The state of one sequence's recurrent layers.
+//
+// A pending token has only a record of its inputs, and `keep` only moves records. The next pass
+// replays the kept ones into the matrices, on its way to the new tokens. So a step reads and writes
+// the matrices once, and a rejected token leaves no trace in them.
+#pragma once
+
+#include <array>
+
+#include "layout.h"
+
+namespace draftline {
+
+constexpr int kMaxTaps = 8;
+
+// A token's record and then its ancestors', nearest first. They are null before the text starts.
+using History = std::array<float*, kMaxTaps>;
+
+// One step of the recurrence. `from` and `to` are slots: a constant here, or from 0 up in scratch.
+struct Step {
+    static constexpr int kBefore = -2, kCommitted = -1;
+
+    History history;
+    int from, to;
+    int token;   // among the sequence's new ones, or -1 if it is only replayed
+};
+
+// The steps of one sequence in one pass: the kept tokens, and then the tree, depth first.
+struct Walk {
+    const CacheLayout* layout;
+    float *before, *committed;   // the matrices without the kept tokens, and with them
+    std::vector<Step> steps;
+    int slots;
+    int first_token = 0;   // in the pass
+};
+
+class RecurrentCache {
+public:
+    RecurrentCache(const CacheLayout& layout, Meter meter) : layout_(&layout), meter_(std::move(meter)) {}
+
+    // With its snapshots, some of which other caches may share.
+    size_t bytes() const;
+
+    void keep(const std::vector<int>& path);
+    // Lets the cache go back to its present length later. It holds its first snapshot and its last two.
+    void snapshot();
+    // The longest length, up to `length`, that it can go back to.
+    int restorable(int length) const;
+    // `length` must be restorable. Copies share what neither changes.
+    void truncate(int length);
+
+    // For a pass:
+
+    // Takes all the memory for tokens [first, end) of the pending tree with these parents. A pass that
+    // skips layers must not update the matrices, and replays the kept tokens in scratch.
+    Walk plan(const std::vector<int>& parents, int first, bool updates);
+    History history(const std::vector<int>& parents, int token) const;
+    // After a pass that updates.
+    void finish();
+
+private:
+    using Record = std::shared_ptr<float[]>;
+
+    struct State {
+        std::shared_ptr<Region> matrices;   // or null before any token
+        int applied = 0;                    // the tokens that they sum up
+        int length = 0;
+        std::vector<Record> records;        // of the last tokens: those not applied, and all that they read
+
+        int restorable(int limit) const { return limit >= applied ? std::min(limit, length) : 0; }
+    };
+
+    // Fills `history` from entry `from` on, going back from the committed token at `position`.
+    void fill_committed(History& history, int from, int position) const;
+
+    const CacheLayout* layout_;
+    Meter meter_;
+    State state_;
+    std::vector<State> snapshots_;   // by rising length
+    std::vector<Record> pending_;
+    std::shared_ptr<Region> next_matrices_;   // where a pass writes, if the present ones are shared
+};
+
+}  // namespace draftline
