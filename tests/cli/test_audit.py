@@ -72,6 +72,8 @@ def test_a_broken_rollback_fails(audit, command, target, draft, monkeypatch):
         def __init__(self, item):
             self.cache, self.parents = item.sequence.cache, list(item.model_input().parents)
 
+        length = property(lambda self: self.cache.length)
+
         def keep(self, path):
             wrong = list(path[:1])
             while len(wrong) < len(path) and wrong[-1] in self.parents:
