@@ -233,6 +233,14 @@ NB_MODULE(_kernels, module) {
         .def_prop_ro("page_bytes", &KvCache::page_bytes)
         .def_prop_ro("record_bytes", [](const KvCache& cache) { return cache.layout().record_bytes(); })
         .def_prop_ro("matrix_bytes", [](const KvCache& cache) { return cache.layout().matrix_bytes(); })
+        .def_prop_ro("backlog", [](KvCache& cache) { return cache.recurrent().backlog(); })
+        .def("allocate", &KvCache::allocate, "length"_a, "backlog"_a)
+        .def("buffers",
+             [](const KvCache& cache) {
+                 std::vector<nb::ndarray<nb::numpy, uint8_t>> arrays;
+                 for (Buffer buffer : cache.buffers()) arrays.push_back({buffer.data, {buffer.bytes}, nb::find(cache)});
+                 return arrays;
+             })
         .def("snapshot", &KvCache::snapshot)
         .def("restorable", &KvCache::restorable, "length"_a)
         .def("fork", &KvCache::fork, "length"_a)

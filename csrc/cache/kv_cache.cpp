@@ -71,6 +71,21 @@ std::unique_ptr<KvCache> KvCache::fork(int length) {
     return other;
 }
 
+void KvCache::allocate(int length, int backlog) {
+    Claim claim(*this);
+    require(length_ == 0 && pending_.empty() && length >= 0 && backlog >= 0, "only an empty cache can be given a length");
+    reserve(length);
+    if (layout_->is_recurrent()) recurrent_.allocate(length, std::min(backlog, length));
+    length_ = length;
+}
+
+std::vector<Buffer> KvCache::buffers() const {
+    std::vector<Buffer> buffers;
+    for (uint16_t* page : pages_) buffers.push_back({page, page_bytes()});
+    recurrent_.add_buffers(buffers);
+    return buffers;
+}
+
 void KvCache::reserve(size_t tokens) {
     size_t slots = length_ + pending_.size() + tokens;
     require(slots <= 1 << 24, "a cache holds at most 2^24 tokens");

@@ -38,6 +38,10 @@ public:
     // A cache of as many slots. It shares the pages that they fill.
     std::unique_ptr<KvCache> fork(int length);
 
+    // For keeping a cache on disk. An empty one is given a length, and is then written through its buffers.
+    void allocate(int length, int backlog);
+    std::vector<Buffer> buffers() const;
+
     // For a pass, which holds the claim:
 
     // Makes room for `tokens` more pending tokens.

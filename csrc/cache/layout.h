@@ -62,6 +62,11 @@ struct CacheLayout {
     size_t matrix_bytes() const { return matrix_offsets.back() * sizeof(float); }
 };
 
+struct Buffer {
+    void* data;
+    size_t bytes;
+};
+
 // Counts the bytes that a model's caches hold, each once however many of them share it.
 using Meter = std::shared_ptr<std::atomic<size_t>>;
 

@@ -44,6 +44,24 @@ void RecurrentCache::truncate(int length) {
     next_matrices_.reset();
 }
 
+RecurrentCache::Record RecurrentCache::new_record() const {
+    return metered(std::unique_ptr<float[]>(new float[layout_->record_offsets.back()]), layout_->record_bytes(), meter_);
+}
+
+std::shared_ptr<Region> RecurrentCache::new_matrices() const {
+    return metered(std::make_unique<Region>(layout_->matrix_bytes()), layout_->matrix_bytes(), meter_);
+}
+
+void RecurrentCache::allocate(int length, int backlog) {
+    state_ = {layout_->matrix_bytes() ? new_matrices() : nullptr, length - backlog, length, {}};
+    while (int(state_.records.size()) < std::min(length, backlog + layout_->taps - 1)) state_.records.push_back(new_record());
+}
+
+void RecurrentCache::add_buffers(std::vector<Buffer>& buffers) const {
+    if (state_.matrices) buffers.push_back({state_.matrices->data(), layout_->matrix_bytes()});
+    for (const Record& record : state_.records) buffers.push_back({record.get(), layout_->record_bytes()});
+}
+
 void RecurrentCache::fill_committed(History& history, int from, int position) const {
     int index = position - state_.length + int(state_.records.size());
     for (; from < layout_->taps && index >= 0; from++, index--) history[from] = state_.records[index].get();
@@ -59,14 +77,10 @@ History RecurrentCache::history(const std::vector<int>& parents, int token) cons
 
 Walk RecurrentCache::plan(const std::vector<int>& parents, int first, bool updates) {
     int count = int(parents.size());
-    while (int(pending_.size()) < count)
-        pending_.push_back(metered(std::unique_ptr<float[]>(new float[layout_->record_offsets.back()]),
-                                   layout_->record_bytes(), meter_));
+    while (int(pending_.size()) < count) pending_.push_back(new_record());
     Walk walk{layout_, nullptr, nullptr, {}, 0};
-    size_t bytes = layout_->matrix_bytes();
-    if (!bytes) return walk;
+    if (!layout_->matrix_bytes()) return walk;
 
-    auto new_matrices = [&] { return metered(std::make_unique<Region>(bytes), bytes, meter_); };
     if (!state_.matrices) state_.matrices = new_matrices();
     bool replays = state_.applied < state_.length;
     next_matrices_ = replays && updates && state_.matrices.use_count() > 1 ? new_matrices() : nullptr;

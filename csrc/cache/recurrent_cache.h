@@ -49,6 +49,12 @@ public:
     // `length` must be restorable. Copies share what neither changes.
     void truncate(int length);
 
+    // The kept tokens that the matrices have yet to take in.
+    int backlog() const { return state_.length - state_.applied; }
+    // Makes room for a state that is then written into its buffers.
+    void allocate(int length, int backlog);
+    void add_buffers(std::vector<Buffer>& buffers) const;
+
     // For a pass:
 
     // Takes all the memory for tokens [first, end) of the pending tree with these parents. A pass that
@@ -70,6 +76,8 @@ private:
         int restorable(int limit) const { return limit >= applied ? std::min(limit, length) : 0; }
     };
 
+    Record new_record() const;
+    std::shared_ptr<Region> new_matrices() const;
     // Fills `history` from entry `from` on, going back from the committed token at `position`.
     void fill_committed(History& history, int from, int position) const;
 

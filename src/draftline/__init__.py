@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from draftline.errors import DraftlineError, ModelError, UsageError
 
 if TYPE_CHECKING:
-    from draftline.engine.results import Chunk, Result, Stats, TokenLogprob
+    from draftline.engine.results import Chunk, Result, Stats, TokenLogprob, ToolCall
     from draftline.llm import LLM
     from draftline.spec_decode.protocol import DraftContext, Drafter, DraftSession, Pick
 
@@ -22,6 +22,7 @@ __all__ = [
     "Result",
     "Stats",
     "TokenLogprob",
+    "ToolCall",
     "UsageError",
 ]
 

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from draftline.engine.results import Chunk, Result
 from draftline.runtime import EngineArgs, Input, Runtime
 from draftline.sampling.params import GenerateOptions, SamplingParams, params_from
 from draftline.spec_decode.registry import Draft
 from draftline.text.chat import Message
+from draftline.text.conversation import ChatOptions
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -42,6 +43,10 @@ class LLM:
         kv_memory: The most for KV caches, in bytes or as "4GB". By default, half of what is free.
         max_context: The most tokens in a prompt and its answer, if fewer than the model allows.
         memory: A file that keeps what "learned" has learned. It holds fragments of past text.
+        chat_template: A Jinja file to use in place of the model's template.
+        thinking: Turns a model's reasoning on or off, unless a request sets `reasoning_effort`.
+        prefix_cache: A folder that keeps prompts' caches for later processes.
+        prefix_cache_size: The most that it may hold, in bytes or as "20GB".
         threads: By default, one for each core that the process may use.
 
     Raises:
@@ -70,6 +75,10 @@ class LLM:
         kv_memory: int | str | None = None,
         max_context: int | None = None,
         memory: str | os.PathLike[str] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        thinking: bool | None = None,
+        prefix_cache: str | os.PathLike[str] | None = None,
+        prefix_cache_size: int | str = "20GB",
     ) -> None:
         given = locals()
         args = EngineArgs(**{field.name: given[field.name] for field in fields(EngineArgs)})
@@ -131,9 +140,7 @@ class LLM:
             cache_salt: Only requests with the same salt share cached prefixes and what is learned.
         """
         given = locals()
-        params = SamplingParams(
-            **{field.name: given[field.name] for field in fields(SamplingParams)}
-        )
+        params = SamplingParams(**{name: given[name] for name in GenerateOptions.__annotations__})
         return self._runtime.run(self._runtime.request(prompt, params, chat=False))
 
     def chat(
@@ -141,15 +148,18 @@ class LLM:
         messages: Sequence[Message],
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Result:
         """Answers a conversation through the model's chat template.
 
-        `chat_template_kwargs` are variables for the template. The options are `generate`'s.
+        `chat_template_kwargs` are variables for the template. `tools`, `tool_choice` and
+        `reasoning_effort` are as in OpenAI's API. The other options are `generate`'s.
         """
-        request = self._runtime.request(
-            messages, params_from(options), chat_template_kwargs, chat=True
-        )
+        chat_options = _chat_options(locals())
+        request = self._runtime.request(messages, params_from(options), chat_options, chat=True)
         return self._runtime.run(request)
 
     def generate_batch(
@@ -157,29 +167,35 @@ class LLM:
         prompts: Sequence[Input],
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
         **options: Unpack[GenerateOptions],
     ) -> list[Result]:
         """Answers many prompts together, each as `stream` would alone. Results are in order."""
-        return self._runtime.generate_batch(
-            prompts, chat_template_kwargs=chat_template_kwargs, **options
-        )
+        return self._runtime.generate_batch(prompts, _chat_options(locals()), **options)
 
     def stream(
         self,
         prompt_or_messages: Input,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Generator[Chunk, None, None]:
         """Yields tokens as they are committed. Closing or dropping the stream frees the request.
 
         Text and token ids are continued as by `generate`, and messages answered as by `chat`.
         """
-        return self._runtime.stream(
-            prompt_or_messages, chat_template_kwargs=chat_template_kwargs, **options
-        )
+        return self._runtime.stream(prompt_or_messages, _chat_options(locals()), **options)
 
     def clear_cache(self) -> None:
         """Frees the KV caches that are kept so that later requests can reuse their prefixes.
         What was learned stays, but no answer so far will draft for its own prompt."""
         self._runtime.clear_cache()
+
+
+def _chat_options(arguments: Mapping[str, Any]) -> ChatOptions:
+    return cast(ChatOptions, {name: arguments[name] for name in ChatOptions.__annotations__})

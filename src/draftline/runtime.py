@@ -4,10 +4,12 @@
 directly, through its public members.
 """
 
+import os
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any, Unpack
 
 from draftline import checks
@@ -26,7 +28,9 @@ from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.planner.planner import Planner
 from draftline.spec_decode.planner.policy import FixedChain, FixedTree, Policy
 from draftline.spec_decode.registry import Draft, Purpose, load_drafters, memory_path
-from draftline.text.chat import Message, plain_conversation
+from draftline.text.chat import ChatTemplate, Message
+from draftline.text.conversation import ChatOptions, Conversation
+from draftline.text.encoding import read_text
 
 Input = str | Sequence[int] | Sequence[Message]
 
@@ -53,6 +57,10 @@ class EngineArgs:
     kv_memory: int | str | None = None
     max_context: int | None = None
     memory: Any = None
+    chat_template: Any = None
+    thinking: bool | None = None
+    prefix_cache: Any = None
+    prefix_cache_size: int | str = "20GB"
 
 
 class Runtime:
@@ -74,6 +82,15 @@ class Runtime:
         policy = _fixed_policy(args.draft_tokens, args.tree_nodes)
         checks.choice("verifier", args.verifier, ("auto", "coupled", "rejection"))
         memory = memory_path(args.memory, args.draft)
+        if not isinstance(args.thinking, bool | None):
+            raise UsageError("thinking must be True, False or None")
+        source = (
+            None
+            if args.chat_template is None
+            else read_text(_path("chat_template", args.chat_template))
+        )
+        folder = None if args.prefix_cache is None else _path("prefix_cache", args.prefix_cache)
+        store_size = checks.size("prefix_cache_size", args.prefix_cache_size)
         selector = BackendSelector(
             **{field.name: getattr(args, field.name) for field in fields(BackendSelector)}
         )
@@ -81,9 +98,25 @@ class Runtime:
         drafters = load_drafters(args.draft, target, memory=memory, purpose=purpose)
         engine = _engine(target.model, drafters, policy, time.perf_counter)
         budget = KvBudget(engine, kv_memory, max_context)
+        template = None
+        if source is not None:
+            named_tokens = target.checkpoint.tokenizer.named_tokens
+            template = ChatTemplate(os.fspath(args.chat_template), source, named_tokens)
+            template.check()
         inputs = InputProcessor(
-            target.checkpoint, target.model.info, budget.context_length, args.verifier
+            target.checkpoint,
+            target.model.info,
+            budget.context_length,
+            args.verifier,
+            template,
+            args.thinking,
         )
+        if folder and engine.hidden_bytes_per_token:
+            raise UsageError(
+                "prefix_cache does not keep the hidden states that a head reads; drop either"
+            )
+        if folder:
+            engine.prefix_store = target.backend.prefix_store(target.model, folder, store_size)
         return cls(target, engine, inputs, budget)
 
     def with_drafters(
@@ -122,7 +155,7 @@ class Runtime:
         self,
         prompt: Any,
         params: SamplingParams,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_options: ChatOptions | None = None,
         *,
         chat: bool | None = None,
     ) -> Request:
@@ -131,14 +164,12 @@ class Runtime:
             chat = isinstance(prompt, list | tuple) and any(
                 isinstance(item, Mapping) for item in prompt
             )
-        if chat_template_kwargs is not None and not chat:
-            raise UsageError("chat_template_kwargs needs a list of messages, not a raw prompt")
-        inputs = self.inputs
-        if not chat:
-            return inputs.requests(inputs.encode(prompt), params, chat=False)[0]
-        tokens = inputs.encode_chat(prompt, chat_template_kwargs)
-        messages = plain_conversation(prompt, chat_template_kwargs)
-        return inputs.requests(tokens, params, chat=True, messages=messages)[0]
+        if chat:
+            return self.inputs.chat(Conversation.of(prompt, chat_options or {}), params)[0]
+        for name, value in (chat_options or {}).items():
+            if value is not None:
+                raise UsageError(f"{name} needs a list of messages, not a raw prompt")
+        return self.inputs.completions([self.inputs.encode(prompt)], params)[0]
 
     def run(self, request: Request) -> Result:
         return collect(streams.stream(self.scheduler, request))
@@ -146,18 +177,18 @@ class Runtime:
     def stream(
         self,
         prompt: Input,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_options: ChatOptions | None = None,
+        /,
         **options: Unpack[GenerateOptions],
     ) -> Generator[Chunk, None, None]:
-        request = self.request(prompt, params_from(options), chat_template_kwargs)
+        request = self.request(prompt, params_from(options), chat_options)
         return streams.stream(self.scheduler, request)
 
     def generate_batch(
         self,
         prompts: Sequence[Input],
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_options: ChatOptions | None = None,
+        /,
         **options: Unpack[GenerateOptions],
     ) -> list[Result]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
@@ -165,7 +196,7 @@ class Runtime:
         params, requests, results = params_from(options), [], {}
         for index, prompt in enumerate(prompts):
             try:
-                requests.append((index, self.request(prompt, params, chat_template_kwargs)))
+                requests.append((index, self.request(prompt, params, chat_options)))
             except UsageError as error:
                 raise UsageError(f"prompt {index}: {error}") from error
         with closing(streams.as_completed(self.scheduler, requests, MAX_RUNNING)) as answers:
@@ -177,6 +208,12 @@ class Runtime:
 
     def clear_cache(self) -> None:
         self.scheduler.clear_cache()
+
+
+def _path(name: str, given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise UsageError(f"{name} must be a path, not {given!r:.60}")
+    return Path(given).expanduser()
 
 
 def _engine(

@@ -40,7 +40,7 @@ def test_choices_share_their_indexes_and_cache_one_prefix(target, monkeypatch):
 
     monkeypatch.setattr(NgramIndex, "__init__", counted)
     params = SamplingParams(max_tokens=8, temperature=1, seed=0, prediction="p" * 50)
-    requests = runtime.inputs.batch([[1] * 30, [2] * 40], params, chat=False, choices=8)
+    requests = runtime.inputs.completions([[1] * 30, [2] * 40], params, choices=8)
     assert built == [50]  # before any step
     run(runtime.scheduler, requests)
     assert sorted(built) == [30, 40, 50]
@@ -51,7 +51,7 @@ def test_choices_share_their_indexes_and_cache_one_prefix(target, monkeypatch):
 def test_many_choices_leave_a_place_for_another_client(target):
     runtime, chunks = LLM(target, draft=None)._runtime, []
     scheduler, params = runtime.scheduler, SamplingParams(max_tokens=50)
-    choices = runtime.inputs.requests([1], params, chat=False, choices=2 * MAX_RUNNING)
+    choices = runtime.inputs.completions([[1]], params, choices=2 * MAX_RUNNING)
     for choice in choices:
         scheduler.submit(RequestHandle(choice, lambda chunk: None, group="many"))
     scheduler.run_until(lambda: choices[0].generated == 5)

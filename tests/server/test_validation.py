@@ -39,7 +39,13 @@ VALID = {
 # As docs/server.md lists them.
 INERT = {
     *("user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention"),
+    *(
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "prompt_cache_options",
+        "cache_prompt",
+        "keep_alive",
+    ),
 }
 WORDS = st.sampled_from(["type", "text", "role", "user", "content", "function", "name", "5", "zz"])
 VALUES = st.recursive(
@@ -97,7 +103,7 @@ def test_an_unknown_field_anywhere_is_used_or_named(data, kind, value):
         assert "novel" in error.message or "not valid JSON" in error.message
         return
     schema = request_of(checked).options["response_format"]["json_schema"]["schema"]
-    assert "novel" in schema or any(name.endswith(".novel") for name in checked.ignored)
+    assert "novel" in schema or any(name.endswith("novel") for name in checked.ignored)
 
 
 # A value for each field that is not its default. A new field needs one here.
@@ -119,17 +125,27 @@ CHANGES = {
     "tool_choice": TOOL,
     "logprobs": {Chat: False, Completion: 2},
     "best_of": 2,
+    **dict.fromkeys(["min_tokens", "prompt_logprobs"], 1),
+    **dict.fromkeys(["ignore_eos", "continue_final_message"], True),
+    **dict.fromkeys(["skip_special_tokens", "add_generation_prompt", "add_special_tokens"], False),
+    "stop_token_ids": [1],
+    "reasoning_effort": "low",
+    "structured_outputs": {"regex": "z"},
+    "guided_json": {"type": "null"},
+    "guided_regex": "z",
+    "guided_choice": ["z"],
     "modalities": ["audio"],
 }
 
 
 @pytest.mark.parametrize("kind", VALID)
 def test_every_field_reaches_the_service_or_is_refused(kind):
-    before = request_of(validated(kind, VALID[kind]))
     for name in kind.model_fields.keys() - INERT - {"model"}:  # the route checks the model
         value = CHANGES[name][kind] if name == "logprobs" else CHANGES[name]
+        others = {"response_format": None} if name.startswith(("guided", "structured")) else {}
+        before = request_of(validated(kind, VALID[kind] | others))
         try:
-            assert request_of(validated(kind, VALID[kind] | {name: value})) != before, name
+            assert request_of(validated(kind, VALID[kind] | others | {name: value})) != before, name
         except ApiError as error:
             assert name in ("best_of", "modalities")
             assert name in error.message

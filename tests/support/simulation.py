@@ -5,6 +5,7 @@ import numpy as np
 from draftline.backends.model import COMMITTED, ModelInfo, Output
 from draftline.engine.engine import Engine
 from draftline.engine.kv_budget import KvBudget
+from draftline.engine.output_processor import OutputProcessor
 from draftline.engine.request import Request
 from draftline.engine.scheduler import Scheduler
 from draftline.engine.streams import as_completed
@@ -90,13 +91,14 @@ def run(engine, prompt, verifier=None, **options):
 
 def run_many(engine, prompts, clients, verifier=None, **options):
     engine.clear_cache()
-    fixed = {"prediction": (), "eos_ids": (), "context_length": 10**6, "detokenizer": _NoText()}
+    fixed = {"prediction": (), "eos_ids": (), "context_length": 10**6}
     requests = (
         (
             None,
             Request(
                 prompt,
                 Sampler(SamplingParams(**options), prompt, verifier or CoupledVerifier(None)),
+                output=OutputProcessor(_NoText(), ()),
                 **fixed,
             ),
         )

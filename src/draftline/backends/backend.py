@@ -1,9 +1,11 @@
 """The seam between what a checkpoint says and whatever runs it."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from draftline.backends.model import EagleModel, MedusaModel, Model
+from draftline.backends.prefix_cache import PrefixStore
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.models.heads.eagle import Eagle
 from draftline.models.heads.medusa import Medusa
@@ -35,6 +37,9 @@ class Backend(Protocol[Loaded]):
 
     def tables(self, model: Loaded) -> tuple[Array, Array]:
         """The embedding and the output matrix, unquantised."""
+
+    def prefix_store(self, model: Loaded, folder: Path, limit: int) -> PrefixStore:
+        """`limit` is in bytes."""
 
     def describe(self, model: Loaded) -> dict[str, Any]:
         """How it runs, as JSON values."""

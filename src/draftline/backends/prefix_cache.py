@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
+
+from draftline.backends.model import Cache
 
 State = TypeVar("State")
 
@@ -23,6 +25,17 @@ class Prefix(Generic[State]):
     tokens: Sequence[int]
     state: State
     last_use: int = field(default_factory=_uses.__next__)
+
+
+class PrefixStore(Protocol):
+    """Prefixes that outlast the process."""
+
+    def restore(self, salt: str, text: Sequence[int], cache: Cache) -> tuple[Cache, int]:
+        """A longer beginning of `text` than `cache` holds, or else `cache`; and how much of `text`
+        was stored, which for recurrent layers may be more."""
+
+    def save(self, salt: str, text: Sequence[int], cache: Cache) -> None:
+        """Stores what `cache` holds of `text`, without waiting for the disk."""
 
 
 class PrefixCache(Generic[State]):

@@ -5,8 +5,10 @@ import json
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from draftline.checkpoint.protocol import Checkpoint
+from draftline.text.encoding import read_text
 from draftline.text.prompts import Prompt
 
 
@@ -28,6 +30,13 @@ def settings_of(model: str, weights: str, dtype: str, max_tokens: int, raw: bool
     """Only what can change an answer, so that a later release's options change nothing."""
     names = {"model": model.rstrip("/"), "weights": weights, "dtype": dtype}
     return names | {"max_tokens": str(max_tokens), "raw": str(raw)}
+
+
+def prompt_settings(chat_template: str | None, thinking: bool | None) -> dict[str, str]:
+    """Those that are not at their defaults."""
+    template = chat_template and read_text(Path(chat_template).expanduser())
+    given = {"chat_template": template, "thinking": thinking}
+    return {name: str(value) for name, value in given.items() if value is not None}
 
 
 def by_contents(

@@ -8,8 +8,8 @@ from typing import Any
 
 from draftline.batch.rows import Answer, Answers
 from draftline.engine.request import Request
-from draftline.engine.results import Chunk, Result
-from draftline.engine.streams import as_completed
+from draftline.engine.results import Chunk
+from draftline.engine.streams import chunks_as_completed
 from draftline.errors import UsageError
 from draftline.runtime import Runtime
 from draftline.sampling.params import GenerateOptions
@@ -18,7 +18,6 @@ from draftline.server.api import openai_schema as schema
 from draftline.server.api.adapter import Adapter, Json, check_answers
 from draftline.server.api.openai import ChatAdapter, CompletionAdapter
 from draftline.server.errors import ApiError
-from draftline.server.events import Opened
 from draftline.text.prompts import Prompt
 
 
@@ -27,27 +26,18 @@ class _Row:
     key: str
     adapter: Adapter
     choices: list[preparation.Answer]
-    results: dict[int, Result | Exception] = field(default_factory=dict)
+    results: dict[int, list[Chunk] | Exception] = field(default_factory=dict)
 
     def answer(self) -> Answer | Exception:
         written: list[Json] = []
         for index, choice in enumerate(self.choices):
             if isinstance(result := self.results[index], Exception):
                 return result
-            chunk = Chunk(
-                token_ids=result.token_ids,
-                pieces=[result.text],
-                sources=[],
-                logprobs=result.logprobs,
-                finish_reason=result.finish_reason,
-                stats=result.stats,
-            )
-            stats = result.stats
-            self.adapter.write(Opened(index, choice.opening or ""))
-            self.adapter.write(choice.delta(index, chunk))
-            written = self.adapter.write(
-                choice.finished(index, stats.first_token_seconds, stats.decode_seconds)
-            )
+            written = [
+                reply
+                for event in choice.whole(index, result)
+                for reply in self.adapter.write(event)
+            ]
         (body,), name = written, secrets.token_hex(12)
         response = {"status_code": 200, "request_id": f"req_{name}", "body": body}
         fields = {"id": f"batch_req_{name}", "response": response, "error": None}
@@ -71,7 +61,7 @@ def answer(
                 continue
             yield from (((row, index), choice.request) for index, choice in enumerate(row.choices))
 
-    with closing(as_completed(runtime.scheduler, requests(), concurrency)) as results:
+    with closing(chunks_as_completed(runtime.scheduler, requests(), concurrency)) as results:
         for (row, index), result in results:
             while refused:
                 yield refused.pop(0)

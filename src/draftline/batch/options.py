@@ -7,17 +7,18 @@ from typing import Any
 
 from draftline.errors import UsageError
 from draftline.sampling.params import GenerateOptions
+from draftline.text.conversation import ChatOptions
 from draftline.text.prompts import Prompt, warn_of_unused_fields
 
-_ROW_OPTIONS = (*GenerateOptions.__annotations__, "chat_template_kwargs")
+_ROW_OPTIONS = (*GenerateOptions.__annotations__, *ChatOptions.__annotations__)
 
 # Fields with which other engines change an answer, and the values that leave it alone.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences"), (1, "1", "1.0")),
-    **dict.fromkeys(("tools", "functions", "stop_token_ids", "bad_words", "images"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("functions", "stop_token_ids", "bad_words", "images"), ([],)),
+    "function_call": ("none", "auto"),
     **dict.fromkeys(("echo", "ignore_eos", "min_tokens", "top_logprobs"), (0,)),
-    **dict.fromkeys(("suffix", "grammar", "json_schema", "reasoning_effort"), ("",)),
+    **dict.fromkeys(("suffix", "grammar", "json_schema"), ("",)),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "structured_outputs"), ()),
 }
 
@@ -34,10 +35,10 @@ def row_options(prompt: Prompt) -> dict[str, Any]:
         if name in fields and fields[name] not in neutral:
             raise UsageError(
                 f"{name} is not supported in this kind of row; remove or rename it, or write the "
-                "rows as an OpenAI Batch API file, which takes n and tools"
+                "rows as an OpenAI Batch API file, which takes what the server does"
             )
     given = {name: fields[name] for name in _ROW_OPTIONS if name in fields}
-    return {name: _typed(name, value) for name, value in given.items() if value != ""}
+    return {name: _typed(name, value) for name, value in given.items() if value not in ("", [])}
 
 
 def warn_of_unused_options(prompts: Iterable[Prompt]) -> None:

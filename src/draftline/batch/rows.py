@@ -11,6 +11,7 @@ from draftline.engine.streams import as_completed
 from draftline.errors import UsageError
 from draftline.runtime import Runtime
 from draftline.sampling.params import GenerateOptions, SamplingParams
+from draftline.text.conversation import ChatOptions
 from draftline.text.prompts import Prompt
 
 
@@ -27,9 +28,9 @@ Answers = Generator[tuple[str, Answer | Exception], None, None]
 def request_for(runtime: Runtime, prompt: Prompt, options: GenerateOptions, raw: bool) -> Request:
     """The row's own options take the place of these."""
     given: dict[str, Any] = dict(options) | row_options(prompt)
-    variables = given.pop("chat_template_kwargs", None)
+    chat_options: Any = {name: given.pop(name, None) for name in ChatOptions.__annotations__}
     return runtime.request(
-        runtime.as_input(prompt.content, raw), SamplingParams(**given), variables
+        runtime.as_input(prompt.content, raw), SamplingParams(**given), chat_options
     )
 
 

@@ -93,9 +93,13 @@ class FolderCheckpoint:
     def chat_template(self) -> ChatTemplate:
         tokenizer, own_file = self.tokenizer, self._text_files.read_text("chat_template.jinja")
         source = own_file or tokenizer.config.get("chat_template")
-        if not source and "vision_config" in self.config:
+        if not source and any(key.endswith("_config") for key in self.config.values):
             # It may be kept with the processor.
-            source = self._text_files.read_json("chat_template.json").get("chat_template")
+            for name in ("chat_template.json", "processor_config.json"):
+                source = source or self._text_files.read_json(name).get("chat_template")
+        if own_file:
+            for_tools = self._text_files.read_text("additional_chat_templates/tool_use.jinja")
+            source = {"default": own_file, "tool_use": for_tools}
         return ChatTemplate(self.name, source, tokenizer.named_tokens)
 
     @property

@@ -48,7 +48,9 @@ def advise(
     usual = asdict(flags.TargetFlags()) | {"model": None, "draft_weights": "int8"}
     words = []
     for name, value in (asdict(model) | {"draft_weights": draft_weights}).items():
-        if value != usual[name]:
+        if value is False and usual[name] is None:
+            words.append(f"--no-{name}")
+        elif value != usual[name]:
             words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
     advice["flags"] = shlex.join(
         words + [word for name in advice["drafts"] for word in ("--draft", name)]

@@ -44,7 +44,7 @@ def batch(
     rows, errors = _read(prompts)
     count, failed, tokens = len(rows) + len(errors), len(errors), 0
     settings = keys.settings_of(model.model, model.weights, model.dtype, max_tokens, raw)
-    settings |= sampling.changed()
+    settings |= sampling.changed() | keys.prompt_settings(model.chat_template, model.thinking)
     with closing(ResultsFile(output)) as results:
         for error in errors:
             display.note(f"error: {error}")

@@ -57,7 +57,7 @@ def chat(
             cause = f"error: {error}" if isinstance(error, UsageError) else "\nstopped"
             display.note(f"{cause} (the conversation is kept; /clear starts again)")
         if chunks:
-            answer = "".join(chunk.text for chunk in chunks)
+            answer = "".join(chunk.content for chunk in chunks)
             history = [*messages, {"role": "assistant", "content": answer}]
 
 

@@ -79,6 +79,13 @@ class TargetFlags:
     max_context: Annotated[
         int | None, _model(help="The most tokens in a prompt and its answer.")
     ] = None
+    chat_template: Annotated[
+        str | None, _model(metavar="FILE", help="A Jinja template, in place of the model's.")
+    ] = None
+    thinking: Annotated[
+        bool | None,
+        _model("--thinking/--no-thinking", help="By default, as the model's template has it."),
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
         """For `EngineArgs`."""
@@ -109,6 +116,10 @@ class ModelFlags(TargetFlags):
         str | None,
         _model(metavar="FILE", help="Keep what is learned here. It holds fragments of past text."),
     ] = None
+    prefix_cache: Annotated[
+        str | None, _model(metavar="DIR", help="Keep prompts' caches here, for later runs.")
+    ] = None
+    prefix_cache_size: Annotated[str, _model(help="The most that it may hold.")] = "20GB"
     trace: Annotated[
         str | None, _model(metavar="FILE", help="Write each step's draft tree as a JSON line.")
     ] = None

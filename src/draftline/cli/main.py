@@ -27,7 +27,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (generate, chat, batch, serve, bench, advise, audit, train):
-    app.command(cls=Command)(with_flag_groups(command))
+    settings = {"auto_envvar_prefix": "DRAFTLINE"} if command is serve else None
+    app.command(cls=Command, context_settings=settings)(with_flag_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

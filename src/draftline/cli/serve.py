@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from draftline.cli import flags
+from draftline.cli.settings import read_settings
 from draftline.errors import DraftlineError, UsageError
 
 _ray = flags.panel("Replicas")
@@ -14,6 +15,15 @@ _ray = flags.panel("Replicas")
 
 def serve(
     *,
+    config: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            is_eager=True,
+            callback=read_settings,
+            help="TOML, with flags' names as keys.",
+        ),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     served_name: Annotated[
@@ -25,12 +35,16 @@ def serve(
     max_queue: Annotated[
         int, typer.Option(min=1, help="The most answers under way or waiting; then 429.")
     ] = 512,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="A web page's origin to allow by CORS. May be repeated."),
+    ] = None,
     model: flags.ModelFlags,
     replicas: Annotated[int | None, _ray(min=1, help="Run this many copies on Ray Serve.")] = None,
     gpus_per_replica: Annotated[float, _ray(min=0, help="For each copy.")] = 0,
     ray_address: Annotated[str | None, _ray(help="A cluster. By default, this machine.")] = None,
 ) -> None:
-    """Serve OpenAI's API, with a playground at /."""
+    """Serve OpenAI's and Anthropic's APIs, with a playground at /."""
     if replicas is None and (gpus_per_replica or ray_address):
         raise UsageError("--gpus-per-replica and --ray-address are for replicas; add --replicas N")
     if replicas and model.trace:
@@ -47,7 +61,8 @@ def serve(
     from draftline.server import listener as http
     from draftline.server.app import Settings
 
-    settings = Settings(tuple(served_name or [model.model]), api_key, max_queue)
+    origins = tuple(origin.rstrip("/") for origin in allow_origin or ())
+    settings = Settings(tuple(served_name or [model.model]), api_key, max_queue, origins)
     with http.bind(host, port, keyed=api_key is not None) as listener:
         if replicas:
             from draftline.server.replicas import on_ray

@@ -1,11 +1,12 @@
 """The only decoding step. Plain decoding is an empty draft, and prefill is the same forward pass
 without computing logits."""
 
+import time
 from collections.abc import Callable, Iterable
 from weakref import WeakSet
 
-from draftline.backends.model import Model
-from draftline.backends.prefix_cache import PrefixCache
+from draftline.backends.model import Model, Output
+from draftline.backends.prefix_cache import PrefixCache, PrefixStore
 from draftline.engine.hidden_states import HiddenStateCache, hidden_layers_of
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
@@ -31,6 +32,7 @@ class Engine:
         self.hidden_state_caches: WeakSet[HiddenStateCache] = WeakSet()
         self.hidden_bytes_per_token = 4 * len(self._hidden_layers) * target.info.hidden_size
         self.trace: Trace | None = None
+        self.prefix_store: PrefixStore | None = None
 
     def step(self, scheduled: list[tuple[Sequence, int]]) -> list[Chunk | Exception | None]:
         """One pass, in which each sequence computes as many tokens as it is given. One that has
@@ -69,7 +71,9 @@ class Engine:
         by_length = sorted(running, key=lambda seq: seq.cache.length)
         furthest = {id(seq.request.prompt): seq for seq in by_length}.values()
         salt, prefixes = request.params.cache_salt, (seq.prefix() for seq in furthest)
-        computed, shared = self.prefix_cache.find(salt, request.tokens, prefixes, self._restorable)
+        request.admitted = request.admitted or time.monotonic()
+        text = request.tokens[: request.unscored.start + 1] if request.unscored else request.tokens
+        computed, shared = self.prefix_cache.find(salt, text, prefixes, self._restorable)
         if computed:
             cache = computed[0].fork(shared)
             hidden_states = computed[1].fork(cache.length)
@@ -80,17 +84,20 @@ class Engine:
             )
         if self._hidden_layers:
             self.hidden_state_caches.add(hidden_states)
+        elif self.prefix_store:
+            cache, on_disk = self.prefix_store.restore(salt, text[:-1], cache)
+            shared = max(shared, on_disk)
         if not request.stats.first_token_seconds:
             request.stats.cached_tokens = cache.length
         drafters = dict(enumerate(self.drafters))
         if request.prediction:
             drafters[len(self.drafters)] = PredictionDrafter()
-        if grammar := request.sampler.grammar:
+        if grammar := request.sampler.grammar or request.hint:
             drafters[len(self.drafters) + 1] = GrammarDrafter(grammar)
         speculate = request.params.speculate and self.target.info.supports_rollback
         seq = Sequence(request, cache, hidden_states, drafters if speculate else {})
         if self.target.info.state_bytes:
-            seq.plan_snapshots(shared)
+            seq.plan_snapshots(shared, self.target.info.page_size if self.prefix_store else 1)
         return seq
 
     def release(self, seq: Sequence) -> None:
@@ -156,6 +163,9 @@ class Engine:
         inputs = [item.model_input() for item in batch]
         outputs = self.target.forward(inputs, [*self._hidden_layers.values()])
         for item, output in zip(batch, outputs, strict=True):
+            if scored := len(item.scored):
+                item.sequence.request.score_prompt(output.logits[:scored])
+                output = Output(output.logits[scored:], output.hidden)
             item.output = output
             if item.tree:
                 with item.isolated():
@@ -190,6 +200,8 @@ class Engine:
         seq.cache.keep(kept)
         if seq.cache.length in seq.snapshot_lengths:
             seq.cache.snapshot()
+        if self.prefix_store and seq.is_worth_storing(len(kept), self.target.info):
+            self.prefix_store.save(seq.request.params.cache_salt, seq.request.prompt, seq.cache)
         if isinstance(item.result, Chunk):
             for session in seq.sessions.values():
                 session.observe(item.result.token_ids)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,21 @@ import numpy as np
 from draftline import checks
 from draftline.backends.model import ModelInfo
 from draftline.checkpoint.protocol import Checkpoint
+from draftline.engine.constraints import Constraints
+from draftline.engine.output_processor import ChatParsing, OutputProcessor
 from draftline.engine.request import Request
 from draftline.errors import ContextError, UsageError
-from draftline.sampling.grammar import Grammars, json_rule
+from draftline.sampling.grammar import Grammar
 from draftline.sampling.noise import GumbelNoise
 from draftline.sampling.params import SamplingParams
 from draftline.sampling.sampler import Sampler
 from draftline.sampling.verifiers import CoupledVerifier, RejectionVerifier, Verifier
 from draftline.spec_decode.drafters.ngram_index import IndexedTokens
-from draftline.text.chat import Message
+from draftline.text.chat import ChatTemplate, Message
+from draftline.text.chat_prompt import PromptBuilder
+from draftline.text.conversation import Conversation
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.stops import EosTokens
-from draftline.text.token_bytes import TokenBytes
 
 PIECE_LENGTH = 1 << 16
 """Characters. Tokenising takes about 250 bytes for each, so a longer text is read in pieces."""
@@ -28,14 +32,34 @@ PIECE_LENGTH = 1 << 16
 _PREDICTION_CONTEXTS = 4  # an answer may skip parts of its prediction, so it can be the longer
 
 
+@dataclass(frozen=True)
+class _Shared:
+    """What the answers to one call have in common."""
+
+    params: SamplingParams
+    eos_ids: frozenset[int]
+    grammar: Grammar | None
+    hint: Grammar | None = None
+    chat: ChatParsing | None = None
+    messages: Sequence[Message] = ()
+
+
 class InputProcessor:
     def __init__(
-        self, checkpoint: Checkpoint, target: ModelInfo, context_length: int, verifier: str
+        self,
+        checkpoint: Checkpoint,
+        target: ModelInfo,
+        context_length: int,
+        verifier: str,
+        chat_template: ChatTemplate | None = None,
+        thinking: bool | None = None,
     ) -> None:
-        self.tokenizer, self.chat_template = checkpoint.tokenizer, checkpoint.chat_template
+        self.tokenizer = checkpoint.tokenizer
+        self.chat_template = chat_template or checkpoint.chat_template
         self.eos_tokens = EosTokens(checkpoint.eos_token_ids, self.tokenizer)
+        self.prompts = PromptBuilder(self.chat_template, self.tokenizer, thinking)
         self.context_length, self._target, self._verifier = context_length, target, verifier
-        self._grammars: Grammars | None = None
+        self._constraints = Constraints(self.tokenizer, target.vocab_size, self.prompts.format)
 
     def encode(self, prompt: str | Sequence[int], *, special: bool = True) -> Sequence[int]:
         if not isinstance(prompt, str):
@@ -47,60 +71,74 @@ class InputProcessor:
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None
     ) -> Sequence[int]:
-        return self.encode(self.chat_template.render(messages, variables), special=False)
+        conversation = Conversation(messages=messages, template_variables=variables or {})
+        return self.encode(self.prompts.build(conversation).text, special=False)
 
-    def requests(
-        self,
-        prompt: Sequence[int],
-        params: SamplingParams,
-        *,
-        chat: bool,
-        choices: int = 1,
-        lark: str | None = None,
-        messages: Sequence[Message] = (),
+    def chat(
+        self, conversation: Conversation, params: SamplingParams, choices: int = 1
     ) -> list[Request]:
-        """One for each choice. `lark` is a grammar to take the place of `response_format`.
-        `messages` are for drafters, as in `EngineContext`."""
-        return self.batch(
-            [prompt], params, chat=chat, choices=choices, lark=lark, messages=messages
+        """One for each choice."""
+        format, prompt = self.prompts.format, self.prompts.build(conversation)
+        tokens = self._checked(self.encode(prompt.text, special=False))
+        ends = format.calls.ends if conversation.callable else ()
+        eos_ids = self._eos_ids(params, ends, chat=True)
+        grammar, hint = self._constraints.for_chat(prompt, conversation, params, eos_ids)
+        parsing = ChatParsing(
+            format,
+            prompt.state,
+            {function.name: function.schema for function in conversation.callable},
+            self._constraints.markers if params.skip_special_tokens else {},
+            conversation.has_one_call,
+            text_is_content=params.schema is not None,
         )
+        shared = _Shared(params, eos_ids, grammar, hint, parsing, prompt.messages)
+        return self._requests([tokens], shared, choices)
 
-    def batch(
-        self,
-        prompts: Iterable[Sequence[int]],
-        params: SamplingParams,
-        *,
-        chat: bool,
-        choices: int = 1,
-        lark: str | None = None,
-        messages: Sequence[Message] = (),
+    def completions(
+        self, prompts: Iterable[Sequence[int]], params: SamplingParams, choices: int = 1
     ) -> list[Request]:
-        """`requests` for each prompt in turn. They share one prediction and one compilation."""
-        checked = list(map(self._checked, prompts))
-        checks.token_ids("logit_bias", list(params.logit_bias or ()), self._target.vocab_size)
+        """One for each choice, of each prompt in turn."""
+        checked, eos_ids = list(map(self._checked, prompts)), self._eos_ids(params, (), chat=False)
+        shared = _Shared(params, eos_ids, self._constraints.for_text(params, eos_ids))
+        return self._requests(checked, shared, choices)
+
+    def _eos_ids(
+        self, params: SamplingParams, ends: Sequence[str], *, chat: bool
+    ) -> frozenset[int]:
+        given = checks.token_ids("stop_token_ids", params.stop_token_ids, self._target.vocab_size)
+        usual = () if params.ignore_eos else self.eos_tokens.ids([*params.stop, *ends], chat=chat)
+        return frozenset((*given, *usual))
+
+    def _requests(
+        self, prompts: Sequence[IndexedTokens], shared: _Shared, choices: int
+    ) -> list[Request]:
+        params, size, requests = shared.params, self._target.vocab_size, list[Request]()
+        checks.token_ids("logit_bias", list(params.logit_bias or ()), size)
         prediction = self._prediction(params)
-        eos_ids, grammar = self.eos_tokens.ids(params.stop, chat=chat), None
-        if lark is None and params.schema is not None:
-            lark = f"start: {json_rule(params.schema)}"
-        if lark is not None:
-            self._grammars = self._grammars or Grammars(
-                TokenBytes(self.tokenizer, ()), self._target.vocab_size
-            )
-            grammar = self._grammars.compile(lark, eos_ids)
-        requests: list[Request] = []
-        for prompt in checked:
+        maskable = [token for token in shared.eos_ids if token < size]
+        for prompt in prompts:
             seen = np.unique(prompt) if params.repetition_penalty != 1 else ()
             for choice in range(choices):
-                own_grammar = grammar.copy() if grammar and requests else grammar
+                grammar, hint = (
+                    given.copy() if given and requests else given
+                    for given in (shared.grammar, shared.hint)
+                )
+                is_fresh = shared.chat and shared.chat.state != "content"
+                detokenizer = Detokenizer(
+                    self.tokenizer,
+                    () if is_fresh else prompt,
+                    skip_special_tokens=params.skip_special_tokens,
+                )
                 request = Request(
                     prompt,
-                    Sampler(params, seen, self._verifier_for(params, choice), own_grammar),
+                    Sampler(params, seen, self._verifier_for(params, choice), grammar, maskable),
                     prediction=prediction,
-                    eos_ids=eos_ids,
+                    eos_ids=shared.eos_ids,
                     context_length=self.context_length,
-                    detokenizer=Detokenizer(self.tokenizer, () if chat else prompt),
+                    output=OutputProcessor(detokenizer, params.stop, shared.chat),
                     choice=choice,
-                    messages=messages,
+                    messages=shared.messages,
+                    hint=hint,
                 )
                 requests.append(request)
         return requests

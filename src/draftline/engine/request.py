@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
+from draftline.engine.output_processor import OutputProcessor
 from draftline.engine.results import Chunk, FinishReason, Stats
 from draftline.errors import ModelError
 from draftline.sampling.arrays import Array, is_tensor, library_of, row_max, to_host
-from draftline.sampling.logprobs import logprob_of
+from draftline.sampling.grammar import Grammar
+from draftline.sampling.logprobs import TokenLogprob, logprob_of
 from draftline.sampling.sampler import Sampler
 from draftline.spec_decode.drafters.ngram_index import IndexedTokens
 from draftline.spec_decode.tree import ROOT, DraftTree
 from draftline.text.chat import Message
-from draftline.text.detokenizer import Detokenizer
-from draftline.text.stops import StopStrings
 
 
 class Request:
@@ -24,10 +24,12 @@ class Request:
         prediction: Sequence[int],
         eos_ids: Collection[int],
         context_length: int,
-        detokenizer: Detokenizer,
+        output: OutputProcessor,
         choice: int = 0,
         messages: Sequence[Message] = (),
+        hint: Grammar | None = None,
     ) -> None:
+        """`hint` is a grammar that only guides drafts."""
         self.prompt, self.prediction = IndexedTokens.of(prompt), IndexedTokens.of(prediction)
         self.sampler, self.params, self.choice = sampler, sampler.params, choice
         self.tokens, self.messages = list(prompt), messages
@@ -37,8 +39,11 @@ class Request:
         self.stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: FinishReason | None = None
         self._end = min(len(prompt) + self.params.max_tokens, context_length)
-        self.eos_ids = eos_ids
-        self._detokenizer, self._stops = detokenizer, StopStrings(self.params.stop)
+        self.eos_ids, self.output, self.hint = eos_ids, output, hint
+        self.prompt_logprobs: list[TokenLogprob] = []
+        """From the second token on, as far as prefill has come."""
+        self.admitted: float | None = None
+        """When it first left the queue, on the monotonic clock."""
 
     @property
     def generated(self) -> int:
@@ -47,6 +52,18 @@ class Request:
     @property
     def remaining(self) -> int:
         return self._end - len(self.tokens)
+
+    @property
+    def unscored(self) -> range:
+        """The places in the prompt whose logits are still needed, for the next token's logprob."""
+        wanted = 0 if self.params.prompt_logprobs is None else len(self.prompt) - 1
+        return range(len(self.prompt_logprobs), wanted)
+
+    def score_prompt(self, logits: Array) -> None:
+        """With the logits of the first unscored places."""
+        for place, row in zip(self.unscored, to_host(logits), strict=False):
+            token, top = self.prompt[place + 1], self.params.prompt_logprobs or 0
+            self.prompt_logprobs.append(logprob_of(token, row, top))
 
     def decide(self, tree: DraftTree, logits: Array) -> Callable[[int], int]:
         """Gives the token at a node, or -1 if its logits are not finite. A CPU decides a node when
@@ -101,7 +118,10 @@ class Request:
             rows = zip(tokens, to_host(logits[path]), strict=True)
             logprobs = [logprob_of(token, row, top) for token, row in rows]
         self.stats.generated_tokens = self.generated
+        parts, content_tokens = self.output.take()
         return path, Chunk(
+            parts=parts,
+            content_tokens=content_tokens,
             token_ids=tokens,
             pieces=pieces,
             sources=sources,
@@ -129,15 +149,14 @@ class Request:
         """Checks for EOS, stop strings, then the limit. Returns the text that is released."""
         self.tokens.append(token)
         self.sampler.commit(token)
-        eos = token in self.eos_ids
-        text = "" if eos else self._detokenizer.push(token)
-        if grammar := self.sampler.grammar:
-            eos = eos or grammar.complete
-        last = eos or not self.remaining
-        text = self._stops.push(text + self._detokenizer.rest() if last else text)
-        if last or self._stops.found:
-            self.finish_reason = "stop" if eos or self._stops.found else "length"
-            text += self._stops.held
+        if self.hint:
+            self.hint.follow(token)
+        is_eos, grammar = token in self.eos_ids, self.sampler.grammar
+        ends = is_eos or bool(grammar and grammar.complete)
+        last, may_stop = ends or not self.remaining, self.generated > self.params.min_tokens
+        text = self.output.push(token, is_eos=is_eos, last=last, may_stop=may_stop)
+        if last or self.output.is_complete:
+            self.finish_reason = "stop" if ends or self.output.is_complete else "length"
         return text
 
     def _count(self, depth: int, accepted: bool) -> None:

@@ -1,24 +1,72 @@
 """What a request gives back."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
-from itertools import zip_longest
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, replace
+from itertools import groupby, zip_longest
+from typing import Any, Literal, NamedTuple
 
 from draftline.sampling.logprobs import TokenLogprob
 
 __all__ = [
     "Chunk",
     "FinishReason",
+    "Part",
+    "PartKind",
     "Result",
     "Stats",
     "TokenLogprob",
+    "ToolCall",
     "collect",
+    "joined",
     "result_record",
     "total",
 ]
 
 FinishReason = Literal["stop", "length"]
+PartKind = Literal["reasoning_content", "content", "call", "unclosed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str = field(compare=False)
+    name: str
+    arguments: dict[str, Any]
+
+
+class Part(NamedTuple):
+    """A piece of a chat's answer. "unclosed" says that the answer ended in the midst of its
+    reasoning, all of which now comes again as the content."""
+
+    kind: PartKind
+    text: str = ""
+    call: ToolCall | None = None
+
+
+def joined(parts: Iterable[Part]) -> list[Part]:
+    """The parts of a whole answer, with neighbouring text run together."""
+    whole: list[Part] = []
+    for kind, run in groupby(parts, lambda part: part.kind):
+        if kind == "unclosed":
+            whole = [part for part in whole if part.kind != "reasoning_content"]
+        else:
+            whole += run if kind == "call" else [Part(kind, "".join(part.text for part in run))]
+    return whole
+
+
+class _Parts:
+    parts: Sequence[Part]
+
+    @property
+    def reasoning_content(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "reasoning_content")
+
+    @property
+    def content(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "content")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part.call for part in self.parts if part.call]
 
 
 @dataclass(kw_only=True)
@@ -65,7 +113,7 @@ class Stats:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chunk:
+class Chunk(_Parts):
     """The tokens that one target pass committed. Text can lag behind them, while a character or a
     possible stop string is incomplete."""
 
@@ -79,6 +127,9 @@ class Chunk:
     finish_reason: FinishReason | None
     """Set on the last chunk, as `stats` is."""
     stats: Stats | None
+    parts: Sequence[Part] = field(default=(), repr=False)
+    content_tokens: Sequence[int] = field(default=(), repr=False)
+    """The places in the answer of the tokens that are now known to be content."""
 
     @property
     def text(self) -> str:
@@ -86,7 +137,7 @@ class Chunk:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Result(_Parts):
     """A whole answer. Two are equal if their output is, however long each took."""
 
     text: str
@@ -96,6 +147,22 @@ class Result:
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason
     stats: Stats = field(compare=False)
+    parts: Sequence[Part] = field(default=(), repr=False, compare=False)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a message, to go on with the conversation."""
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for call in self.tool_calls
+        ]
+        more = {"reasoning_content": self.reasoning_content, "tool_calls": calls}
+        given = {key: value for key, value in more.items() if value}
+        return {"role": "assistant", "content": self.content} | given
 
 
 def collect(stream: Iterable[Chunk]) -> Result:
@@ -110,6 +177,7 @@ def collect(stream: Iterable[Chunk]) -> Result:
         and [logprob for chunk in chunks for logprob in chunk.logprobs or ()],
         finish_reason=last.finish_reason,
         stats=last.stats,
+        parts=joined(part for chunk in chunks for part in chunk.parts),
     )
 
 
@@ -126,7 +194,10 @@ def total(all_stats: Sequence[Stats]) -> Stats:
 
 def result_record(result: Result) -> dict[str, Any]:
     """A result as JSON, with the figures that `Stats` derives."""
-    record = asdict(result)
+    record = asdict(replace(result, parts=()))
+    del record["parts"]
+    if result.reasoning_content or result.tool_calls or result.content != result.text:
+        record["message"] = result.message
     record["logprobs"] = result.logprobs and [logprob._asdict() for logprob in result.logprobs]
     for name in ("accepted_tokens", "acceptance", "tokens_per_second", "tokens_per_pass"):
         record["stats"][name] = getattr(result.stats, name)

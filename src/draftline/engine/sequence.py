@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from draftline.backends.model import COMMITTED, Cache, Output, SequenceInput
+from draftline.backends.model import COMMITTED, Cache, ModelInfo, Output, SequenceInput
 from draftline.backends.prefix_cache import Prefix
 from draftline.engine.hidden_states import HiddenStateCache
 from draftline.engine.request import Request
@@ -37,13 +38,21 @@ class Sequence:
         """Tokens that are not in the target's cache. It is 1 once prefill is done."""
         return len(self.request.tokens) - self.cache.length
 
-    def plan_snapshots(self, shared: int) -> None:
+    def plan_snapshots(self, shared: int, multiple: int) -> None:
         """For recurrent layers, where later texts are likely to part from this one: after the
-        `shared` tokens that an earlier one had too, and where the prompt ends."""
-        lengths, start = (shared, len(self.request.prompt) - _PROMPT_TAIL), self.cache.length
+        `shared` tokens that an earlier one had too, and where the prompt ends. Each is
+        rounded down to a `multiple`."""
+        ends, start = (shared, len(self.request.prompt) - _PROMPT_TAIL), self.cache.length
+        lengths = (end - end % multiple for end in ends)
         self.snapshot_lengths = {length for length in lengths if length >= start + _PROMPT_TAIL}
         if start and not self.snapshot_lengths:
             self.cache.snapshot()
+
+    def is_worth_storing(self, new_tokens: int, target: ModelInfo) -> bool:
+        """Whether its last step took a snapshot, or with no need of those, ended its prompt."""
+        if target.state_bytes:
+            return self.cache.length in self.snapshot_lengths
+        return self.cache.length - new_tokens < len(self.request.prompt) <= self.cache.length
 
     def prefix(self) -> Prefix[Computed]:
         tokens = self.request.tokens[: self.cache.length]
@@ -71,12 +80,18 @@ class ScheduledSequence:
             return cls(sequence, tokens[first : first + count], None)
         return cls(sequence, tokens[first:-1], DraftTree(tokens[-1]))
 
+    @cached_property
+    def scored(self) -> range:
+        """The prefill tokens whose logits give the prompt's logprobs."""
+        unscored, first = self.sequence.request.unscored, self.sequence.cache.length
+        return range(max(unscored.start - first, 0), min(unscored.stop - first, len(self.prefill)))
+
     def model_input(self) -> SequenceInput:
         cache, root = self.sequence.cache, len(self.prefill)
         if self.tree is None:
-            return SequenceInput.chain(cache, self.prefill)
+            return SequenceInput.chain(cache, self.prefill, self.scored)
         parents = [*range(COMMITTED, root - 1), *(root + parent for parent in self.tree.parents)]
-        logits_indices = range(root, root + len(self.tree))
+        logits_indices = [*self.scored, *range(root, root + len(self.tree))]
         return SequenceInput(cache, self.prefill + self.tree.tokens, parents, logits_indices)
 
     @contextmanager

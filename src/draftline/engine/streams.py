@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable
+from contextlib import closing
 from itertools import islice
 from typing import TypeVar
 
@@ -44,9 +45,17 @@ def stream(scheduler: Scheduler, request: Request) -> Generator[Chunk, None, Non
 def as_completed(
     scheduler: Scheduler, requests: Iterable[tuple[Key, Request]], concurrency: int
 ) -> Generator[tuple[Key, Result | Exception], None, None]:
+    with closing(chunks_as_completed(scheduler, requests, concurrency)) as answers:
+        for key, chunks in answers:
+            yield key, chunks if isinstance(chunks, Exception) else collect(chunks)
+
+
+def chunks_as_completed(
+    scheduler: Scheduler, requests: Iterable[tuple[Key, Request]], concurrency: int
+) -> Generator[tuple[Key, list[Chunk] | Exception], None, None]:
     """Requests are taken from `requests` only as there is room for them."""
     handles: set[RequestHandle] = set()
-    finished: deque[tuple[RequestHandle, Key, Result | Exception]] = deque()
+    finished: deque[tuple[RequestHandle, Key, list[Chunk] | Exception]] = deque()
 
     def start(key: Key, request: Request) -> None:
         chunks: list[Chunk] = []
@@ -56,7 +65,7 @@ def as_completed(
                 return finished.append((handle, key, chunk))
             chunks.append(chunk)
             if chunk.finish_reason:
-                finished.append((handle, key, collect(chunks)))
+                finished.append((handle, key, chunks))
 
         handles.add(handle := RequestHandle(request, deliver))
         scheduler.submit(handle)

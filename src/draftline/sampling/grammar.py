@@ -17,7 +17,7 @@ from draftline.text.token_bytes import TokenBytes
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
+def json_rule(schema: Mapping[str, Any], *, warns: bool = True) -> str:
     """The right-hand side of a Lark rule for values of a JSON schema."""
     try:
         copy = json.loads(json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False))
@@ -33,7 +33,7 @@ def json_rule(schema: Mapping[str, Any]) -> str:
         copy["x-guidance"]["coerce_one_of"] = True
         rule = f"%json {json.dumps(copy)}"
         rewrite.unenforced.add("that only one branch of a oneOf matches")
-    if rewrite.unenforced:
+    if rewrite.unenforced and warns:
         names = ", ".join(sorted(rewrite.unenforced))
         log.warning("the schema is enforced except for: %.300s; validate the answer", names)
     return rule
@@ -82,6 +82,7 @@ class Grammar:
             [token for token in eos_ids if token < vocab_size],
         )
         self._masks: dict[tuple[int, ...], NDArray[np.bool]] = {}
+        self._is_left = False
 
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self._vocab_size, self._eos_ids)
@@ -98,6 +99,12 @@ class Grammar:
             if not self._trial.consume_token(token):
                 self._trial = self._matcher.deep_copy()
 
+    def follow(self, token: int) -> None:
+        """For a grammar that only guides drafts. Once the answer has left it, nothing is forced."""
+        self._is_left = self._is_left or not self._matcher.validate_tokens([token])
+        if not self._is_left:
+            self.commit(token)
+
     def allowed(self, path: Sequence[int]) -> NDArray[np.bool]:
         """The tokens that may follow the committed ones and `path`. Behind a path that breaks the
         grammar, which verification never reaches, all may."""
@@ -108,6 +115,8 @@ class Grammar:
         return self._masks[key]
 
     def forced(self, path: Sequence[int]) -> int | None:
+        if self._is_left:
+            return None
         allowed = self.allowed(path)
         return int(allowed.argmax()) if np.count_nonzero(allowed) == 1 else None
 

@@ -30,12 +30,14 @@ class LogitsProcessors:
         params: SamplingParams,
         prompt: Sequence[int] | Array,
         allowed: Callable[[Sequence[int]], Array] | None = None,
+        eos_ids: Sequence[int] = (),
     ) -> None:
         """Only which tokens are in `prompt` matters, and an int64 array of them is not copied.
-        `allowed` gives a mask of the tokens that may follow a path."""
+        `allowed` gives a mask of the tokens that may follow a path. Without one, `eos_ids` are
+        masked until there are `min_tokens`."""
         self._params, self._allowed = params, allowed
         self._prompt = np.asarray(prompt if params.repetition_penalty != 1 else (), np.int64)
-        self._answer = Counter[int]()
+        self._answer, self._eos_ids = Counter[int](), list(eos_ids)
 
     def commit(self, token: int) -> None:
         self._answer[token] += 1
@@ -60,6 +62,11 @@ class LogitsProcessors:
         if self._allowed:
             masks = to_device_of(scores, stack([self._allowed(path) for path in paths]))
             scores = xp.where(masks, scores, -math.inf)
+        elif params.min_tokens and (lacking := params.min_tokens - self._answer.total()) > 0:
+            scores = xp.asarray(scores, copy=True)
+            for row, path in zip(scores, paths, strict=True):
+                if len(path) < lacking:
+                    row[self._eos_ids] = -math.inf
         if params.temperature == 0:
             return scores
         scores = scores - row_max(scores)

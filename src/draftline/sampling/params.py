@@ -16,7 +16,12 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-_WHOLE_RANGES = {"top_k": (1,), "logprobs": (0,), "seed": (-(2**63), 2**64 - 1)}
+_WHOLE_RANGES = {
+    "top_k": (1,),
+    "logprobs": (0,),
+    "prompt_logprobs": (0,),
+    "seed": (-(2**63), 2**64 - 1),
+}
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -60,6 +65,14 @@ class SamplingParams:
     prediction: str | Sequence[int] | None = None
     response_format: Mapping[str, Any] | None = None
     cache_salt: str = ""
+    # Only the server sets these.
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    skip_special_tokens: bool = True
+    prompt_logprobs: int | None = None
+    regex: str | None = None
+    choices: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         replace = partial(object.__setattr__, self)
@@ -77,7 +90,9 @@ class SamplingParams:
         replace("logit_bias", _biases(self.logit_bias))
         if not isinstance(self.cache_salt, str):
             raise UsageError(f"cache_salt must be text, not {self.cache_salt!r:.60}")
-        _ = self.schema
+        checks.whole("min_tokens", self.min_tokens, 0, self.max_tokens)
+        if (self.schema is not None) + (self.regex is not None) + bool(self.choices) > 1:
+            raise UsageError("a schema, a regex and choices each fix the answer; give only one")
 
     @property
     def schema(self) -> Mapping[str, Any] | None:

@@ -16,9 +16,12 @@ class Sampler:
         prompt: Sequence[int] | Array,
         verifier: Verifier,
         grammar: Grammar | None = None,
+        eos_ids: Sequence[int] = (),
     ) -> None:
         self.params, self.verifier, self.grammar = params, verifier, grammar
-        self.processors = LogitsProcessors(params, prompt, grammar.allowed if grammar else None)
+        self.processors = LogitsProcessors(
+            params, prompt, grammar.allowed if grammar else None, eos_ids
+        )
         self.generated = 0
 
     def positions(self, paths: Sequence[Sequence[int]]) -> list[int]:

@@ -8,11 +8,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
-from draftline.server.api import openai_routes
+from draftline.server.access_log import AccessLogMiddleware
+from draftline.server.api.routes import routes
 from draftline.server.auth import AuthMiddleware
 from draftline.server.errors import ApiError
-from draftline.server.responses import Dispatcher, error_response
+from draftline.server.responses import Dispatcher, refusal
 from draftline.server.service import Service
 
 _PAGE_POLICY = (
@@ -26,15 +28,25 @@ class Settings:
     names: tuple[str, ...]
     api_key: str | None
     max_queue: int
+    origins: tuple[str, ...] = ()
+    """Those whose pages may use the API."""
 
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="draftline", version=version("draftline"), docs_url=None, redoc_url=None)
     app.add_middleware(AuthMiddleware, api_key=settings.api_key)
+    if settings.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
+    app.add_middleware(AccessLogMiddleware)
     for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, _handle)
     dispatcher = Dispatcher(service, settings.names, settings.max_queue)
-    app.include_router(openai_routes.routes(dispatcher))
+    app.include_router(routes(dispatcher))
     page = Path(__file__).with_name("playground.html").read_text(encoding="utf-8")
 
     @app.get("/health")
@@ -42,6 +54,10 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         alive = len(await service.loads())
         body = {"status": "ok" if alive else "unavailable", "replicas": alive}
         return JSONResponse(body, 200 if alive else 503)
+
+    @app.get("/version")
+    async def release() -> Response:
+        return JSONResponse({"version": app.version})
 
     @app.get("/metrics")
     async def prometheus() -> Response:
@@ -58,7 +74,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
 
 async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        response = error_response(ApiError(error.status_code, str(error.detail)))
+        response = refusal(ApiError(error.status_code, str(error.detail)), request.scope["path"])
         response.headers.update(error.headers or {})
         return response
-    return error_response(ApiError.of(error))
+    return refusal(ApiError.of(error), request.scope["path"])

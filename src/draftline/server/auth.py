@@ -1,4 +1,4 @@
-"""The API key, which a request under /v1 must have before its body is read."""
+"""The API key, which a request for the model or its tokens must have before its body is read."""
 
 import hmac
 
@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftline.server.errors import ApiError
-from draftline.server.responses import error_response
+from draftline.server.responses import refusal
 
 
 class AuthMiddleware:
@@ -14,10 +14,12 @@ class AuthMiddleware:
         self._app, self._key = app, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and scope["path"].startswith("/v1")
+        guarded = scope["type"] == "http" and scope["path"].startswith(
+            ("/v1", "/tokenize", "/detokenize")
+        )
         if guarded and not self._has_key(Headers(scope=scope)):
             message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-            response = error_response(ApiError(401, message, code="invalid_api_key"))
+            response = refusal(ApiError(401, message, code="invalid_api_key"), scope["path"])
             return await response(scope, receive, send)
         await self._app(scope, receive, send)
 
@@ -25,5 +27,6 @@ class AuthMiddleware:
         if self._key is None:
             return True
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        right = hmac.compare_digest(key.strip().encode("latin-1"), self._key.strip().encode())
-        return scheme.lower() == "bearer" and right
+        keys = [key] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")
+        right = self._key.strip().encode()
+        return any(hmac.compare_digest(key.strip().encode("latin-1"), right) for key in keys)

@@ -2,32 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from draftline.engine.results import FinishReason, Stats
+from draftline.engine.results import FinishReason, Part, Stats
 from draftline.server.errors import ApiError
-from draftline.text.chat import Message
-from draftline.text.output_parser import Part
-
-
-@dataclass(frozen=True)
-class Function:
-    name: str
-    description: str | None = None
-    parameters: Mapping[str, Any] | None = None
-    strict: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Conversation:
-    messages: Sequence[Message]
-    """As chat templates take them, with content as text. A call's arguments may be JSON text."""
-    functions: Sequence[Function] = ()
-    tool_choice: Literal["none", "auto", "required"] = "auto"
-    required_function: str | None = None
-    parallel_tool_calls: bool = True
-    template_variables: Mapping[str, Any] = field(default_factory=dict)
+from draftline.text.conversation import Conversation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +15,7 @@ class TextPrompts:
     prompts: Sequence[str | list[int]]
     suffix: str = ""
     echo: bool = False
+    add_special_tokens: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,21 +30,45 @@ class ServiceRequest:
     """If not, events may be held back until the last."""
     every_pass: bool = False
     """Whether a pass that releases no text gives a Delta too."""
+    tokenize_only: bool = False
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    """The only event for a request that is `tokenize_only`. It is for the first prompt."""
+
+    token_ids: Sequence[int]
+    text: str
+    context_length: int
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """Comes first, before prefill. Nothing is refused after it."""
+
+
+class Scored(NamedTuple):
+    token_id: int
+    data: bytes
+    logprob: float
+
+
+class ScoredToken(NamedTuple):
+    token: Scored
+    top: Sequence[Scored]
+    offset: int  # in characters, from the start of a text prompt
 
 
 @dataclass(frozen=True)
 class Opened:
-    """Comes before prefill, for an answer to a conversation or to a prompt that is echoed."""
+    """Comes with an answer's first token."""
 
     index: int
+    prompt_tokens: int
+    cached_tokens: int
     echo: str = ""
-
-
-class ScoredToken(NamedTuple):
-    data: bytes
-    logprob: float
-    top: Sequence[tuple[bytes, float]]
-    offset: int  # in characters, from the start of a text prompt
+    prompt_logprobs: Sequence[ScoredToken] = ()
+    """If asked for. The first token has none, and its logprob here is 0."""
 
 
 @dataclass(frozen=True)
@@ -73,18 +78,21 @@ class Delta:
     index: int
     parts: Sequence[Part]
     logprobs: Sequence[ScoredToken] | None
-    """If asked for. The token that ends an answer is not listed."""
+    """If asked for, those of the content's tokens."""
     pieces: list[str]
     sources: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finished:
-    """Follows an answer's last delta. It holds no text, and its times are on the wall clock."""
+    """Follows an answer's last delta. Its times are on the wall clock."""
 
     index: int
     reason: FinishReason
     stats: Stats
+    stop_string: str | None
+    reasoning_tokens: int
+    queue_seconds: float
     first_token_seconds: float
     decode_seconds: float
     drafts: Counter[str]
@@ -94,4 +102,5 @@ class Finished:
     accepted: Counter[tuple[str, int]]
 
 
-Event = Opened | Delta | Finished | ApiError
+AnswerEvent = Opened | Delta | Finished
+Event = Accepted | AnswerEvent | Tokenized | ApiError

@@ -34,6 +34,8 @@ class Metrics:
             )
 
         self.requests = counter("requests", "Requests for answers, by how they ended.", "outcome")
+        self.request_time = seconds("request_time", "Of an answered request, from its first byte.")
+        self._queue = seconds("queue_time", "From arrival to the start of an answer's prefill.")
         self._first = seconds("time_to_first_token", "From arrival, waiting included.")
         self._each = seconds("time_per_token", "An answer's mean, after its first token.")
         self._tokens = {
@@ -54,6 +56,7 @@ class Metrics:
         }
 
     def record(self, answer: Finished) -> None:
+        self._queue.observe(answer.queue_seconds)
         self._first.observe(answer.first_token_seconds)
         if answer.stats.decoded_tokens:
             self._each.observe(answer.decode_seconds / answer.stats.decoded_tokens)

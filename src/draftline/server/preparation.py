@@ -1,9 +1,10 @@
 """Turns a ServiceRequest into the engine's requests, and their chunks into events."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from draftline.checks import token_ids
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, TokenLogprob
 from draftline.errors import UsageError
@@ -12,19 +13,21 @@ from draftline.runtime import Runtime
 from draftline.sampling.params import SamplingParams
 from draftline.server.errors import ApiError, unsupported
 from draftline.server.events import (
-    Conversation,
+    AnswerEvent,
     Delta,
     Finished,
+    Opened,
+    Scored,
     ScoredToken,
     ServiceRequest,
     TextPrompts,
+    Tokenized,
 )
-from draftline.server.tools import ToolUse
-from draftline.text.chat import plain_conversation
-from draftline.text.output_parser import CLOSE, THINK, OutputParser, State
+from draftline.text.conversation import Conversation
 from draftline.text.token_bytes import TokenBytes
 
 _MAX_ECHO = 8 << 20  # characters, in all the choices together
+_MAX_PROMPT_LOGPROBS = 300_000
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # The tokens before the prefix, the suffix and the middle, then any that also end the middle.
 _FILL_IN = (
@@ -44,96 +47,105 @@ _FILL_IN = (
 @dataclass
 class Answer:
     request: Request
-    parser: OutputParser
     token_bytes: TokenBytes
-    opening: str | None
-    """What to echo in an Opened event, or None for no such event."""
+    echo: str = ""
     offset: int = 0
+    _logprobs: list[TokenLogprob] = field(default_factory=list)
+
+    def opened(self, index: int) -> Opened:
+        request, scored = self.request, list[ScoredToken]()
+        if request.params.prompt_logprobs is not None:
+            start, self.offset = self.offset, 0
+            logprobs = TokenLogprob(request.prompt[0], 0, ()), *request.prompt_logprobs
+            scored, self.offset = [*map(self._scored, logprobs)], start
+        stats = request.stats
+        return Opened(index, stats.prompt_tokens, stats.cached_tokens, self.echo, scored)
 
     def delta(self, index: int, chunk: Chunk) -> Delta:
-        parts, scored = self.parser.push(chunk.text, last=bool(chunk.finish_reason)), None
+        scored = None
         if chunk.logprobs is not None:
-            eos_ids = self.request.eos_ids
-            scored = [
-                self._scored(token) for token in chunk.logprobs if token.token_id not in eos_ids
-            ]
-        return Delta(index, parts, scored, chunk.pieces, chunk.sources)
+            self._logprobs += chunk.logprobs
+            scored = [self._scored(self._logprobs[place]) for place in chunk.content_tokens]
+        return Delta(index, chunk.parts, scored, chunk.pieces, chunk.sources)
 
-    def finished(self, index: int, first_token_seconds: float, decode_seconds: float) -> Finished:
+    def finished(self, index: int, arrived: float, first_token: float, now: float) -> Finished:
+        """The times are on the monotonic clock."""
         request = self.request
-        assert request.finish_reason
+        assert request.finish_reason and request.admitted is not None
         return Finished(
             index=index,
             reason=request.finish_reason,
             stats=request.stats,
-            first_token_seconds=first_token_seconds,
-            decode_seconds=decode_seconds,
+            stop_string=request.output.stops.found,
+            reasoning_tokens=request.output.reasoning_tokens,
+            queue_seconds=request.admitted - arrived,
+            first_token_seconds=first_token - arrived,
+            decode_seconds=now - first_token,
             drafts=request.drafts,
             drafted=request.drafted,
             accepted=request.accepted,
         )
 
+    def whole(self, index: int, chunks: Sequence[Chunk]) -> list[AnswerEvent]:
+        """The events of an answer that is over, with no times."""
+        deltas = (self.delta(index, chunk) for chunk in chunks)
+        return [self.opened(index), *deltas, self.finished(index, 0, 0, 0)]
+
     def _scored(self, token: TokenLogprob) -> ScoredToken:
-        data, offset = self.token_bytes.of([token.token_id]), self.offset
-        self.offset += sum(byte & 0xC0 != 0x80 for byte in data)  # a character, at its first byte
-        top = [(self.token_bytes.of([token_id]), logprob) for token_id, logprob in token.top]
-        return ScoredToken(data, token.logprob, top, offset)
+        own, *top = (
+            Scored(token_id, self.token_bytes.of([token_id]), logprob)
+            for token_id, logprob in (token[:2], *token.top)
+        )
+        offset = self.offset
+        self.offset += sum(
+            byte & 0xC0 != 0x80 for byte in own.data
+        )  # a character, at its first byte
+        return ScoredToken(own, top, offset)
 
 
 class Preparer:
     def __init__(self, runtime: Runtime) -> None:
         self._inputs, self._tokenizer = runtime.inputs, runtime.inputs.tokenizer
         self._token_bytes = TokenBytes(self._tokenizer, self._tokenizer.special_ids())
+        self._vocab_size = runtime.target.model.info.vocab_size
         self._defaults = _sampling_defaults(runtime.target.checkpoint.generation_config)
         self._defaults["max_tokens"] = runtime.inputs.context_length
 
     def answers(self, request: ServiceRequest) -> list[Answer]:
         if isinstance(request.input, Conversation):
-            return self._chat(request.input, request)
-        return self._completions(request.input, request)
+            choices = self._inputs.chat(request.input, self._params(request, ()), request.n)
+            return _checked([Answer(choice, self._token_bytes) for choice in choices])
+        return _checked(self._completions(request.input, request))
 
-    def _chat(self, conversation: Conversation, request: ServiceRequest) -> list[Answer]:
-        inputs, tools = self._inputs, ToolUse(conversation, self._inputs.chat_template)
-        stops_at_call = tools.functions and tools.one_call and not tools.forced
-        params = self._params(request, [CLOSE] if stops_at_call else [])
-        messages, variables = tools.template_input()
-        variables = {**conversation.template_variables, **variables}
-        text = inputs.chat_template.render(messages, variables)
-        prompt, lark = inputs.encode(text, special=False), tools.grammar(params.schema)
-        state: State = "reasoning" if text.rstrip().endswith(THINK) else "opening"
-        if tools.forced or params.schema is not None:  # the grammar leaves no room to think
-            state = "content"
-        names = [function.name for function in tools.functions]
-        choices = inputs.requests(
-            prompt,
-            params,
-            chat=True,
-            choices=request.n,
-            lark=lark,
-            messages=plain_conversation(messages, variables),
-        )
-        return [
-            Answer(choice, OutputParser(state, names), self._token_bytes, opening="")
-            for choice in choices
-        ]
+    def tokenized(self, request: ServiceRequest) -> Tokenized:
+        inputs, given = self._inputs, request.input
+        if isinstance(given, Conversation):
+            tokens = inputs.encode(inputs.prompts.build(given).text, special=False)
+        else:
+            tokens = inputs.encode(given.prompts[0], special=given.add_special_tokens)
+        tokens = token_ids("tokens", tokens, self._vocab_size)
+        text = self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return Tokenized(tokens, text, inputs.context_length)
 
     def _completions(self, texts: TextPrompts, request: ServiceRequest) -> list[Answer]:
         markers = self._fill_in_markers() if texts.suffix else ()
-        prompts: Iterable[Sequence[int]] = map(self._inputs.encode, texts.prompts)
+        prompts: Iterable[Sequence[int]] = (
+            self._inputs.encode(given, special=texts.add_special_tokens) for given in texts.prompts
+        )
         if markers:
             suffix = self._inputs.encode(texts.suffix, special=False)
             prompts = (self._around(given, suffix, markers) for given in texts.prompts)
         params, n = self._params(request, markers), request.n
-        choices = self._inputs.batch(prompts, params, chat=False, choices=n)
+        choices = self._inputs.completions(prompts, params, n)
         answers, echoed = list[Answer](), 0
         for index, given in enumerate(texts.prompts):
             text = given if isinstance(given, str) else self._tokenizer.decode(given)
-            echo = text if texts.echo else None
-            if (echoed := echoed + n * len(echo or "")) > _MAX_ECHO:
+            echo = text if texts.echo else ""
+            if (echoed := echoed + n * len(echo)) > _MAX_ECHO:
                 message = f"echo would repeat over {_MAX_ECHO} characters; lower n, or leave it out"
                 raise ApiError(400, message, "echo")
             answers += (
-                Answer(choice, OutputParser("content", ()), self._token_bytes, echo, len(text))
+                Answer(choice, self._token_bytes, echo, len(text))
                 for choice in choices[index * n : (index + 1) * n]
             )
         return answers
@@ -156,6 +168,15 @@ class Preparer:
         before = self._inputs.encode(prefix, special=False)
         start = self._tokenizer.encode("", add_special_tokens=True)[:1]
         return [*start, first, *before, second, *suffix, third]
+
+
+def _checked(answers: list[Answer]) -> list[Answer]:
+    if (top := answers[0].request.params.prompt_logprobs) is not None:
+        count = (1 + top) * sum(len(answer.request.prompt) for answer in answers)
+        if count > _MAX_PROMPT_LOGPROBS:
+            message = f"the prompts would have over {_MAX_PROMPT_LOGPROBS} logprobs; ask for fewer"
+            raise ApiError(400, message, "prompt_logprobs")
+    return answers
 
 
 def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from draftline.errors import DraftlineError, ModelError, UsageError, one_line
 from draftline.logger import log
 from draftline.runtime import EngineArgs, Runtime
 from draftline.server.errors import ApiError
-from draftline.server.events import Event, ServiceRequest
+from draftline.server.events import Accepted, Event, ServiceRequest
 from draftline.server.service import LocalService
 
 _REPORT_SECONDS = 0.5
@@ -104,8 +104,8 @@ class RayService:
             batches = self._handle.answer.remote(request)
             try:
                 async for events in batches:
-                    began = True
                     for event in events:
+                        began = began or not isinstance(event, Accepted)
                         yield event
                 return
             except Exception as error:

@@ -3,6 +3,7 @@ client is there."""
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -11,11 +12,16 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from draftline.server.api.adapter import MAX_ANSWERS, Adapter, Json, check_answers
+from draftline.server.access_log import record_of
+from draftline.server.api.adapter import MAX_ANSWERS, Adapter, Json, check_answers, server_sent
+from draftline.server.api.anthropic import error_body
 from draftline.server.errors import ApiError
-from draftline.server.events import Finished
+from draftline.server.events import Accepted, Finished, ServiceRequest, TextPrompts, Tokenized
 from draftline.server.metrics import Metrics
 from draftline.server.service import Service
+from draftline.text.conversation import Conversation
+
+KEEP_ALIVE_SECONDS = 5
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -45,10 +51,25 @@ class Dispatcher:
         check_answers(adapter, min(MAX_ANSWERS, self.max_queue))
         return _EventResponse(self, adapter)
 
+    async def tokenize(self, given: Conversation | TextPrompts) -> Tokenized:
+        request = ServiceRequest(input=given, options={}, tokenize_only=True)
+        (event,) = [event async for event in self.service.answer(request)]
+        if isinstance(event, ApiError):
+            raise event
+        assert isinstance(event, Tokenized)
+        return event
 
-def error_response(error: ApiError, body: Json | None = None) -> JSONResponse:
+
+def refusal(error: ApiError, path: str) -> JSONResponse:
+    """In the shape of the protocol that `path` belongs to."""
+    return error_response(
+        error, error_body(error) if path.startswith("/v1/messages") else error.body()
+    )
+
+
+def error_response(error: ApiError, body: Json) -> JSONResponse:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return JSONResponse(body or error.body(), error.status, headers)
+    return JSONResponse(body, error.status, headers)
 
 
 class _EventResponse(Response):
@@ -56,6 +77,8 @@ class _EventResponse(Response):
         super().__init__()
         self._dispatcher, self._adapter = dispatcher, adapter
         self._outcome, self._started = "cancelled", False
+        self._last_sent: float | None = None  # in a stream that has been accepted and is not over
+        self._finished: list[Finished] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         dispatcher, answers = self._dispatcher, self._adapter.answers
@@ -64,8 +87,8 @@ class _EventResponse(Response):
             error = ApiError(429, "the queue is full; try again shortly", code="queue_full")
             return await error_response(error, self._adapter.error(error))(scope, receive, send)
         dispatcher.queued += answers
-        # Nothing is sent during prefill, so only listening shows that a client has gone.
-        jobs = self._send(scope, receive, send), _disconnect(receive)
+        # Little is sent during prefill, so only listening shows at once that a client has gone.
+        jobs = self._send(scope, receive, send), _disconnect(receive), self._keep_alive(send)
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -73,6 +96,10 @@ class _EventResponse(Response):
         finally:
             dispatcher.queued -= answers
             dispatcher.metrics.requests.labels(self._outcome).inc()
+            record = record_of(scope)
+            record.outcome, record.answers = self._outcome, self._finished
+            if self._outcome == "answered":
+                dispatcher.metrics.request_time.observe(record.seconds)
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -84,7 +111,11 @@ class _EventResponse(Response):
                 async for event in events:
                     if isinstance(event, ApiError):
                         raise event
+                    if isinstance(event, Accepted | Tokenized):
+                        self._last_sent = time.monotonic() if self._adapter.stream else None
+                        continue
                     if isinstance(event, Finished):
+                        self._finished.append(event)
                         self._dispatcher.metrics.record(event)
                     for written in self._adapter.write(event):
                         yield written
@@ -92,31 +123,45 @@ class _EventResponse(Response):
             yield ApiError.of(error)
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        adapter, outcome, whole = self._adapter, "answered", None
+        adapter, outcome = self._adapter, "answered"
+        whole: Response | None = None
         async with aclosing(self._objects()) as objects:
             async for item in objects:
                 if isinstance(item, ApiError):
                     outcome = "refused" if item.status < 500 else "failed"
                     if self._started:
-                        await self._send_data(send, json.dumps(adapter.error(item)))
+                        await self._send_data(send, server_sent(adapter.failure(item)))
                     else:
                         whole = error_response(item, adapter.error(item))
                 elif adapter.stream:
-                    await self._send_data(send, json.dumps(item))
+                    await self._send_data(send, server_sent(item))
                 else:
-                    whole = JSONResponse(item)
-        self._outcome = outcome
+                    whole = _whole_response(item)
+        self._outcome, self._last_sent = outcome, None
         if whole:
             return await whole(scope, receive, send)
-        await self._send_data(send, adapter.end_of_stream)
-        await send({"type": "http.response.body"})
+        await send({"type": "http.response.body", "body": adapter.end_of_stream.encode()})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Through a long prefill or a long call, or proxies and clients would give up."""
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS / 5)
+            if self._last_sent and time.monotonic() - self._last_sent > KEEP_ALIVE_SECONDS:
+                await self._send_data(send, self._adapter.keep_alive)
 
     async def _send_data(self, send: Send, data: str) -> None:
+        self._last_sent = time.monotonic()
         if not self._started:
             self._started = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        body = f"data: {data}\n\n".encode()
-        await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
+
+
+def _whole_response(body: Json) -> Response:
+    """In ASCII, since a model can spell half of a surrogate pair."""
+    return Response(
+        json.dumps(body, separators=(",", ":"), allow_nan=False), media_type="application/json"
+    )
 
 
 async def _disconnect(receive: Receive) -> None:

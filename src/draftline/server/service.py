@@ -12,7 +12,7 @@ from draftline.engine.results import Chunk
 from draftline.engine.scheduler import Load, RequestHandle
 from draftline.runtime import Runtime
 from draftline.server.errors import ApiError
-from draftline.server.events import Event, Opened, ServiceRequest
+from draftline.server.events import Accepted, Event, ServiceRequest
 from draftline.server.preparation import Preparer
 
 MAX_UNSENT_CHUNKS = 512
@@ -59,15 +59,16 @@ class LocalService:
 
         handles: list[RequestHandle] = []
         try:
+            if request.tokenize_only:
+                yield await asyncio.to_thread(self._preparer.tokenized, request)
+                return
             answers = await asyncio.to_thread(self._preparer.answers, request)
             for index, answer in enumerate(answers):
                 handle = RequestHandle(answer.request, partial(deliver, index), is_active, queue)
                 handles.append(handle)
                 self._scheduler.submit(handle)
             self._work.set()
-            for index, answer in enumerate(answers):
-                if answer.opening is not None:
-                    yield Opened(index, answer.opening)
+            yield Accepted()
             unfinished, first_token_times = len(answers), dict[int, float]()
             while unfinished:
                 if not queue.empty():  # or a backlog would keep the loop from every other client
@@ -79,13 +80,15 @@ class LocalService:
                 if isinstance(chunk, Exception):
                     raise chunk
                 now = time.monotonic()
+                if index not in first_token_times:
+                    yield answers[index].opened(index)
                 first_token = first_token_times.setdefault(index, now)
                 delta = answers[index].delta(index, chunk)
-                if delta.parts or delta.logprobs is not None or request.every_pass:
+                if delta.parts or delta.logprobs or request.every_pass:
                     yield delta
                 if chunk.finish_reason:
                     unfinished -= 1
-                    yield answers[index].finished(index, first_token - arrived, now - first_token)
+                    yield answers[index].finished(index, arrived, first_token, now)
         except Exception as error:
             yield ApiError.of(error)
         finally:

@@ -38,6 +38,10 @@ class ChatTemplate:
     def exists(self) -> bool:
         return "default" in self._sources
 
+    def check(self) -> None:
+        """Raises ModelError now, if it is not valid Jinja."""
+        _ = self._templates
+
     def mentions(self, word: str) -> bool:
         return any(word in source for source in self._sources.values())
 
@@ -47,11 +51,9 @@ class ChatTemplate:
             raise UsageError(
                 f"{self._model} has no chat template; use an instruct model, or give raw text"
             )
-        if not isinstance(variables, Mapping | None):
-            raise UsageError("chat_template_kwargs must map variable names to values")
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
         context = {**defaults, **self._named_tokens, **(variables or {})}
-        context["messages"] = _checked(messages)
+        context["messages"] = checked_messages(messages)
         name = "tool_use" if context["tools"] and "tool_use" in self._sources else "default"
         template = self._templates[name]
         try:
@@ -88,7 +90,9 @@ def plain_conversation(
     has_more = given.get("tools") or given.get("documents")
     if has_more or not given.get("add_generation_prompt", True):
         return ()
-    return () if any(message.get("tool_calls") for message in messages) else _checked(messages)
+    return (
+        () if any(message.get("tool_calls") for message in messages) else checked_messages(messages)
+    )
 
 
 class _GenerationTag(Extension):
@@ -112,7 +116,7 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _checked(messages: object) -> list[dict[str, Any]]:
+def checked_messages(messages: object) -> list[dict[str, Any]]:
     example = '[{"role": "user", "content": "Hello"}]'
     if not isinstance(messages, list | tuple) or not messages:
         raise UsageError(f"messages must be a list that is not empty, such as {example}")
@@ -125,7 +129,9 @@ def _checked(messages: object) -> list[dict[str, Any]]:
             message = {**message, "content": "".join(part["text"] for part in content)}
         elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise UsageError(f"the content of message {index} must be text, as in {example}")
-        checked.append(dict(message))
+        if not isinstance(message.get("tool_calls") or [], list):
+            raise UsageError(f"the tool_calls of message {index} must be a list")
+        checked.append({**message, "content": message.get("content")})
     return checked
 
 

@@ -1,6 +1,7 @@
 """Turns tokens into text one at a time, without tearing a character."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from draftline.text.tokenizer import Tokenizer
 
@@ -11,8 +12,14 @@ class Detokenizer:
     """Decodes new tokens behind the last ones given out, since a token's text can depend on what
     precedes it: SentencePiece drops the space that starts a text."""
 
-    def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
-        self._decode = tokenizer.decode
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        preceding: Sequence[int] = (),
+        *,
+        skip_special_tokens: bool = True,
+    ) -> None:
+        self._decode = partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
         self._given = list(preceding[-8:])
         while self._given and _TORN in self._decode(self._given):
             del self._given[0]
@@ -24,6 +31,12 @@ class Detokenizer:
         if not text or text.endswith(_TORN):
             return ""
         self._given, self._held = self._held, []
+        return text
+
+    def flush(self) -> str:
+        """The text of the tokens held back, where a special token cuts them off."""
+        text = self.rest()
+        self._given, self._held = self._held or self._given, []
         return text
 
     def rest(self) -> str:

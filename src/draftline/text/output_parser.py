@@ -1,96 +1,152 @@
-"""Splits an answer's text, as it arrives, into reasoning, content and tool calls."""
+"""Splits an answer, as it arrives, into reasoning, content, tool calls and the markup around them.
+
+It is given each token's text, and the text of the special tokens that its format uses.
+"""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-THINK, END_THINK = "<think>", "</think>"
+from draftline.text.formats.registry import ChatFormat
+from draftline.text.formats.rules import Schema
+from draftline.text.formats.syntax import Call
 
 State = Literal["opening", "reasoning", "content", "call"]
+"""In "opening", the text may still begin with reasoning."""
+
+_MAX_TRIES = 64  # closers in one block's strings; each is another parse of all of it
 
 
-class Part(NamedTuple):
-    kind: Literal["reasoning_content", "content", "call"]
-    text: str  # of a call, its arguments
-    name: str = ""
+class Span(NamedTuple):
+    """In order, the spans make up all the text that was pushed."""
+
+    kind: Literal["reasoning", "content", "call", "markup"]
+    text: str
+    calls: Sequence[Call] = ()
 
 
 class OutputParser:
-    """White space beside a tag belongs to the tag. Text with no tag passes through unchanged."""
+    """White space beside a marker belongs to the marker. Other text passes through unchanged."""
 
-    def __init__(self, state: State, functions: Collection[str]) -> None:
-        """`state` is "opening" if the text may begin with reasoning."""
-        self._state, self._functions = state, functions
-        self._held, self._after_tag = "", state == "reasoning"
-
-    def push(self, text: str, *, last: bool) -> list[Part]:
-        self._held += text
-        parts: list[Part] = []
-        before = None
-        while before != (self._state, len(self._held)):
-            before = self._state, len(self._held)
-            if self._after_tag and self._state != "call":
-                self._held = self._held.lstrip()
-                self._after_tag = not self._held
-            parts += (part for part in self._advance(last) if part.text)
-        return parts
-
-    def _advance(self, last: bool) -> Iterator[Part]:
-        if self._state == "opening":
-            start = self._held.lstrip()
-            if start.startswith(THINK):
-                self._enter("reasoning", start[len(THINK) :])
-            elif last or not THINK.startswith(start):
-                self._state = "content"
-        elif self._state == "reasoning":
-            yield Part("reasoning_content", self._take_until(END_THINK, "content", last))
-        elif self._state == "call":
-            yield from self._take_call(last)
-        elif self._functions:
-            yield Part("content", self._take_until(OPEN, "call", last))
-        else:
-            text, self._held = self._held, ""
-            yield Part("content", text)
-
-    def _enter(self, state: State, held: str) -> None:
-        self._state, self._held, self._after_tag = state, held, True
-
-    def _take_until(self, tag: str, state: State, last: bool) -> str:
-        text, found, rest = self._held.partition(tag)
-        if found:
-            self._enter(state, rest)
-            return text.rstrip()
-        begun = next(size for size in range(len(tag), -1, -1) if text.endswith(tag[:size]))
-        safe = len(text) if last else len(text[: len(text) - begun].rstrip())
-        self._held = text[safe:]
-        return text[:safe]
-
-    def _take_call(self, last: bool) -> Iterator[Part]:
-        """A closing tag may also stand inside a string. What is no call stays as content."""
-        held = self._held
-        ends = (
-            [at for at in range(len(held)) if held.startswith(CLOSE, at)] if CLOSE in held else []
+    def __init__(self, format: ChatFormat, state: State, schemas: Mapping[str, Schema]) -> None:
+        """`schemas` has the functions that may be called."""
+        self.state, self._schemas = state, schemas
+        self._calls, self._reasoning = format.calls, format.reasoning
+        self._markers: dict[str, State] = dict.fromkeys(
+            (*format.calls.ignored, *format.reasoning.ignored), "content"
         )
-        for end in [*ends, *[len(held)] * last]:
-            if call := self._parse(held[:end]):
-                self._enter("content", held[end + len(CLOSE) :])
-                yield call
-                return
-        if last:
-            text = held[: ends[0] + len(CLOSE)] if ends else held
-            self._state, self._held, self._after_tag = "content", held[len(text) :], False
-            yield Part("content", OPEN + text)
+        self._markers |= dict.fromkeys(format.calls.openers if schemas else (), "call")
+        if format.reasoning.before_content:  # with channels, reasoning may come at any point
+            self._markers[format.reasoning.opener] = "reasoning"
+        self._held, self._after_marker, self._at_start = "", state == "reasoning", True
+        self._body = self._searched = self._tries = 0  # places in the held block, and a count
 
-    def _parse(self, text: str) -> Part | None:
+    def push(self, text: str, *, last: bool) -> list[Span]:
+        self._held += text
+        spans: list[Span] = []
+        before = None
+        while before != (self.state, len(self._held)):
+            before = self.state, len(self._held)
+            spans += (span for span in self._advance(last) if span.text)
+        return spans
+
+    def _take(self, size: int) -> str:
+        text, self._held = self._held[:size], self._held[size:]
+        return text
+
+    def _advance(self, last: bool) -> Iterator[Span]:
+        start, opener = self._held.lstrip(), self._reasoning.opener
+        space = len(self._held) - len(start)
+        if self.state == "call":
+            yield from self._take_block(last)
+        elif self._after_marker and (start or last):
+            self._after_marker = False
+            yield Span("markup", self._take(space))
+            yield from self._advance(last)
+        elif self._after_marker:
+            return
+        elif self.state == "opening":
+            if start.startswith(opener):
+                self.state, self._after_marker = "reasoning", True
+                yield Span("markup", self._take(space + len(opener)))
+            elif last or not opener.startswith(start):
+                self.state = "content"
+        elif self.state == "reasoning":
+            yield from self._take_until("reasoning", {self._reasoning.closer: "content"}, last)
+        elif self._at_start and self._calls.bare and self._schemas and start.startswith("{"):
+            self._open_block(space)
+        else:
+            self._at_start = self._at_start and not start
+            yield from self._take_until("content", self._markers, last)
+
+    def _take_until(
+        self, kind: Literal["reasoning", "content"], markers: Mapping[str, State], last: bool
+    ) -> Iterator[Span]:
+        held = self._held
+        found = [(at, -len(marker), marker) for marker in markers if (at := held.find(marker)) >= 0]
+        begun = _begun(held, markers) if not last else len(held)
+        if not found or begun < min(found)[0]:
+            safe = held[:begun] if last or not markers else held[:begun].rstrip()
+            yield Span(kind, self._take(len(safe)))
+            return
+        at, _, marker = min(found)
+        yield Span(kind, text := self._take(len(held[:at].rstrip())))
+        end = at - len(text) + len(marker)
+        if markers[marker] == "call":
+            self._open_block(end)
+        else:
+            self.state, self._after_marker = markers[marker], True
+            yield Span("markup", self._take(end))
+
+    def _open_block(self, body: int) -> None:
+        self.state, self._at_start = "call", False
+        self._body, self._searched, self._tries = body, body, 0
+
+    def _take_block(self, last: bool) -> Iterator[Span]:
+        """A closer may also stand inside a string. What is no call stays as content."""
+        held, closer = self._held, self._calls.closer
+        stop = closer or self._calls.openers[0]
+        while self._tries < _MAX_TRIES and (end := held.find(stop, self._searched)) >= 0:
+            self._searched, self._tries = end + len(stop), self._tries + 1
+            if calls := self._parse(held[self._body : end]):
+                self.state, self._after_marker = "content", True
+                yield Span("call", self._take(end + len(closer)), calls)
+                return
+        self._searched = max(self._searched, len(held) - len(stop))
+        if last:
+            self.state = "content"
+            if calls := self._parse(held[self._body :]):
+                yield Span("call", self._take(len(held)), calls)
+            else:
+                end = held.find(stop, self._body)
+                yield Span("content", self._take(len(held) if end < 0 else end + len(closer)))
+
+    def _parse(self, body: str) -> list[Call]:
         try:
-            call = json.loads(text)
-            arguments = call.get("arguments", {})
-            if isinstance(arguments, str):
-                arguments = json.loads(arguments)
-            if call["name"] not in self._functions or not isinstance(arguments, dict):
-                return None
-            written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            return Part("call", written.encode(errors="backslashreplace").decode(), call["name"])
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            return None
+            calls = self._calls.parse(body, self._schemas)
+            json.dumps([call.arguments for call in calls], allow_nan=False)
+            known = (
+                call.name in self._schemas and isinstance(call.arguments, dict) for call in calls
+            )
+            return calls if all(known) else []
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            SyntaxError,
+            RecursionError,
+            MemoryError,
+        ):
+            return []
+
+
+def _begun(text: str, markers: Mapping[str, State]) -> int:
+    """Where the end of `text` starts to spell a marker, or else its length."""
+    first = max(len(text) - max(map(len, markers), default=0) + 1, 0)
+    starts = (
+        at
+        for at in range(first, len(text))
+        if any(len(text) - at < len(marker) and marker.startswith(text[at:]) for marker in markers)
+    )
+    return next(starts, len(text))

@@ -20,7 +20,14 @@ _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _SPEAKERS = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
 _ID_FIELDS = ("question_id", "id", "task_id", "custom_id")
-_JSON_CELLS = (*CHAT_FIELDS, "stop", "logit_bias", "response_format", "chat_template_kwargs")
+_JSON_CELLS = (
+    *CHAT_FIELDS,
+    "stop",
+    "logit_bias",
+    "response_format",
+    "chat_template_kwargs",
+    "tools",
+)
 _OTHER_FORMATS = {
     *(".yaml", ".yml", ".toml", ".xml", ".html", ".rtf", ".docx", ".pdf"),
     *(".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip", ".zst"),

@@ -25,18 +25,23 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self.held = ""
-        self.found = False
+        self.found: str | None = None
 
     def push(self, piece: str) -> str:
         """The text that is now safe to give out. It ends just before the first stop string."""
         if not self._stops:
             return piece
         text = self.held + piece
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.held, self.found = "", True
-            return text[: min(starts)]
+        if starts := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.held, (start, self.found) = "", min(starts)
+            return text[:start]
         safe = 0
         while not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1
         self.held = text[safe:]
         return text[:safe]
+
+    def flush(self) -> str:
+        """What is held, for when nothing can follow it."""
+        text, self.held = self.held, ""
+        return text

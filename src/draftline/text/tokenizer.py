@@ -37,9 +37,9 @@ class Tokenizer:
             return ids if text.startswith(bos * 2) else ids[1:]
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens, and ids that only pad the embedding, give no text."""
-        text: str = self._inner.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """Ids that only pad the embedding give no text."""
+        text: str = self._inner.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
     @property

@@ -17,7 +17,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 
 from draftline.backends import machine
 from draftline.backends.torch.backend import TorchBackend, usable_device
-from draftline.batch.keys import fingerprint, keyed, settings_of
+from draftline.batch.keys import fingerprint, keyed, prompt_settings, settings_of
 from draftline.batch.results import ResultsFile
 from draftline.batch.rows import request_for
 from draftline.checkpoint.files import split_revision
@@ -73,6 +73,7 @@ class TrainingJob:
         model, revision = split_revision(self.target["model"], self.target["revision"])
         weights, dtype = self.target["weights"], self.target["dtype"]
         settings = settings_of(model, weights, dtype, self.max_tokens, self.raw)
+        settings |= prompt_settings(self.target["chat_template"], self.target["thinking"])
         digest = open_checkpoint(
             model, revision=revision, lora=self.target["lora"]
         ).weights_digest()

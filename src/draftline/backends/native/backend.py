@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from draftline.backends import machine
@@ -15,6 +16,7 @@ from draftline.backends.native.heads import NativeEagle, NativeMedusa
 from draftline.backends.native.layout import WEIGHT_FORMATS, Layout, Role, Segment, segment_of
 from draftline.backends.native.model import NativeModel
 from draftline.backends.native.packing import pack
+from draftline.backends.native.prefix_store import NativePrefixStore
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.checkpoint.tensors import Tensor
 from draftline.errors import ModelError, UsageError
@@ -88,6 +90,9 @@ class NativeBackend:
         embedding, output = model.layout.embedding, model.layout.output
         values = embedding.tensors[0].read_f32()
         return values, values if output == embedding else output.tensors[0].read_f32()
+
+    def prefix_store(self, model: NativeModel, folder: Path, limit: int) -> NativePrefixStore:
+        return NativePrefixStore(model, self.instruction_set, folder, limit)
 
     def describe(self, model: NativeModel) -> dict[str, Any]:
         return {"backend": "native", "kernels": self.instruction_set, "threads": self.threads}

@@ -48,7 +48,7 @@ class CacheEntry:
                 (segment.format, [tensor.identity() for tensor in segment.tensors])
                 for segment in self._matrices
             ]
-            key = hashlib.sha256(repr((_build(), instruction_set, sources)).encode()).hexdigest()
+            key = hashlib.sha256(repr((build_id(), instruction_set, sources)).encode()).hexdigest()
             self._path = cache_path("weights", f"v{FORMAT_VERSION}-{key[:32]}")
 
     def restore(self, segment: Segment) -> bool:
@@ -96,7 +96,7 @@ def _limit() -> int:
 
 
 @cache
-def _build() -> int:
+def build_id() -> int:
     """The layout in memory, and the quantiser, may change with any build of the extension."""
     return zlib.crc32(Path(_kernels.__file__).read_bytes())
 

@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
@@ -129,6 +130,11 @@ class TorchBackend:
 
     def tables(self, model: TorchModel) -> tuple[torch.Tensor, torch.Tensor]:
         return model.network.tables()
+
+    def prefix_store(self, model: object, folder: Path, limit: int) -> NoReturn:
+        raise UsageError(
+            "prefix_cache needs the native back end, and this is PyTorch; leave it out"
+        )
 
     def describe(self, model: TorchModel) -> dict[str, Any]:
         network, graphs = model.network, getattr(model, "graphs", None)

@@ -58,7 +58,9 @@ _SPLITTINGS = {
         "smaug-bpe dbrx": _Splitting(_words(_WORD, "{1,3}")),
         "qwen2 deepseek-r1-qwen": _Splitting(_words(_WORD, ""), composes=True),
         "qwen35": _Splitting(_words(_MARKED_WORD, "", marks=r"\p{M}"), composes=True),
-        "tekken pixtral": _Splitting(_words(_CASED_WORD, "", "/"), whole_pieces=True, adds_bos=True),
+        "tekken pixtral": _Splitting(
+            _words(_CASED_WORD, "", "/"), whole_pieces=True, adds_bos=True
+        ),
         "gpt-4o": _Splitting(_words(f"{_CASED_WORD}{_ENDING}?", "{1,3}", "/")),
     }.items()
     for name in names.split()

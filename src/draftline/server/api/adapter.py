@@ -1,14 +1,21 @@
 """What every wire protocol's adapter provides. It needs no HTTP library, so `batch` uses it too."""
 
+import json
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any, Protocol
 
+from draftline.engine.results import ToolCall
 from draftline.server.errors import ApiError
-from draftline.server.events import Delta, Finished, Opened, ServiceRequest
+from draftline.server.events import AnswerEvent, ServiceRequest
 
 MAX_ANSWERS = 128
 """In one request: `n` times its prompts."""
 MAX_STRUCTURE = 300_000
 """Objects, lists and keys together. Parsed, each takes up to 100 times the bytes that spell it."""
+MAX_SCHEMA_BYTES = 256 << 10
+"""For a request's tools and response format together."""
+KEEP_ALIVE = ": keep-alive\n\n"
 
 Json = dict[str, Any]
 
@@ -19,14 +26,47 @@ class Adapter(Protocol):
     stream: bool
     answers: int
     end_of_stream: str
+    keep_alive: str
+    """Both are sent as they are."""
 
     def request(self) -> ServiceRequest:
         """It runs in a worker thread, and may raise ApiError."""
 
-    def write(self, event: Opened | Delta | Finished) -> list[Json]:
+    def write(self, event: AnswerEvent) -> list[Json]:
         """The objects to stream. With no stream, none until the whole reply, at the last event."""
 
-    def error(self, error: ApiError) -> Json: ...
+    def error(self, error: ApiError) -> Json:
+        """The body of a reply that is refused."""
+
+    def failure(self, error: ApiError) -> Json:
+        """The object that ends a stream that has begun."""
+
+
+def server_sent(item: Json) -> str:
+    """An object that has a type is an event of that name."""
+    name = f"event: {item['type']}\n" if "type" in item else ""
+    return f"{name}data: {json.dumps(item)}\n\n"
+
+
+def arguments_text(call: ToolCall) -> str:
+    """A model can spell half of a surrogate pair, which UTF-8 cannot."""
+    return json.dumps(call.arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def check_schemas(schemas: object) -> None:
+    sizes = accumulate(map(len, json.JSONEncoder().iterencode(schemas)))
+    if any(size > MAX_SCHEMA_BYTES for size in sizes):
+        raise ApiError(400, f"the schemas take over {MAX_SCHEMA_BYTES} bytes; shorten them")
+
+
+def check_arguments(texts: Iterable[object]) -> None:
+    """JSON inside a string has not been through the body's limits."""
+    text = "".join(given for given in texts if isinstance(given, str))
+    if sum(map(text.count, "[{:")) > MAX_STRUCTURE:
+        message = (
+            f"the calls' arguments have over {MAX_STRUCTURE} objects, lists and keys; send less"
+        )
+        raise ApiError(400, message, "messages")
 
 
 def check_answers(adapter: Adapter, limit: int = MAX_ANSWERS) -> None:

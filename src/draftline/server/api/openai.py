@@ -1,26 +1,41 @@
 """The adapters for OpenAI's chat completions and completions."""
 
-import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from draftline.engine.results import total
 from draftline.server import events
 from draftline.server.api import openai_schema as schema
-from draftline.server.api.adapter import Json
+from draftline.server.api.adapter import (
+    KEEP_ALIVE,
+    Json,
+    arguments_text,
+    check_arguments,
+    check_schemas,
+)
 from draftline.server.errors import ApiError, unsupported
-from draftline.server.events import Delta, Finished, Opened, ScoredToken, ServiceRequest
+from draftline.server.events import (
+    AnswerEvent,
+    Delta,
+    Finished,
+    Opened,
+    Scored,
+    ScoredToken,
+    ServiceRequest,
+)
 from draftline.spec_decode.drafters.prediction import PredictionDrafter
+from draftline.text.conversation import Conversation, Function
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
 _AS_GIVEN = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "speculate", "cache_salt"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "max_tokens"),
+    *("ignore_eos", "min_tokens", "stop_token_ids", "skip_special_tokens", "prompt_logprobs"),
 }
 
 Body = TypeVar("Body", bound=schema.Generation)
@@ -29,7 +44,7 @@ Body = TypeVar("Body", bound=schema.Generation)
 class _Adapter(ABC, Generic[Body]):
     """A choice is written in pieces, as a stream has them. With no stream, they are joined."""
 
-    end_of_stream = "[DONE]"
+    end_of_stream, keep_alive = "data: [DONE]\n\n", KEEP_ALIVE
     _id_prefix: str
     _whole_object: str
     _chunk_object: str
@@ -37,6 +52,7 @@ class _Adapter(ABC, Generic[Body]):
     def __init__(self, body: Body, model: str, answers: int) -> None:
         self.body, self.stream, self.answers = body, body.stream, answers
         self._pieces: dict[int, list[Json]] = defaultdict(list)
+        self._prompt_logprobs: dict[int, Json] = {}
         self._finished: dict[int, Finished] = {}
         self._head: Json = {
             "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
@@ -50,9 +66,13 @@ class _Adapter(ABC, Generic[Body]):
     def error(self, error: ApiError) -> Json:
         return error.body()
 
-    def write(self, event: Opened | Delta | Finished) -> list[Json]:
+    failure = error
+
+    def write(self, event: AnswerEvent) -> list[Json]:
         match event:
             case Opened():
+                if self.body.prompt_logprobs is not None:
+                    self._prompt_logprobs[event.index] = _as_vllm_scores_prompts(event)
                 piece = self._opening(event)
             case Delta():
                 piece = self._piece(event)
@@ -85,11 +105,11 @@ class _Adapter(ABC, Generic[Body]):
             logprobs = _joined(piece["logprobs"] for piece in pieces if "logprobs" in piece)
             ending = {"logprobs": logprobs or None, "finish_reason": pieces[-1]["finish_reason"]}
             choices.append({"index": index} | self._whole(pieces) | ending)
+            choices[-1] |= self._prompt_logprobs.get(index, {})
+        extras |= self._prompt_logprobs.get(0, {}) if isinstance(self.body, schema.Chat) else {}
         return [self._head | {"choices": choices} | usage | extras]
 
-    def _request(
-        self, input: events.Conversation | events.TextPrompts, **more: Any
-    ) -> ServiceRequest:
+    def _request(self, input: Conversation | events.TextPrompts, **more: Any) -> ServiceRequest:
         body = self.body
         options = body.model_dump(include=_AS_GIVEN, exclude_none=True) | more
         if options.get("top_k") in (0, -1):  # as other servers spell "off"
@@ -101,7 +121,9 @@ class _Adapter(ABC, Generic[Body]):
             options |= {"top_p": 1, "temperature": 0}
         options["stop"] = [*filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)]
         options["prediction"] = body.prediction and schema.text_of(body.prediction.content)
-        options["response_format"] = body.response_format
+        options |= _structure(body)
+        if body.stream and body.prompt_logprobs is not None:
+            raise unsupported("prompt_logprobs", "it cannot be streamed, so leave out stream")
         return ServiceRequest(
             input=input,
             options=options,
@@ -140,18 +162,10 @@ class ChatAdapter(_Adapter[schema.Chat]):
         self._calls = Counter[int]()
 
     def request(self) -> ServiceRequest:
-        body, choice = self.body, self.body.tool_choice
+        body = self.body
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs; set that to true", "top_logprobs")
-        _check_size([body.response_format, *(tool.function.parameters for tool in body.tools)])
-        conversation = events.Conversation(
-            messages=list(map(_message, body.messages)),
-            functions=[events.Function(**tool.function.model_dump()) for tool in body.tools],
-            tool_choice="required" if isinstance(choice, schema.Tool) else choice,
-            required_function=choice.function.name if isinstance(choice, schema.Tool) else None,
-            parallel_tool_calls=body.parallel_tool_calls,
-            template_variables=body.chat_template_kwargs,
-        )
+        conversation = conversation_of(body)
         more = {"logprobs": body.top_logprobs if body.logprobs else None}
         if body.max_completion_tokens is not None:
             more["max_tokens"] = body.max_completion_tokens
@@ -161,23 +175,26 @@ class ChatAdapter(_Adapter[schema.Chat]):
         return {"delta": {}}
 
     def _opening(self, event: Opened) -> Json:
-        return {"delta": {"role": "assistant", "content": ""}}
+        scored: Json = {"logprobs": {"content": [], "refusal": None}} if self.body.logprobs else {}
+        return {"delta": {"role": "assistant", "content": ""}} | ({} if self.stream else scored)
 
     def _piece(self, delta: Delta) -> Json:
         message: Json = {}
-        for kind, text, name in delta.parts:
-            if kind == "call":
-                call = {"index": self._calls[delta.index], "id": f"call_{secrets.token_hex(12)}"}
-                call |= {"type": "function", "function": {"name": name, "arguments": text}}
-                message.setdefault("tool_calls", []).append(call)
+        for kind, text, call in delta.parts:
+            if call:
+                function = {"name": call.name, "arguments": arguments_text(call)}
+                entry = {"index": self._calls[delta.index], "id": call.id, "type": "function"}
+                message.setdefault("tool_calls", []).append(entry | {"function": function})
                 self._calls[delta.index] += 1
-            else:
+            elif kind != "unclosed":
                 message[kind] = message.get(kind, "") + text
-        if delta.logprobs is None:
+            elif not self.stream:
+                for earlier in (message, *(piece["delta"] for piece in self._pieces[delta.index])):
+                    earlier.pop("reasoning_content", None)
+        if not delta.logprobs:
             return {"delta": message} if message else {}
         entries = [
-            _logprob_entry(token.data, token.logprob)
-            | {"top_logprobs": [_logprob_entry(*top) for top in token.top]}
+            _logprob_entry(token.token) | {"top_logprobs": [*map(_logprob_entry, token.top)]}
             for token in delta.logprobs
         ]
         return {"delta": message, "logprobs": {"content": entries, "refusal": None}}
@@ -204,58 +221,142 @@ class CompletionAdapter(_Adapter[schema.Completion]):
         body = self.body
         if body.best_of not in (None, 1, body.n):
             raise unsupported("best_of")
-        if body.echo and (body.logprobs is not None or body.suffix):
-            raise unsupported("echo", "it cannot be combined with logprobs or suffix")
-        _check_size(body.response_format)
-        prompts = events.TextPrompts(prompts=body.prompts, suffix=body.suffix, echo=body.echo)
+        if body.echo and body.suffix:
+            raise unsupported("echo", "it cannot be combined with suffix")
+        prompts = events.TextPrompts(
+            prompts=body.prompts,
+            suffix=body.suffix,
+            echo=body.echo,
+            add_special_tokens=body.add_special_tokens,
+        )
         max_tokens = 16 if body.max_tokens is None else body.max_tokens
-        return self._request(prompts, max_tokens=max_tokens, logprobs=body.logprobs)
+        more = {"max_tokens": 1 if self._only_echoes else max_tokens, "logprobs": body.logprobs}
+        if body.echo and body.logprobs is not None:
+            more["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+        return self._request(prompts, **more)
+
+    @property
+    def _only_echoes(self) -> bool:
+        """The engine always gives a token, which is then left out."""
+        return self.body.echo and self.body.max_tokens == 0
+
+    def write(self, event: AnswerEvent) -> list[Json]:
+        if self._only_echoes and isinstance(event, Finished):
+            event = replace(event, reason="length", stats=replace(event.stats, generated_tokens=0))
+        return [] if self._only_echoes and isinstance(event, Delta) else super().write(event)
 
     def _blank(self) -> Json:
         return {"text": ""}
 
     def _opening(self, event: Opened) -> Json:
-        return {"text": event.echo} if event.echo else {}
+        if self.body.logprobs is None:
+            return {"text": event.echo} if event.echo else {}
+        logprobs = _text_logprobs(event.prompt_logprobs if self.body.echo else ())
+        if logprobs["tokens"]:
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        is_empty = self.stream and not self.body.echo
+        return {} if is_empty else {"text": event.echo, "logprobs": logprobs}
 
     def _piece(self, delta: Delta) -> Json:
         text = "".join(part.text for part in delta.parts)
-        if delta.logprobs is None:
+        if not delta.logprobs:
             return {"text": text} if text else {}
-        logprobs = {
-            "tokens": [_shown(token.data) for token in delta.logprobs],
-            "token_logprobs": [max(token.logprob, _MIN_LOGPROB) for token in delta.logprobs],
-            "top_logprobs": list(map(_top_by_text, delta.logprobs)),
-            "text_offset": [token.offset for token in delta.logprobs],
-        }
-        return {"text": text, "logprobs": logprobs}
+        return {"text": text, "logprobs": _text_logprobs(delta.logprobs)}
 
     def _whole(self, pieces: Sequence[Json]) -> Json:
         return {"text": "".join(piece["text"] for piece in pieces)}
 
 
+def conversation_of(body: schema.Messages) -> Conversation:
+    choice, variables = body.tool_choice, dict(body.chat_template_kwargs)
+    check_schemas([tool.function.parameters for tool in body.tools])
+    check_arguments(
+        call.function.arguments for message in body.messages for call in message.tool_calls
+    )
+    if not body.add_generation_prompt:
+        variables["add_generation_prompt"] = False
+    if body.continue_final_message:
+        variables["continue_final_message"] = True
+    return Conversation(
+        messages=list(map(_message, body.messages)),
+        functions=[Function(**tool.function.model_dump()) for tool in body.tools],
+        tool_choice="required" if isinstance(choice, schema.Tool) else choice,
+        required_function=choice.function.name if isinstance(choice, schema.Tool) else None,
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_effort=body.reasoning_effort,
+        template_variables=variables,
+    )
+
+
 def _message(message: schema.Message) -> Json:
     role = "system" if message.role == "developer" else message.role
-    more = message.model_dump(
-        include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True
-    )
+    more = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+    if reasoning := message.reasoning_content or message.reasoning:
+        more["reasoning_content"] = reasoning
     if message.tool_calls:
         more["tool_calls"] = [call.model_dump() for call in message.tool_calls]
     return {"role": role, "content": schema.text_of(message.content)} | more
 
 
-def _check_size(schemas: object) -> None:
-    sizes = accumulate(map(len, json.JSONEncoder().iterencode(schemas)))
-    if any(size > schema.MAX_SCHEMA_BYTES for size in sizes):
-        raise ApiError(400, f"the schemas take over {schema.MAX_SCHEMA_BYTES} bytes; shorten them")
+def _structure(body: schema.Generation) -> Json:
+    """The options that fix an answer's form, however they are spelled."""
+    given = body.structured_outputs
+    schemas = [
+        given.json_schema,
+        body.guided_json,
+        {"type": "object"} if given.json_object else None,
+    ]
+    formats = [
+        {"type": "json_schema", "json_schema": {"schema": entry}}
+        for entry in schemas
+        if entry is not None
+    ]
+    if body.response_format not in (None, {"type": "text"}):
+        formats.append(body.response_format or {})
+    regexes = [regex for regex in (given.regex, body.guided_regex) if regex is not None]
+    choices = [*filter(None, (given.choice, body.guided_choice))]
+    if len(formats) + len(regexes) + len(choices) > 1:
+        message = "several fields fix the answer's form; give only one"
+        raise ApiError(400, message, "structured_outputs")
+    tools = body.tools if isinstance(body, schema.Chat) else ()
+    check_schemas([formats, *(tool.function.parameters for tool in tools)])
+    found: Json = {"response_format": formats, "regex": regexes, "choices": choices}
+    return {name: values[0] for name, values in found.items() if values}
 
 
-def _logprob_entry(data: bytes, logprob: float) -> Json:
-    return {"token": _shown(data), "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(data)}
+def _logprob_entry(token: Scored) -> Json:
+    logprob = max(token.logprob, _MIN_LOGPROB)
+    return {"token": _shown(token.data), "logprob": logprob, "bytes": list(token.data)}
 
 
-def _top_by_text(token: ScoredToken) -> Json:
-    pairs = (*token.top, (token.data, token.logprob))
-    return {_shown(data): max(logprob, _MIN_LOGPROB) for data, logprob in pairs}
+def _text_logprobs(tokens: Sequence[ScoredToken]) -> Json:
+    def by_text(token: ScoredToken) -> Json:
+        entries = (*token.top, token.token)
+        return {_shown(data): max(logprob, _MIN_LOGPROB) for _, data, logprob in entries}
+
+    return {
+        "tokens": [_shown(token.token.data) for token in tokens],
+        "token_logprobs": [max(token.token.logprob, _MIN_LOGPROB) for token in tokens],
+        "top_logprobs": list(map(by_text, tokens)),
+        "text_offset": [token.offset for token in tokens],
+    }
+
+
+def _as_vllm_scores_prompts(event: Opened) -> Json:
+    """A token's rank is known only if it is among the top."""
+
+    def by_id(token: ScoredToken) -> Json:
+        ranked = [(None, token.token), *enumerate(token.top, 1)]
+        return {
+            str(token_id): {
+                "logprob": max(logprob, _MIN_LOGPROB),
+                "rank": rank,
+                "decoded_token": _shown(data),
+            }
+            for rank, (token_id, data, logprob) in ranked
+        }
+
+    return {"prompt_logprobs": [None, *map(by_id, event.prompt_logprobs[1:])]}
 
 
 def _shown(data: bytes) -> str:
@@ -285,6 +386,7 @@ def _usage(answers: Sequence[Finished], n: int) -> Json:
         "total_tokens": prompts.prompt_tokens + generated,
         "prompt_tokens_details": {"cached_tokens": prompts.cached_tokens},
         "completion_tokens_details": {
+            "reasoning_tokens": sum(answer.reasoning_tokens for answer in answers),
             "accepted_prediction_tokens": accepted,
             "rejected_prediction_tokens": drafted - accepted,
         },

@@ -1,35 +1,34 @@
-"""What a request in OpenAI's API may hold, and the limits on it. A null counts as absent.
+"""What a request for OpenAI's chat completions or completions may hold, with vLLM's additions."""
 
-Pydantic collects an error for every bad item in every branch of a union. So here each list stops
-at its first, and a mapping is measured before its entries are validated.
-"""
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from collections.abc import Iterator
-from itertools import islice
-from typing import Annotated, Any, Literal, Self, TypeVar
-
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field
 
 from draftline.server.api.adapter import MAX_ANSWERS
-from draftline.server.errors import ApiError, unsupported
-
-MAX_SCHEMA_BYTES = 256 << 10
-"""For its tools and response format together."""
+from draftline.server.api.schema import Body, FunctionName, Items, Model, Stop, Stops
 
 _MAX_BIASES = 4096
-_MAX_IGNORED = 32  # names in a reply
 
-_Item = TypeVar("_Item")
-_List = Annotated[list[_Item], Field(fail_fast=True)]
-_Stop = Annotated[str, Field(max_length=1000)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+_Pattern = Annotated[str, Field(max_length=10_000)]
+_Choices = Annotated[Items[Stop], Field(min_length=1, max_length=1000)]
+
+# OpenAI's, vLLM's, llama.cpp's and Ollama's.
+_REFUSED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("audio", "web_search_options", "guided_grammar", "structural_tag"), ()),
+    **dict.fromkeys(("chat_template", "json_schema", "think", "prompt_embeds"), ()),
+    **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids"), ()),
+    **dict.fromkeys(("functions", "bad_words", "documents", "logits_processors", "lora"), ([],)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
+    **dict.fromkeys(("length_penalty", "typical_p", "repeat_penalty", "tfs_z"), (1,)),
+    **dict.fromkeys(("grammar", "format"), ("",)),
+    "function_call": ("none", "auto"),
+    "n_predict": (-1,),
+    "options": ({},),
+}
 
 
 def _few_biases(given: Any) -> Any:
@@ -38,87 +37,70 @@ def _few_biases(given: Any) -> Any:
     return given
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_fields(cls, given: Any, info: ValidationInfo) -> Any:
-        """Leaves out nulls. One unknown field is kept, to be refused; or where they are ignored,
-        their names go to the context."""
-        if not isinstance(given, dict):
-            return given
-        fields = cls.model_fields
-        known = {key: given[key] for key in fields if given.get(key) is not None}
-        unknown = (key for key, value in given.items() if value is not None and key not in fields)
-        if cls.model_config["extra"] == "forbid":
-            return known | dict.fromkeys(islice(unknown, 1))
-        if info.context is not None and len(known) < len(given):
-            info.context.update(
-                f"{cls.__name__}.{key:.100}" for key in islice(unknown, _MAX_IGNORED)
-            )
-        return known
-
-
-class _Lenient(_Strict):
-    """Clients send back what they were given, with fields of their own."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
-class TextPart(_Lenient):
+class TextPart(Model):
     type: Literal["text"]
     text: str
 
 
-class Called(_Lenient):
+class Called(Model):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(_Lenient):
+class ToolCall(Model):
     id: str = ""
     type: Literal["function"] = "function"
     function: Called
 
 
-class Message(_Lenient):
+class Message(Model):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | _List[TextPart] = ""
+    content: str | Items[TextPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: _List[ToolCall] = []
+    reasoning: str | None = None
+    tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
 
 
-class Function(_Lenient):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+class Function(Model):
+    name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class Tool(_Lenient):
+class Tool(Model):
     type: Literal["function"]
     function: Function
 
 
-class Prediction(_Strict):
+class Prediction(Model):
     type: Literal["content"]
-    content: str | _List[TextPart]
+    content: str | Items[TextPart]
 
 
-class StreamOptions(_Lenient):
+class StreamOptions(Model):
     include_usage: bool = False
     include_sources: bool = False
 
 
-class Generation(_Strict):
+class StructuredOutputs(Model):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"grammar": (), "structural_tag": ()}
+
+    json_schema: Annotated[dict[str, Any] | None, Field(alias="json")] = None
+    json_object: bool = False
+    regex: _Pattern | None = None
+    choice: _Choices | None = None
+
+
+class Generation(Body):
     """Ranges that the engine checks are not checked again here."""
 
-    model: str | None = None
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = _REFUSED
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
@@ -128,7 +110,7 @@ class Generation(_Strict):
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[_List[_Stop], Field(max_length=64)] = []
+    stop: Stop | Stops = []
     logit_bias: Annotated[
         dict[Annotated[str, Field(max_length=12)], float],
         Field(max_length=_MAX_BIASES),
@@ -141,6 +123,15 @@ class Generation(_Strict):
     prediction: Prediction | None = None
     speculate: bool = True
     cache_salt: Annotated[str, Field(max_length=1000)] = ""
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    stop_token_ids: Annotated[Items[int], Field(max_length=1000)] = []
+    skip_special_tokens: bool = True
+    prompt_logprobs: _TopLogprobs | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: dict[str, Any] | None = None
+    guided_regex: _Pattern | None = None
+    guided_choice: _Choices | None = None
     # These cannot change an answer.
     user: Any = None
     metadata: Any = None
@@ -149,27 +140,9 @@ class Generation(_Strict):
     safety_identifier: Any = None
     prompt_cache_key: Any = None
     prompt_cache_retention: Any = None
-
-    _ignored: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, given: dict[str, Any]) -> Self:
-        """Validates a parsed body, or raises ApiError."""
-        unknown: set[str] = set()
-        try:
-            body = cls.model_validate(given, context=unknown)
-        except ValidationError as error:
-            raise _first_fault(error) from None
-        return body.ignoring(unknown)
-
-    def ignoring(self, unknown: set[str]) -> Self:
-        self._ignored = tuple(sorted({*unknown, *islice(self._unused(), _MAX_IGNORED)}))
-        return self
-
-    @property
-    def ignored(self) -> list[str]:
-        """What was accepted and has no effect, for the reply to name."""
-        return list(self._ignored[:_MAX_IGNORED])
+    prompt_cache_options: Any = None
+    cache_prompt: Any = None
+    keep_alive: Any = None
 
     def _unused(self) -> Iterator[str]:
         given, used = self.response_format or {}, {"type"}
@@ -180,16 +153,24 @@ class Generation(_Strict):
         yield from _others("response_format", given, used)
 
 
-class Chat(Generation):
-    messages: Annotated[_List[Message], Field(min_length=1, max_length=10_000)]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: Annotated[_List[Tool], Field(max_length=256)] = []
+class Messages(Model):
+    """What makes a chat's prompt."""
+
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=10_000)]
+    tools: Annotated[Items[Tool], Field(max_length=256)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    modalities: _List[Literal["text"]] = []
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class Chat(Generation, Messages):
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: _TopLogprobs = 0
+    modalities: Items[Literal["text"]] = []
 
     def _unused(self) -> Iterator[str]:
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
@@ -204,17 +185,28 @@ class Chat(Generation):
 
 
 class Completion(Generation):
-    prompt: str | _List[int] | _List[str] | _List[_List[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     suffix: str = ""
     echo: bool = False
+    add_special_tokens: bool = True
     best_of: int | None = None
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    logprobs: _TopLogprobs | None = None
 
     @property
     def prompts(self) -> list[str | list[int]]:
         given: Any = self.prompt
         several = isinstance(given, list) and given and not isinstance(given[0], int)
         return given if several else [given]
+
+
+class Tokenize(Body, Messages):
+    messages: Annotated[Items[Message], Field(max_length=10_000)] = []
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+
+class Detokenize(Body):
+    tokens: Annotated[Items[int], Field(max_length=300_000)]
 
 
 def text_of(content: str | list[TextPart]) -> str:
@@ -227,23 +219,3 @@ def _others(prefix: str, given: dict[str, Any], used: set[str]) -> Iterator[str]
         for key, value in given.items()
         if value is not None and key not in used
     )
-
-
-def _first_fault(error: ValidationError) -> ApiError:
-    """Of the ways that a value fails to be one of several types, the deepest is the telling one."""
-    faults = error.errors(include_url=False, include_input=False)
-    same_field = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
-    fault = max(
-        same_field, key=lambda fault: (len(fault["loc"]), not fault["type"].endswith("_type"))
-    )
-    location = list(map(str, fault["loc"]))
-    if fault["type"] == "extra_forbidden":
-        return unsupported(".".join(location)[:200])
-    # The location also names the branches of unions, which mean nothing to a client.
-    steps = [step for step in location if step.isdecimal() or _is_field(step)]
-    param = ".".join(steps or location[:1])[:200]
-    return ApiError(400, f"{param} is not valid: {fault['msg']}", param)
-
-
-def _is_field(step: str) -> bool:
-    return step.isidentifier() and step.islower() and step not in ("str", "int")

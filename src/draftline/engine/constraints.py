@@ -1,0 +1,74 @@
+"""Chooses and compiles the grammar that holds an answer, or that only guides its drafts."""
+
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property, partial
+
+from draftline.errors import UsageError
+from draftline.sampling.chat_grammar import chat_grammar
+from draftline.sampling.grammar import Grammar, Grammars, json_rule
+from draftline.sampling.params import SamplingParams
+from draftline.text.chat_prompt import ChatPrompt
+from draftline.text.conversation import Conversation
+from draftline.text.formats.registry import ChatFormat
+from draftline.text.formats.rules import Rules, literal
+from draftline.text.token_bytes import TokenBytes
+from draftline.text.tokenizer import Tokenizer
+
+
+class Constraints:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, format: ChatFormat) -> None:
+        self._tokenizer, self._vocab_size, self._format = tokenizer, vocab_size, format
+        special = tokenizer.special_ids()
+        self.markers = {special[name]: name for name in format.markers & special.keys()}
+        """The special tokens that a chat's grammar and parser take for their text."""
+
+    def for_text(self, params: SamplingParams, eos_ids: Collection[int]) -> Grammar | None:
+        if not (content := _content_rule(params)):
+            return None
+        rules = Rules(json_rule)
+        return self._for_text.compile(rules.grammar(content(rules)), eos_ids)
+
+    def for_chat(
+        self,
+        prompt: ChatPrompt,
+        conversation: Conversation,
+        params: SamplingParams,
+        eos_ids: Collection[int],
+    ) -> tuple[Grammar | None, Grammar | None]:
+        """The grammar that holds the answer, or else one that only guides its drafts."""
+        content, functions = _content_rule(params), conversation.callable
+        lark = partial(chat_grammar, self._format, prompt, conversation, content)
+        if content or conversation.tool_choice == "required":
+            return self._for_chat.compile(lark(), eos_ids), None
+        if not functions:
+            return None, None
+        holds = not self._format.has_own_calls or any(function.strict for function in functions)
+        with suppress(
+            UsageError
+        ):  # a schema that was not asked to be enforced need not be possible
+            grammar = self._for_chat.compile(lark(warns=holds), eos_ids)
+            return (grammar, None) if holds else (None, grammar)
+        return (self._for_chat.compile(lark(loose=True), eos_ids) if holds else None), None
+
+    @cached_property
+    def _for_text(self) -> Grammars:
+        return Grammars(TokenBytes(self._tokenizer, ()), self._vocab_size)
+
+    @cached_property
+    def _for_chat(self) -> Grammars:
+        if not self.markers:
+            return self._for_text
+        return Grammars(TokenBytes(self._tokenizer, self.markers.values()), self._vocab_size)
+
+
+def _content_rule(params: SamplingParams) -> Callable[[Rules], str] | None:
+    if (schema := params.schema) is not None:
+        return lambda rules: rules.json(schema)
+    if (regex := params.regex) is not None:
+        escaped = re.sub(r"(\\.)|[/\n]", lambda found: found[1] or rf"\x{ord(found[0]):02x}", regex)
+        return lambda rules: rules.add(f"/{escaped}/")
+    if params.choices:
+        return lambda rules: rules.add(" | ".join(map(literal, params.choices)))
+    return None

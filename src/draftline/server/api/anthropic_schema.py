@@ -1,0 +1,150 @@
+"""What a request in Anthropic's Messages API may hold, and the conversation that it makes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from draftline.server.api.adapter import Json, check_schemas
+from draftline.server.api.openai_schema import Effort
+from draftline.server.api.schema import Body, FunctionName, Items, Model, Stops
+from draftline.server.errors import ApiError
+from draftline.text.conversation import Conversation, Function
+
+
+class TextBlock(Model):
+    type: Literal["text"]
+    text: str
+    cache_control: Any = None
+
+
+class Block(Model):
+    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = {}
+    tool_use_id: str = ""
+    content: str | Items[TextBlock] = ""
+    is_error: bool = False
+    signature: Any = None
+    cache_control: Any = None
+
+
+class Message(Model):
+    role: Literal["system", "user", "assistant"]
+    content: str | Items[Block]
+
+
+class Tool(Model):
+    """One with no schema is a tool that Anthropic defines, and is skipped."""
+
+    name: FunctionName | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+    type: str = "custom"
+    cache_control: Any = None
+
+
+class ToolChoice(Model):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Model):
+    type: Literal["enabled", "disabled", "adaptive"]
+
+
+class OutputFormat(Model):
+    type: Literal["json_schema"]
+    json_schema: Annotated[dict[str, Any], Field(alias="schema")]
+
+
+class OutputConfig(Model):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class Request(Body):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"mcp_servers": ([],), "container": ()}
+
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=10_000)]
+    system: str | Items[TextBlock] = ""
+    stream: bool = False
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stop_sequences: Stops = []
+    tools: Annotated[Items[Tool], Field(max_length=256)] = []
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    speculate: bool = True
+    cache_salt: Annotated[str, Field(max_length=1000)] = ""
+    # These cannot change an answer.
+    metadata: Any = None
+    service_tier: Any = None
+    cache_control: Any = None
+
+    def answer_schema(self) -> Json | None:
+        given = self.output_config.format or self.output_format
+        return given.json_schema if given else None
+
+    def conversation(self) -> Conversation:
+        choice, effort = self.tool_choice, self.output_config.effort
+        if choice.type == "tool" and not choice.name:
+            raise ApiError(400, "tool_choice names no tool; add its name", "tool_choice")
+        if self.thinking:
+            effort = "none" if self.thinking.type == "disabled" else effort or "medium"
+        check_schemas([self.answer_schema(), *(tool.input_schema for tool in self.tools)])
+        messages = [{"role": "system", "content": _text(self.system)}] if self.system else []
+        messages += (part for message in self.messages for part in _messages(message))
+        is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        return Conversation(
+            messages=messages,
+            functions=[
+                Function(tool.name, tool.description, tool.input_schema, tool.strict)
+                for tool in self.tools
+                if tool.name and tool.input_schema is not None
+            ],
+            tool_choice=choice.type if choice.type in ("auto", "none") else "required",
+            required_function=choice.name if choice.type == "tool" else None,
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            reasoning_effort=effort,
+            template_variables={"continue_final_message": True} if is_prefilled else {},
+        )
+
+    def _unused(self) -> Iterator[str]:
+        return (f"tools.{tool.type:.100}" for tool in self.tools if tool.input_schema is None)
+
+
+def _text(content: str | list[TextBlock]) -> str:
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+
+
+def _messages(message: Message) -> Iterator[Json]:
+    """Each tool's result is a message of its own, before the user's text."""
+    blocks = message.content
+    if isinstance(blocks, str):
+        blocks = [Block(type="text", text=blocks)]
+    results = [block for block in blocks if block.type == "tool_result"]
+    for block in results:
+        content = ("Error: " if block.is_error else "") + _text(block.content)
+        yield {"role": "tool", "content": content, "tool_call_id": block.tool_use_id}
+    calls = [
+        {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+        for block in blocks
+        if block.type == "tool_use"
+    ]
+    more = {"reasoning_content": "".join(block.thinking for block in blocks), "tool_calls": calls}
+    text = "\n".join(block.text for block in blocks if block.type == "text")
+    if text or calls or not results:
+        yield {"role": message.role, "content": text} | {
+            key: value for key, value in more.items() if value
+        }

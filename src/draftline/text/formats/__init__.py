@@ -1,0 +1,1 @@
+"""How each family writes its reasoning and its tool calls."""
