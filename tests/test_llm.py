@@ -18,6 +18,8 @@ from draftline import LLM, UsageError
 from draftline.runtime import EngineArgs
 from draftline.sampling.params import GenerateOptions, SamplingParams
 
+SERVER_ONLY = {"ignore_eos", "min_tokens", "stop_token_ids", "skip_special_tokens"}
+SERVER_ONLY |= {"prompt_logprobs", "regex", "choices"}
 NAN = float("nan")
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -25,7 +27,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def test_the_three_spellings_of_the_options_agree():
     parameters = list(inspect.signature(LLM.generate).parameters.values())[2:]
     assert {parameter.name: parameter.default for parameter in parameters} == {
-        field.name: field.default for field in fields(SamplingParams)
+        field.name: field.default
+        for field in fields(SamplingParams)
+        if field.name not in SERVER_ONLY
     }
     assert list(GenerateOptions.__annotations__) == [parameter.name for parameter in parameters]
 

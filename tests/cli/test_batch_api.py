@@ -76,7 +76,7 @@ def test_a_required_tool_is_called(run):
     ("bad", "cause"),
     [
         (row("b", temperature=-1), "temperature"),
-        (row("b", colour="red"), "colour"),
+        (row("b", use_beam_search=True), "use_beam_search"),
         (row("b", stream=True), "stream"),
         (row("b", "/v1/embeddings", input="a"), "/v1/embeddings"),
         (row("b") | {"method": "GET"}, "GET"),

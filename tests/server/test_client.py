@@ -224,8 +224,8 @@ def test_predictions(server):
             "context_length_exceeded",
         ),
         ({"model": "other"}, openai.NotFoundError, "model_not_found"),
-        ({"reasoning_effort": "low"}, openai.BadRequestError, "unsupported_parameter"),
-        ({"tools": TOOLS}, openai.BadRequestError, "unsupported_parameter"),
+        ({"web_search_options": {}}, openai.BadRequestError, "unsupported_parameter"),
+        ({"reasoning_effort": "some"}, openai.BadRequestError, None),
         ({"temperature": -1}, openai.BadRequestError, None),
     ],
 )

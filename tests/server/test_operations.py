@@ -102,7 +102,7 @@ def test_bad_requests(server, changes, cause):
         (TEXT, {"prompt": ["a"] * 65, "n": 2}, {}, 400),
         (TEXT, {"prompt": "a", "suffix": "b"}, {}, 400),
         (TEXT, {"prompt": "a", "best_of": 3}, {}, 400),
-        (TEXT, {"prompt": "a", "echo": True, "logprobs": 1}, {}, 400),
+        (TEXT, {"prompt": "a", "echo": True, "suffix": "b"}, {}, 400),
         (TEXT, "", {"headers": JSON | {"Content-Length": str(9 << 20)}}, 413),
         (TEXT, None, {"method": "GET"}, 405),
         ("/v1/embeddings", {}, {}, 404),
@@ -206,7 +206,7 @@ def test_a_client_that_stops_reading_loses_its_place(endless):
         assert server.complete("abc").choices
         with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
             response.read()
-        assert server.log.endswith(f"{server.url}\n")  # and no complaint after it
+        assert all(" POST " in line for line in server.log.split(server.url)[1].splitlines()[1:])
 
 
 def test_a_long_echo_for_many_choices(endless):

@@ -17,7 +17,8 @@ from draftline.server import responses
 
 TEMPLATE = (
     "{{ tools | tojson if tools }}{# <tool_call> <think> #}{% for m in messages %}[{{ m.role }}]"
-    "{{ m.reasoning_content }}{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}"
+    "{{ m.reasoning_content }}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}"
     "{% endfor %}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
     "{{ '<think></think>' if enable_thinking is false }}"
 )

@@ -17,6 +17,7 @@ def test_unsent_output_is_bounded(endless):
     async def read_after_a_pause():
         prompts = TextPrompts(prompts=["a"])
         events = service.answer(ServiceRequest(input=prompts, options=options, every_pass=True))
+        await anext(events)  # that it is accepted
         first = await anext(events)
         await asyncio.to_thread(eventually, lambda: scheduler.idle)
         (handle,) = scheduler._handles

@@ -154,8 +154,8 @@ def test_every_field_reaches_the_service_or_is_refused(kind):
 @pytest.mark.parametrize("kind", VALID)
 def test_a_thousand_faults_are_not_all_collected(kind):
     many = dict.fromkeys(map(str, range(5000)), "x")
-    spoiled = [VALID[kind] | changes for changes in (many, {"logit_bias": many})]
-    spoiled.append(VALID[kind] | {"prediction": COMMON["prediction"] | many})
+    assert len(kind.of(VALID[kind] | many).ignored) == 32
+    spoiled = [VALID[kind] | {"logit_bias": many}]
     for index, place in enumerate(objects_in(VALID[kind])):
         for name in [key for key, value in place.items() if isinstance(value, list)]:
             for bad in ([1.5] * 200, [[1.5] * 200] * 2):

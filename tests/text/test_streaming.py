@@ -46,7 +46,7 @@ def test_nothing_of_a_stop_string_is_given_out(text, stops):
     for end in range(1, len(text) + 1):
         given_out += finder.push(text[end - 1])
         starts = [text.find(stop) for stop in stops if stop in text[:end]]
-        assert finder.found == bool(starts)
+        assert bool(finder.found) == bool(starts)
         if starts:
             assert given_out == text[: min(starts)]
             return

@@ -24,7 +24,10 @@ def chat_grammar(
     rules, reasoning = Rules(partial(json_rule, warns=warns), warns=warns), format.reasoning
     answers = [f"{literal(reasoning.before_content)} {content(rules)}"] if content else []
     if functions := conversation.callable:
-        syntax, several = format.calls, not conversation.has_one_call
+        # A model that knows no syntax does not know when to stop calling, either.
+        is_forced = conversation.tool_choice == "required"
+        several = not conversation.has_one_call and (format.has_own_calls or not is_forced)
+        syntax = format.calls
         call = rules.add(_any_call(format, functions, rules, loose))
         body = rules.add(f"{syntax.block_rule(call, several)} {literal(syntax.closer)}")
         block = body if syntax.bare else f"{literal(syntax.openers[0])} {body}"

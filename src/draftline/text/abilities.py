@@ -55,8 +55,15 @@ class Abilities:
 
     @cached_property
     def results(self) -> bool:
-        """Whether it shows a tool's result after a call that is written as text."""
-        return self._takes("user", "assistant", "tool")
+        """Whether it shows a tool's result after a call that is written as text. SmolLM3's shows
+        it as the user's own words, and the model then does not take it for a result."""
+        if not self._takes("user", "assistant", "tool"):
+            return False
+        earlier = [_said("user", "probe_0"), _said("assistant", "probe_1")]
+        endings = (
+            self._template.render([*earlier, _said(role, "")], {}) for role in ("tool", "user")
+        )
+        return len(set(endings)) == 2
 
     @cached_property
     def tools(self) -> bool:

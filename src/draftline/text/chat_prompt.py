@@ -117,7 +117,7 @@ class PromptBuilder:
             elif not (style := can.call_style):
                 written = self.format.calls.write([Call(**call["function"]) for call in calls])
                 rest = {key: value for key, value in message.items() if key != "tool_calls"}
-                yield rest | {"content": (message["content"] or "") + written}
+                yield rest | {"content": self._with_reasoning(message) + written}
             else:
                 content = message["content"] or style.no_content
                 if content and not can.content_beside_calls:
@@ -139,6 +139,20 @@ class PromptBuilder:
                     for at, call in enumerate(calls)
                 ]
         yield from waiting
+
+    def _with_reasoning(self, message: dict[str, Any]) -> str:
+        """The text before calls that the template cannot show. A model that sees its calls with no
+        reasoning stops closing its own."""
+        content, thought = message["content"] or "", message.get("reasoning_content")
+        if (
+            not thought
+            or not self.format.has_own_reasoning
+            or self._template.mentions("reasoning_content")
+        ):
+            return content
+        return (
+            f"{self.format.reasoning.opener}\n{thought}\n{self.format.reasoning.closer}\n{content}"
+        )
 
     def _call(self, call: Any, origin: int) -> dict[str, Any]:
         """Templates expect the arguments as an object, where clients send them as text."""

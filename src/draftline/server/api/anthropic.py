@@ -4,7 +4,7 @@ import json
 import secrets
 
 from draftline.server.api.adapter import Json, server_sent
-from draftline.server.api.anthropic_schema import Request
+from draftline.server.api.anthropic_schema import MessagesRequest
 from draftline.server.api.blocks import Block, BlockAdapter
 from draftline.server.errors import ApiError
 from draftline.server.events import Finished, Opened, ServiceRequest
@@ -29,7 +29,7 @@ def error_body(error: ApiError) -> Json:
 class MessagesAdapter(BlockAdapter):
     keep_alive = server_sent({"type": "ping"})
 
-    def __init__(self, body: Request, model: str) -> None:
+    def __init__(self, body: MessagesRequest, model: str) -> None:
         super().__init__(body.stream)
         self._body = body
         self._head: Json = {

@@ -32,12 +32,12 @@ class Block(Model):
     cache_control: Any = None
 
 
-class Message(Model):
+class AnthropicMessage(Model):
     role: Literal["system", "user", "assistant"]
     content: str | Items[Block]
 
 
-class Tool(Model):
+class AnthropicTool(Model):
     """One with no schema is a tool that Anthropic defines, and is skipped."""
 
     name: FunctionName | None = None
@@ -68,10 +68,10 @@ class OutputConfig(Model):
     format: OutputFormat | None = None
 
 
-class Request(Body):
+class MessagesRequest(Body):
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"mcp_servers": ([],), "container": ()}
 
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=10_000)]
+    messages: Annotated[Items[AnthropicMessage], Field(min_length=1, max_length=10_000)]
     system: str | Items[TextBlock] = ""
     stream: bool = False
     max_tokens: int | None = None
@@ -80,7 +80,7 @@ class Request(Body):
     top_k: int | None = None
     seed: int | None = None
     stop_sequences: Stops = []
-    tools: Annotated[Items[Tool], Field(max_length=256)] = []
+    tools: Annotated[Items[AnthropicTool], Field(max_length=256)] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -128,7 +128,7 @@ def _text(content: str | list[TextBlock]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
-def _messages(message: Message) -> Iterator[Json]:
+def _messages(message: AnthropicMessage) -> Iterator[Json]:
     """Each tool's result is a message of its own, before the user's text."""
     blocks = message.content
     if isinstance(blocks, str):

@@ -6,7 +6,7 @@ from itertools import count
 
 from draftline.server.api.adapter import KEEP_ALIVE, Json
 from draftline.server.api.blocks import Block, BlockAdapter
-from draftline.server.api.responses_schema import Request
+from draftline.server.api.responses_schema import ResponsesRequest
 from draftline.server.errors import ApiError
 from draftline.server.events import AnswerEvent, Finished, Opened, ServiceRequest
 from draftline.text.formats.syntax import as_text
@@ -23,7 +23,7 @@ _TEXTS = {
 class ResponsesAdapter(BlockAdapter):
     keep_alive = KEEP_ALIVE
 
-    def __init__(self, body: Request, model: str) -> None:
+    def __init__(self, body: ResponsesRequest, model: str) -> None:
         super().__init__(body.stream)
         self._body, self._numbers = body, count()
         echoed = {

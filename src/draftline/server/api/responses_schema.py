@@ -16,7 +16,7 @@ from draftline.text.conversation import Conversation, Function
 _FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-class TextPart(Model):
+class InputPart(Model):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
     text: str = ""
     refusal: str = ""
@@ -34,19 +34,19 @@ class Item(Model):
         "custom_tool_call_output",
     ] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | Items[TextPart] = ""
-    summary: Items[TextPart] = []
+    content: str | Items[InputPart] = ""
+    summary: Items[InputPart] = []
     call_id: str = ""
     namespace: str = ""
     name: str = ""
     arguments: str = "{}"
     input: str = ""
-    output: str | Items[TextPart] = ""
+    output: str | Items[InputPart] = ""
     id: Any = None
     status: Any = None
 
 
-class Tool(Model):
+class ResponsesTool(Model):
     """Any type but these three is a tool that OpenAI hosts, and is skipped."""
 
     type: str
@@ -55,7 +55,7 @@ class Tool(Model):
     parameters: dict[str, Any] | None = None
     strict: bool = False
     format: dict[str, Any] = {}
-    tools: Annotated[Items["Tool"], Field(max_length=256)] = []
+    tools: Annotated[Items["ResponsesTool"], Field(max_length=256)] = []
 
 
 class NamedTool(Model):
@@ -79,7 +79,7 @@ class Text(Model):
     format: TextFormat = TextFormat()
 
 
-class Request(Body):
+class ResponsesRequest(Body):
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
         **dict.fromkeys(("background", "top_logprobs"), (0,)),
@@ -93,7 +93,7 @@ class Request(Body):
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
-    tools: Annotated[Items[Tool], Field(max_length=256)] = []
+    tools: Annotated[Items[ResponsesTool], Field(max_length=256)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
@@ -112,7 +112,7 @@ class Request(Body):
     prompt_cache_options: Any = None
 
     @cached_property
-    def callables(self) -> dict[str, tuple[str, Tool]]:
+    def callables(self) -> dict[str, tuple[str, ResponsesTool]]:
         """Each tool and its namespace, by the one name that the model knows it by."""
         members = [
             (tool.name or "", member) if tool.type == "namespace" else ("", member)
@@ -156,7 +156,7 @@ def _flat(namespace: str, name: str) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-def _function(name: str, tool: Tool) -> Function:
+def _function(name: str, tool: ResponsesTool) -> Function:
     if tool.type == "function":
         return Function(name, tool.description, tool.parameters, tool.strict)
     grammar = tool.format.get("definition")
@@ -164,7 +164,7 @@ def _function(name: str, tool: Tool) -> Function:
     return Function(name, (tool.description or "") + hint, _FREE_FORM)
 
 
-def _text(content: str | list[TextPart]) -> str:
+def _text(content: str | list[InputPart]) -> str:
     return (
         content
         if isinstance(content, str)

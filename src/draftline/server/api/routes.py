@@ -31,15 +31,15 @@ def routes(dispatcher: Dispatcher) -> APIRouter:
         return dispatcher.respond(CompletionAdapter(body, dispatcher.served_name(body.model)))
 
     @posts.post("/v1/responses")
-    async def responses(body: responses_schema.Request) -> Response:
+    async def responses(body: responses_schema.ResponsesRequest) -> Response:
         return dispatcher.respond(ResponsesAdapter(body, dispatcher.served_name(body.model)))
 
     @posts.post("/v1/messages")
-    async def messages(body: anthropic_schema.Request) -> Response:
+    async def messages(body: anthropic_schema.MessagesRequest) -> Response:
         return dispatcher.respond(MessagesAdapter(body, dispatcher.served_name(body.model)))
 
     @posts.post("/v1/messages/count_tokens")
-    async def count_tokens(body: anthropic_schema.Request) -> Response:
+    async def count_tokens(body: anthropic_schema.MessagesRequest) -> Response:
         dispatcher.served_name(body.model)
         found = await dispatcher.tokenize(await asyncio.to_thread(body.conversation))
         return JSONResponse({"input_tokens": len(found.token_ids)})
