@@ -85,7 +85,9 @@ def load_drafters(
     models, faults = list[BaseDrafter](), list[str]()
     if is_auto := "auto" in entries:
         models, faults = _draft_model(target, entries)
-        entries += ["lookup"] if purpose == "server" else ["lookup", "learned"]
+        # The weak guesses of `learned` pay only where further tokens are nearly free.
+        has_experts = target.model.info.expert_density < 1
+        entries += ["lookup"] if purpose == "server" or has_experts else ["lookup", "learned"]
     loaded = ["auto", *(drafter.name for drafter in (*models, *kept))]
     distinct = [entry for at, entry in enumerate(entries) if entry not in (*loaded, *entries[:at])]
     drafters = [*models, *(load_drafter(entry, target) for entry in distinct), *kept]

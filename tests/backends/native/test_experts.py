@@ -139,5 +139,6 @@ def test_the_planner_starts_from_a_concave_cost(tmp_path):
     sizes = {"num_local_experts": 32, "num_experts_per_tok": 8}
     info = load(write_family(tmp_path, CASES["mixtral"] | sizes)).info
     assert info.own_bytes - info.pass_bytes > 0.74 * info.expert_bytes
+    assert LLM(tmp_path).drafters == ["lookup"]
     one, two, three, four = PassCosts(info).relative[:4]
     assert two - one > max(three - two, 0.4) and three - two > four - three

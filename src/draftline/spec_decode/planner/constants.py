@@ -66,6 +66,10 @@ PROBE_THRESHOLD = 0.7
 """There are no probes under a load where a node has to be likelier than this. Off at 1e9."""
 MAX_BACKOFF_STEPS = 7
 """While no drafter is worth a call, planning is skipped for up to this many steps. Off at 0."""
+SAVING_RATE, FIRST_SAVING = 0.1, 0.1
+"""Planning is skipped too while its steps save less time than they take, as where a pass is so
+short that even lookup's cost counts. These are the weight of the latest step in the mean saving,
+and its first value. Off with the first at 0."""
 
 # The cost of a drafter
 

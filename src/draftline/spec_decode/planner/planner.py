@@ -117,6 +117,7 @@ class Planner(Policy):
         self._backoff = _Backoff()
         self._step: _Step | None = None
         self._backing_off = self._timing_plain_pass = False
+        self._saving = constants.FIRST_SAVING
         self._learning_debt = 0.0  # seconds
         self._learners = {index for index, drafter in enumerate(drafters) if drafter.learns}
         self._network_is_enough = False
@@ -167,9 +168,13 @@ class Planner(Policy):
         if step is None:
             return
         time = max(seconds / step.unit - step.prefill_time, step.costs[0])
-        step.recent.observe(step.tokens + sum(len(tokens) - 1 for _, tokens in outcomes), time)
+        accepted = sum(len(tokens) - 1 for _, tokens in outcomes)
+        step.recent.observe(step.tokens + accepted, time)
+        saved = (1 + accepted / step.tokens) * step.costs[0] - time
+        self._saving += constants.SAVING_RATE * (saved - self._saving)
         time *= 1 + self._backoff.length  # the skipped steps count towards a probe too
-        self._backoff.observe(idle=not any(candidates.root.queried for candidates, _ in outcomes))
+        called = any(candidates.root.queried for candidates, _ in outcomes)
+        self._backoff.observe(idle=not called or (self._saving < 0 and not accepted))
         for candidates, tokens in outcomes:
             candidates.learn(tokens)
             root = candidates.root
