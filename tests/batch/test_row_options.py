@@ -57,7 +57,7 @@ def test_a_whole_number_as_pandas_writes_it(tmp_path):
         ("p.csv", "prompt;max_tokens\na;1,000", "max_tokens is 1,000"),
         ("p.csv", "prompt;max_tokens\na;1.000", "max_tokens is 1.000"),
         ("p.jsonl", '{"prompt": "a", "n": 3}', "n is not supported"),
-        ("p.jsonl", '{"prompt": "a", "tools": [{"type": "function"}]}', "tools is not supported"),
+        ("p.jsonl", '{"prompt": "a", "functions": [{"name": "f"}]}', "functions is not supported"),
     ],
 )
 def test_refusals(tmp_path, name, text, cause):

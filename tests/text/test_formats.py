@@ -278,3 +278,20 @@ def test_where_templates_are_found(tmp_path):
     (given := tmp_path / "given.jinja").write_text("\ufeffgiven {{ messages[0].content }}")
     llm = LLM(folder, draft=None, chat_template=given)
     assert prompt_of(llm._runtime, ASK).text == "given Lights, please"
+
+
+def test_a_row_of_a_batch_takes_tools(target, tmp_path, command):
+    row = {"prompt": "Time?", "tools": [{"function": {"name": "now"}}], "tool_choice": "required"}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    command("batch", tmp_path / "rows.jsonl", "-o", tmp_path / "out.jsonl", "-m", target)
+    (call,) = json.loads((tmp_path / "out.jsonl").read_text())["message"]["tool_calls"]
+    assert call["function"] == {"name": "now", "arguments": {}}
+
+
+def test_what_smollm3_needs_to_see_of_its_own_calls(tmp_path):
+    model = scripted(tmp_path, source_of("HuggingFaceTB/SmolLM3-3B"))
+    call = model.inputs.prompts.format.calls.write(CALLS[1:])
+    result = model.chat(f"<think>Dark.</think>{call}", ASK, tools=TOOLS)
+    history = [*ASK, result.message, {"role": "tool", "content": "5"}]
+    prompt = prompt_of(model, history, tools=TOOLS).text
+    assert f"<think>\nDark.\n</think>\n{call}" in prompt and "<tool_response>\n5\n" in prompt

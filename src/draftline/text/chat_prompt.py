@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from draftline.errors import UsageError
@@ -87,58 +88,50 @@ class PromptBuilder:
         return thinks, variables | dict(given)
 
     def _with_calls_mended(self, messages: _Messages) -> Iterator[dict[str, Any]]:
-        can, waiting = self._can, list[dict[str, Any]]()  # calls that follow their own results
+        """Where a message may have only one call, each call goes just before its own result."""
+        waiting = defaultdict[str, deque[dict[str, Any]]](deque)  # by id
         for message in messages:
             if message["role"] == "tool":
-                own = [
-                    call
-                    for call in waiting
-                    if _id_of(call) == self._id(message.get("tool_call_id"))
-                ]
-                for call in own[:1] or waiting[:1]:
-                    waiting.remove(call)
-                    yield call
+                if own := waiting.get(self._id(message.get("tool_call_id"))):
+                    yield own.popleft()
                 yield self._result(message)
                 continue
-            yield from waiting
-            waiting = []
-            if (
-                message.get("reasoning_content")
-                and self._template.mentions("thinking")
-                and message.get("tool_calls")
-                and not message["content"]
-            ):
-                message = {"thinking": message["reasoning_content"]} | message
-            calls = [
-                self._call(call, message["origins"][0]) for call in message.get("tool_calls") or ()
-            ]
-            if not calls:
-                yield message
-            elif not (style := can.call_style):
-                written = self.format.calls.write([Call(**call["function"]) for call in calls])
-                rest = {key: value for key, value in message.items() if key != "tool_calls"}
-                yield rest | {"content": self._with_reasoning(message) + written}
-            else:
-                content = message["content"] or style.no_content
-                if content and not can.content_beside_calls:
-                    yield {key: value for key, value in message.items() if key != "tool_calls"}
-                    content = style.no_content
-                for call in calls if style.arguments_as_text else ():
-                    call["function"]["arguments"] = as_text(call["function"]["arguments"])
-                if len(calls) == 1 or can.several_calls:
-                    yield message | {"content": content, "tool_calls": calls}
-                    continue
-                bare = {
-                    "role": "assistant",
-                    "content": style.no_content,
-                    "origins": message["origins"],
-                }
-                first = message | {"content": content}
-                waiting = [
-                    (bare if at else first) | {"tool_calls": [call]}
-                    for at, call in enumerate(calls)
-                ]
-        yield from waiting
+            yield from chain(*waiting.values())
+            waiting.clear()
+            is_split = len(message.get("tool_calls") or ()) > 1 and not self._can.several_calls
+            for part in self._as_it_can_be_shown(message):
+                if is_split and part.get("tool_calls"):
+                    waiting[part["tool_calls"][0]["id"]].append(part)
+                else:
+                    yield part
+        yield from chain(*waiting.values())
+
+    def _as_it_can_be_shown(self, message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        can, origins = self._can, message["origins"]
+        calls = [self._call(call, origins[0]) for call in message.get("tool_calls") or ()]
+        if not calls:
+            yield message
+            return
+        said = {key: value for key, value in message.items() if key != "tool_calls"}
+        if not (style := can.call_style):
+            written = self.format.calls.write([Call(**call["function"]) for call in calls])
+            yield said | {"content": self._with_reasoning(message) + written}
+            return
+        if (
+            not said["content"]
+            and said.get("reasoning_content")
+            and self._template.mentions("thinking")
+        ):
+            said.setdefault("thinking", said["reasoning_content"])  # as gpt-oss names it
+        bare = {"role": "assistant", "content": style.no_content, "origins": origins}
+        if said["content"] and not can.content_beside_calls:
+            yield said
+            said = bare
+        for call in calls if style.arguments_as_text else ():
+            call["function"]["arguments"] = as_text(call["function"]["arguments"])
+        first, *rest = [calls] if can.several_calls else [[call] for call in calls]
+        yield said | {"content": said["content"] or style.no_content, "tool_calls": first}
+        yield from (bare | {"tool_calls": group} for group in rest)
 
     def _with_reasoning(self, message: dict[str, Any]) -> str:
         """The text before calls that the template cannot show. A model that sees its calls with no
@@ -253,10 +246,6 @@ class PromptBuilder:
         for number, at in enumerate(owners):
             if str(number) not in shown:
                 raise _dropped(origins[at][0], messages[at]["role"])
-
-
-def _id_of(message: dict[str, Any]) -> str:
-    return str(message["tool_calls"][0]["id"])
 
 
 def _speaker(message: dict[str, Any]) -> object:
