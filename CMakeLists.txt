@@ -14,7 +14,7 @@ find_package(Threads REQUIRED)
 add_library(core STATIC
   csrc/cache/kv_cache.cpp csrc/cache/recurrent_cache.cpp csrc/gemm/matrix.cpp csrc/gemm/portable.cpp
   csrc/layers/attention.cpp csrc/layers/delta_net.cpp csrc/layers/linear.cpp csrc/layers/moe.cpp
-  csrc/runtime/memory.cpp csrc/runtime/model.cpp csrc/runtime/pass.cpp
+  csrc/layers/output.cpp csrc/runtime/memory.cpp csrc/runtime/model.cpp csrc/runtime/pass.cpp
   csrc/runtime/pool.cpp csrc/runtime/self_check.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -16,6 +16,7 @@ import numpy as np
 from gguf_keys import add_config
 
 from draftline.checkpoint.registry import open_checkpoint
+from draftline.models.heads.mtp import has_mtp, read_mtp
 from draftline.models.registry import bind, read_spec
 from draftline.models.spec import Attention, DeltaNet, parts_of
 
@@ -45,6 +46,10 @@ OWN_NAMES = {
     "layer_scalar": "layer_output_scale.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
 }
 """Those that the gguf package does not map."""
 
@@ -88,8 +93,16 @@ def write(model, path, encode, edit=None, **writer_options):
     add_vocabulary(writer, checkpoint, PATTERNS.get(architecture, "smollm"))
 
     key = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(key, len(spec.layers))
+    names = gguf.get_tensor_name_map(key, len(spec.layers) + 1)
     tensors = bind(spec, checkpoint.tensors())
+    if has_mtp(checkpoint):
+        for name, tensor in read_mtp(checkpoint).tensors.items():
+            tensors[f"model.layers.{len(spec.layers)}.{name.removeprefix('mtp.layers.0.')}"] = (
+                tensor
+            )
+        del writer.kv_data[0][f"{architecture}.block_count"]
+        writer.add_block_count(len(spec.layers) + 1)
+        writer.add_nextn_predict_layers(1)
     if tensors[spec.output.name] == tensors[spec.input.embedding.name]:
         del tensors[spec.output.name]
     for name, tensor in tensors.items():

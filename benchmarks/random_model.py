@@ -12,16 +12,18 @@ from pathlib import Path
 import numpy as np
 
 from draftline.checkpoint.config import Config
+from draftline.models.heads.mtp import mtp_spec
 from draftline.models.registry import read_spec
 from draftline.models.spec import Weight, parts_of
 
 RUN = 1_000_003  # a prime, so that no two rows are alike
 
 
-def write(config_path, folder):
-    spec = read_spec(Config(str(config_path), json.loads(config_path.read_text())))
-    header, size = {}, 0
-    for weight in dict.fromkeys(parts_of(spec, Weight)):
+def write(config_path, folder, with_mtp):
+    config = Config(str(config_path), json.loads(config_path.read_text()))
+    spec, header, size = read_spec(config), {}, 0
+    head = mtp_spec(config).own_weights() if with_mtp else []
+    for weight in dict.fromkeys([*parts_of(spec, Weight), *head]):
         if not (spec.tied and weight == spec.output):
             span = [size, size := size + 2 * math.prod(weight.shape)]
             header[weight.name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": span}
@@ -39,5 +41,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--mtp", action="store_true", help="with an MTP head, for a Qwen3.5")
     arguments = parser.parse_args()
-    write(arguments.config, arguments.folder)
+    write(arguments.config, arguments.folder, arguments.mtp)

@@ -28,11 +28,21 @@ namespace {
 using Array = nb::ndarray<nb::numpy, float>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using States = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using SequenceTuple =
-    std::tuple<std::shared_ptr<KvCache>, std::vector<int>, std::vector<int>, std::vector<int>, std::optional<States>>;
+using Indices = nb::ndarray<const int, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using SequenceTuple = std::tuple<std::shared_ptr<KvCache>, std::vector<int>, std::vector<int>, std::vector<int>,
+                                 std::optional<States>, bool, std::vector<int>, std::optional<Indices>>;
+
+std::vector<int> to_vector(const std::optional<Indices>& indices) {
+    return indices ? std::vector<int>(indices->data(), indices->data() + indices->size()) : std::vector<int>();
+}
 
 nb::capsule owner_of(std::unique_ptr<float[]>& values) {
     return nb::capsule(values.release(), [](void* data) noexcept { delete[] static_cast<float*>(data); });
+}
+
+Array rows_of(std::unique_ptr<float[]>& values, size_t rows, int width, size_t stride) {
+    float* data = values.get();
+    return Array(data, {rows, size_t(width)}, owner_of(values), {int64_t(stride), 1});
 }
 
 void fill(Matrix& matrix, int first, const Bytes& rows, Dtype dtype, int expert) {
@@ -57,30 +67,36 @@ Array project(Projection& projection, const States& rows) {
         nb::gil_scoped_release released;
         out = projection.apply(rows.data(), rows.shape(0));
     }
-    float* values = out.get();
-    return Array(values, {rows.shape(0), size_t(projection.linear().outputs())}, owner_of(out),
-                 {int64_t(projection.linear().padded_outputs()), 1});
+    return rows_of(out, rows.shape(0), projection.linear().outputs(), projection.linear().padded_outputs());
 }
 
-std::tuple<Array, Array> forward(Model& model, std::vector<SequenceTuple> sequences,
-                                 const std::vector<int>& hidden_layers, const std::vector<int>& skipped_blocks) {
-    std::vector<SequenceInput> batch;
-    for (auto& [cache, tokens, parents, logits_indices, states] : sequences) {
-        require(!states || (states->shape(0) == tokens.size() && states->shape(1) == size_t(model.hidden_size())),
-                "each token needs one state of the hidden size");
-        batch.push_back({cache, std::move(tokens), std::move(parents), std::move(logits_indices),
-                         states ? states->data() : nullptr});
+Array read_out(Readout& readout, const States& states, const std::optional<Indices>& bands) {
+    require(states.shape(1) == size_t(readout.output().inputs()), "the rows do not fit the matrix");
+    std::unique_ptr<float[]> out;
+    {
+        nb::gil_scoped_release released;
+        out = readout.logits(states.data(), states.shape(0), to_vector(bands));
     }
+    return rows_of(out, states.shape(0), readout.output().vocab_size(), readout.output().stride());
+}
+
+std::tuple<Array, Array, Array> forward(Model& model, std::vector<SequenceTuple> sequences,
+                                        const std::vector<int>& hidden_layers, const std::vector<int>& skipped_blocks,
+                                        int resume_layer) {
+    std::vector<SequenceInput> batch;
+    for (auto& [cache, tokens, parents, logits_indices, states, from_target, resumed, bands] : sequences)
+        batch.push_back({cache, std::move(tokens), std::move(parents), std::move(logits_indices),
+                         states ? StateRows{states->data(), states->shape(0), states->shape(1)} : StateRows{}, from_target,
+                         std::move(resumed), to_vector(bands)});
     Outputs out;
     {
         nb::gil_scoped_release released;
-        out = model.forward(batch, hidden_layers, skipped_blocks);
+        out = model.forward(batch, hidden_layers, skipped_blocks, resume_layer);
     }
-    float *logits = out.logits.get(), *hidden = out.hidden.get();
-    return {Array(logits, {out.logits_rows, size_t(model.vocab_size())}, owner_of(out.logits),
-                  {int64_t(out.logits_stride), 1}),
-            Array(hidden, {hidden_layers.size(), out.tokens, size_t(model.hidden_size())},
-                  owner_of(out.hidden))};
+    float* hidden = out.hidden.get();
+    return {rows_of(out.logits, out.logits_rows, model.vocab_size(), out.logits_stride),
+            Array(hidden, {hidden_layers.size(), out.tokens, size_t(model.hidden_size())}, owner_of(out.hidden)),
+            rows_of(out.states, out.logits_rows, model.state_size(), out.states_stride)};
 }
 
 }  // namespace
@@ -158,14 +174,15 @@ NB_MODULE(_kernels, module) {
              [](Attention* self, const Linear& qkv, const Linear& output, int heads, int kv_heads, int head_dim,
                 float scale, int window, std::shared_ptr<Rope> rope, const Norm& query_norm, const Norm& key_norm,
                 const Norm& value_norm, const Vector& sinks, bool gated, bool keys_as_values, int kv_layer,
-                float scale_growth, int scale_period) {
+                float scale_growth, int scale_period, bool bidirectional) {
                  new (self) Attention(qkv, output, {heads, kv_heads, head_dim, scale, window, rope, query_norm, key_norm,
                                                     value_norm, sinks, gated, keys_as_values, kv_layer, scale_growth,
-                                                    scale_period});
+                                                    scale_period, bidirectional});
              },
              "qkv"_a, "output"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "window"_a, "rope"_a.none(),
              "query_norm"_a, "key_norm"_a, "value_norm"_a = Norm(), "sinks"_a = Vector(), "gated"_a = false,
-             "keys_as_values"_a = false, "kv_layer"_a = -1, "scale_growth"_a = 0, "scale_period"_a = 1);
+             "keys_as_values"_a = false, "kv_layer"_a = -1, "scale_growth"_a = 0, "scale_period"_a = 1,
+             "bidirectional"_a = false);
 
     nb::class_<Convolution>(module, "Convolution").def(nb::init<Vector, Vector, int>(), "weights"_a, "bias"_a, "taps"_a);
 
@@ -211,8 +228,11 @@ NB_MODULE(_kernels, module) {
     nb::class_<TokenInput>(module, "TokenInput")
         .def(nb::init<std::shared_ptr<Matrix>, float>(), "embedding"_a, "scale"_a);
 
+    nb::class_<ContextInput, TokenInput>(module, "ContextInput").def(nb::init<const TokenInput&>(), "tokens"_a);
+
     nb::class_<ProjectedInput, TokenInput>(module, "ProjectedInput")
-        .def(nb::init<const TokenInput&, Linear>(), "tokens"_a, "projection"_a);
+        .def(nb::init<const TokenInput&, Linear, Norm, Norm>(), "tokens"_a, "projection"_a, "embedding_norm"_a,
+             "hidden_norm"_a);
 
     nb::class_<ConcatenatedInput, TokenInput>(module, "ConcatenatedInput")
         .def(nb::init<const TokenInput&, Norm, Norm, bool>(), "tokens"_a, "embedding_norm"_a, "hidden_norm"_a,
@@ -222,9 +242,35 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<const TokenInput&, std::shared_ptr<Matrix>, Linear, Norm>(), "tokens"_a, "table"_a, "projection"_a,
              "norm"_a);
 
+    nb::class_<OutputStage>(module, "OutputStage")
+        .def("__init__",
+             [](OutputStage* self, std::shared_ptr<Matrix> matrix, float scale, float cap, const std::optional<Indices>& token_ids,
+                int vocab_size, std::optional<Linear> centroids, int top_clusters) {
+                 new (self) OutputStage(matrix, {scale, cap, to_vector(token_ids), vocab_size, centroids, top_clusters});
+             },
+             "matrix"_a, "scale"_a = 1, "cap"_a = 0, "token_ids"_a = nb::none(), "vocab_size"_a = 0,
+             "centroids"_a = nb::none(), "top_clusters"_a = 0);
+
+    nb::class_<Readout>(module, "Readout")
+        .def("__init__",
+             [](Readout* self, const std::vector<Linear>& blocks, const OutputStage& output, const std::string& kernels,
+                std::shared_ptr<Pool> pool) { new (self) Readout(blocks, output, kernels_named(kernels), std::move(pool)); },
+             "blocks"_a, "output"_a, "instruction_set"_a, "pool"_a)
+        .def("__call__", read_out, "states"_a, "bands"_a = nb::none());
+
+    nb::class_<Fusion>(module, "Fusion")
+        .def(nb::init<std::vector<Norm>, Norm, Linear, Norm>(), "layer_norms"_a, "joint_norm"_a, "projection"_a, "post_norm"_a);
+
+    nb::class_<HeadSpec>(module, "HeadSpec")
+        .def("__init__",
+             [](HeadSpec* self, std::optional<Fusion> fusion, bool normed_state, std::optional<Linear> projection, const Model* target) {
+                 new (self) HeadSpec{fusion, normed_state, projection, target ? target->cache_layout() : nullptr};
+             },
+             "fusion"_a = nb::none(), "normed_state"_a = false, "state_projection"_a = nb::none(), "cache_of"_a = nb::none());
+
     nb::class_<ModelSpec>(module, "ModelSpec")
-        .def(nb::init<std::shared_ptr<TokenInput>, std::vector<Layer>, Norm, std::shared_ptr<Matrix>, float, float>(),
-             "input"_a, "layers"_a, "final_norm"_a, "output"_a, "logit_scale"_a = 1, "logit_cap"_a = 0);
+        .def(nb::init<std::shared_ptr<TokenInput>, std::vector<Layer>, Norm, OutputStage, HeadSpec>(), "input"_a, "layers"_a,
+             "final_norm"_a, "output"_a, "head"_a = HeadSpec());
 
     nb::class_<KvCache>(module, "KvCache")
         .def_prop_ro("length", &KvCache::length)
@@ -255,5 +301,6 @@ NB_MODULE(_kernels, module) {
              "spec"_a, "instruction_set"_a, "pool"_a)
         .def("new_cache", &Model::new_cache)
         .def_prop_ro("kv_bytes", &Model::kv_bytes)
-        .def("forward", forward, "batch"_a, "hidden_layers"_a, "skipped_blocks"_a = std::vector<int>());
+        .def("forward", forward, "batch"_a, "hidden_layers"_a, "skipped_blocks"_a = std::vector<int>(),
+             "resume_layer"_a = 0);
 }

@@ -9,7 +9,8 @@ import os
 import random
 
 import pytest
-from support import heads
+import torch
+from support import heads, shipped_heads
 from support.drafters import Oracle
 from support.families import CASES, MIXTURES_AND_HYBRIDS
 from support.gguf_files import WHOLE_SPANS, convert, write_quantised
@@ -71,9 +72,12 @@ def some_models(draw, folder):
         RandomDrafter(0),
         Oracle([1] * 9),
     ]
-    for name in ("eagle1", "eagle3", "medusa") * fits_heads:
+    for name in ("eagle1", "eagle3", "medusa", "exit_adapter") * fits_heads:
         getattr(heads, name)(folder / name)
         drafts.append(folder / name)
+    if fits_heads:
+        shipped_heads.dflash(folder / "dflash", window=draw.choice([None, 12]), layers=(1, 4))
+        drafts.append(folder / "dflash")
     return write_model(folder / "target", **shape), drafts
 
 
@@ -142,6 +146,7 @@ def check_case(draw, llm, plain, texts):
 @pytest.mark.parametrize("number", range(MODELS))
 def test_the_output_is_always_plain(number, tmp_path, caplog):
     draw = random.Random(number)
+    torch.manual_seed(number)
     check_model(draw, number, *some_models(draw, tmp_path))
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
@@ -159,7 +164,44 @@ def test_the_output_of_each_family_is_always_plain(number, tmp_path, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-def check_model(draw, number, target, drafts):
+HEADS = [
+    ("qwen3.5", "mtp"),
+    ("qwen3.5-moe", "mtp"),
+    ("gemma4-small", "assistant"),
+    ("gemma4-moe", "assistant"),
+    ("qwen3", "dflash"),
+    ("qwen3.5", "dflash"),
+    ("gemma4-small", "exit"),
+    ("qwen3-moe", "exit"),
+    ("lfm2", "exit"),
+]
+
+
+@pytest.mark.parametrize("number", range(max(MODELS, len(HEADS))))
+def test_the_output_with_each_head_is_always_plain(number, tmp_path, caplog):
+    draw, (family, kind) = random.Random(number), HEADS[number % len(HEADS)]
+    target, head = write_family(tmp_path / "target", CASES[family], seed=number), tmp_path / "head"
+    torch.manual_seed(number)
+    match kind:
+        case "mtp":
+            shipped_heads.qwen_mtp(target, CASES[family])
+            head = "mtp"
+        case "assistant":
+            clusters = {"num_centroids": 6, "centroid_intermediate_top_k": 2}
+            shipped_heads.assistant(
+                head, CASES[family], use_ordered_embeddings=number % 2 == 0, **clusters
+            )
+        case "dflash":
+            shipped_heads.dflash(head, draw.choice(["authors", "speculators"]))
+        case "exit":
+            heads.exit_adapter(head, layer=1)
+    # A random head is seldom right, so a good draft beside it makes steps of every length.
+    others = [write_family(tmp_path / "draft", CASES[family], seed=number, blur=0.02)] * 2
+    check_model(draw, number, target, [*others, "lookup", "exit:1"], always=[head])
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def check_model(draw, number, target, drafts, always=()):
     weights = draw.choice(FORMATS)
     plain, texts = LLM(target, draft=None, weights=weights, threads=1), [[5, 6, 7] * 30]
     tight = plain._runtime.engine.target.info.kv_bytes_for(800) + 400_000
@@ -172,7 +214,7 @@ def check_model(draw, number, target, drafts):
             ]
             llm = LLM(
                 target,
-                draft=draw.sample(drafts, draw.randint(1, 3)),
+                draft=[*always, *draw.sample(drafts, draw.randint(1, 3) - len(always))],
                 weights=weights,
                 draft_weights=draw.choice(["stored", "int8", "w8a8", "int4"]),
                 threads=draw.choice([1, 1, 1, 3]),

@@ -102,11 +102,16 @@ std::vector<int> KvCache::parents_with(const std::vector<int>& more) const {
     return parents;
 }
 
-SlotPath KvCache::append(int parent, std::vector<int>& branch) {
+int KvCache::append(int parent) {
     int token = pending(), slot = length_ + token;
     int position = parent < 0 ? length_ : pending_[parent].position + 1;
     int straight = position == slot ? slot + 1 : parent < 0 ? length_ : pending_[parent].straight;
     pending_.push_back({parent, position, straight});
+    return token;
+}
+
+SlotPath KvCache::path_of(int token, std::vector<int>& branch) const {
+    int slot = length_ + token, position = pending_[token].position, straight = pending_[token].straight;
     branch.resize(position + 1 - straight);
     for (auto at = branch.rbegin(); at != branch.rend(); ++at, token = pending_[token].parent)
         *at = length_ + token;

@@ -50,8 +50,10 @@ public:
     // Those of the pending tokens, followed by `more`.
     std::vector<int> parents_with(const std::vector<int>& more) const;
     // Adds a pending token under the pending token `parent`, or under the committed end if that is -1.
-    // `branch` receives the slots that the result points to.
-    SlotPath append(int parent, std::vector<int>& branch);
+    // Returns its index among them.
+    int append(int parent);
+    // Of a pending token. `branch` receives the slots that the result points to.
+    SlotPath path_of(int token, std::vector<int>& branch) const;
     HeadView head(int layer, int head) const;
 
 private:

@@ -109,13 +109,19 @@ void Attention::attend(Pass& pass, int layer) const {
             int head = kv_head * group + (first + q) % group;
             float* query = biased(pass, token, head * query_stride());
             norm_and_rotate(pass, token, query, config_.query_norm);
-            float growth = config_.scale_growth * std::log1p(float(token.path.position / config_.scale_period));
+            float growth = config_.scale_growth * std::log1p(float(token.position / config_.scale_period));
             pass.kernels().scale(query, config_.scale * (1 + growth), dim);
-            queries[q] = {&token.path, query, pass.scratch(token) + head * dim,
+            queries[q] = {config_.bidirectional ? &token.last->path : &token.path, query, pass.scratch(token) + head * dim,
                           config_.sinks.empty() ? -INFINITY : config_.sinks[head]};
         }
-        pass.kernels().attend(live[first / group]->cache->head(layer, kv_head), queries, count, config_.window,
-                              pass.thread_scratch(thread));
+        HeadView head = live[first / group]->cache->head(layer, kv_head);
+        if (!config_.bidirectional || !config_.window)
+            return pass.kernels().attend(head, queries, count, config_.window, pass.thread_scratch(thread));
+        // Each query's window reaches back from its own position, and its path ends at the block's.
+        for (int q = 0; q < count; q++) {
+            int ahead = std::max(queries[q].path->position - live[(first + q) / group]->path.position, 0);
+            pass.kernels().attend(head, &queries[q], 1, std::min(config_.window, 1 << 24) + ahead, pass.thread_scratch(thread));
+        }
     });
 }
 

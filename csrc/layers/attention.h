@@ -25,6 +25,7 @@ public:
         int kv_layer = -1;            // if not -1, it reads that layer's cache, and `qkv` gives only queries
         float scale_growth = 0;       // queries grow by this times log(1 + floor(position / scale_period))
         int scale_period = 1;
+        bool bidirectional = false;   // a token sees all that its sequence's last token in the pass does
     };
 
     // `qkv` gives the queries, then the keys, then the values.

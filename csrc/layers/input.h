@@ -15,9 +15,12 @@ public:
     virtual ~TokenInput() = default;
 
     int vocab_size() const { return embedding_->outputs(); }
-    int hidden_size() const { return embedding_->inputs(); }
+    virtual int hidden_size() const { return embedding_size(); }
 
-    virtual bool takes_hidden_states() const { return false; }
+    // Of the hidden state that comes with a token, or 0 if none does.
+    virtual int state_size() const { return 0; }
+    // Whether only a sequence's first tokens have one, and are its context.
+    virtual bool takes_context() const { return false; }
     // If not 0, the first block reads this many values from pass.scratch(), and not the residual stream.
     virtual int first_block_inputs() const { return 0; }
     virtual void reserve(PassSizes&) const {}
@@ -27,9 +30,11 @@ public:
     }
 
 protected:
+    int embedding_size() const { return embedding_->inputs(); }
+
     void embed(const Pass& pass, const Token& token, float* out) const {
         embedding_->read(token.id, out);
-        pass.kernels().scale(out, scale_, hidden_size());
+        pass.kernels().scale(out, scale_, embedding_size());
     }
 
 private:
@@ -37,25 +42,39 @@ private:
     float scale_;
 };
 
-// EAGLE-1's: residual = projection([embedding, hidden state]).
+// A block drafter's: residual = embedding, for the tokens that are not context.
+class ContextInput : public TokenInput {
+public:
+    explicit ContextInput(const TokenInput& tokens) : TokenInput(tokens) {}
+
+    int state_size() const override { return hidden_size(); }
+    bool takes_context() const override { return true; }
+};
+
+// EAGLE-1's, MTP's and the assistant's: residual = projection([norm(embedding), norm(hidden state)]).
 class ProjectedInput : public TokenInput {
 public:
-    ProjectedInput(const TokenInput& tokens, Linear projection) : TokenInput(tokens), projection_(std::move(projection)) {
-        require(projection_.inputs() == 2 * hidden_size() && projection_.outputs() == hidden_size(),
-                "the input projection must join two states into one");
+    ProjectedInput(const TokenInput& tokens, Linear projection, Norm embedding_norm, Norm hidden_norm)
+        : TokenInput(tokens), projection_(std::move(projection)), embedding_norm_(std::move(embedding_norm)),
+          hidden_norm_(std::move(hidden_norm)) {
+        require(projection_.inputs() == 2 * embedding_size(), "the input projection must join two states into one");
+        require(embedding_norm_.fits(embedding_size()) && hidden_norm_.fits(embedding_size()),
+                "a norm must have the hidden size");
     }
 
-    bool takes_hidden_states() const override { return true; }
+    int hidden_size() const override { return projection_.outputs(); }
+    int state_size() const override { return embedding_size(); }
     void reserve(PassSizes& sizes) const override {
         sizes.reserve_product(projection_);
         sizes.reserve_thread_scratch(projection_.inputs());
     }
 
     void run(Pass& pass) const override {
-        int hidden = hidden_size();
+        int hidden = hidden_size(), half = embedding_size();
         pass.for_tokens([&](const Token& token, int row, float* joined) {
             embed(pass, token, joined);
-            std::copy_n(token.hidden_state, hidden, joined + hidden);
+            embedding_norm_.apply(pass.kernels(), joined, joined, half);
+            hidden_norm_.apply(pass.kernels(), token.hidden_state, joined + half, half);
             pass.prepare(projection_, joined, row);
         });
         pass.multiply(projection_);
@@ -67,6 +86,7 @@ public:
 
 private:
     Linear projection_;
+    Norm embedding_norm_, hidden_norm_;
 };
 
 // EAGLE-3's: residual = hidden state, and the first block reads [norm(embedding), norm(hidden state)].
@@ -79,7 +99,7 @@ public:
                 "a norm must have the hidden size");
     }
 
-    bool takes_hidden_states() const override { return true; }
+    int state_size() const override { return hidden_size(); }
     int first_block_inputs() const override { return 2 * hidden_size(); }
     void reserve(PassSizes& sizes) const override { sizes.reserve_token_scratch(first_block_inputs()); }
 

@@ -35,6 +35,11 @@ void Linear::prepare(const float* row, uint8_t* prepared) const {
     }
 }
 
+void Linear::prepare_rows(Pool& pool, const float* values, int rows, Scratch<uint8_t>& prepared) const {
+    prepared.reserve(rows * prepared_bytes());
+    pool.run(rows, [&](int row, int) { prepare(values + size_t(row) * inputs(), prepared.data() + row * prepared_bytes()); });
+}
+
 void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out,
                       size_t out_stride) const {
     if (count == 0) return;
@@ -61,6 +66,21 @@ void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int
     }
 }
 
+void Linear::multiply_bands(Pool& pool, uint8_t* prepared, int rows, const std::vector<int>& bands, float* out,
+                            size_t out_stride) const {
+    const Matrix& matrix = *segments_[0].matrix;
+    pool.run(rows ? int(bands.size()) : 0, [&](int task, int) {
+        matrix.gemm().multiply(matrix.view(), bands[task], bands[task] + 1, {rows, prepared_bytes(), prepared}, out, out_stride);
+    });
+}
+
+void Linear::apply(const Kernels& kernels, Pool& pool, Scratch<uint8_t>& prepared, const float* values, int rows,
+                   float* out) const {
+    prepare_rows(pool, values, rows, prepared);
+    multiply(pool, prepared.data(), rows, out, padded_outputs_);
+    for (int row = 0; row < rows; row++) add_bias(kernels, out + row * padded_outputs_, 0, outputs_);
+}
+
 Projection::Projection(Linear linear, const Kernels& kernels, std::shared_ptr<Pool> pool)
     : linear_(std::move(linear)), kernels_(kernels), pool_(std::move(pool)) {
     require(pool_ != nullptr, "a projection needs a pool");
@@ -68,14 +88,9 @@ Projection::Projection(Linear linear, const Kernels& kernels, std::shared_ptr<Po
 
 std::unique_ptr<float[]> Projection::apply(const float* rows, size_t count) {
     require(count <= 1 << 14, "a projection takes at most 16384 rows");
-    size_t stride = linear_.padded_outputs();
-    std::unique_ptr<float[]> out(new float[count * stride]);
+    std::unique_ptr<float[]> out(new float[count * linear_.padded_outputs()]);
     auto lock = pool_->acquire();
-    prepared_.reserve(count * linear_.prepared_bytes());
-    for (size_t i = 0; i < count; i++)
-        linear_.prepare(rows + i * linear_.inputs(), prepared_.data() + i * linear_.prepared_bytes());
-    linear_.multiply(*pool_, prepared_.data(), int(count), out.get(), stride);
-    for (size_t i = 0; i < count; i++) linear_.add_bias(kernels_, &out[i * stride], 0, linear_.outputs());
+    linear_.apply(kernels_, *pool_, prepared_, rows, int(count), out.get());
     return out;
 }
 

@@ -35,6 +35,8 @@ public:
 
     // Converts a row of inputs to each activation format that a segment reads.
     void prepare(const float* row, uint8_t* prepared) const;
+    // The same for [rows][inputs], into space that it reserves. The caller holds the pool's lock.
+    void prepare_rows(Pool& pool, const float* values, int rows, Scratch<uint8_t>& prepared) const;
     // From [rows][prepared_bytes] to [rows][out_stride], less the bias. The caller holds the pool's lock.
     void multiply(Pool& pool, uint8_t* prepared, int rows, float* out, size_t out_stride) const {
         RowGroup all{0, 0, rows};
@@ -42,6 +44,10 @@ public:
     }
     // The same for `count` groups, in one job.
     void multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out, size_t out_stride) const;
+    // The same for only some bands of its one matrix.
+    void multiply_bands(Pool& pool, uint8_t* prepared, int rows, const std::vector<int>& bands, float* out, size_t out_stride) const;
+    // All of it, from [rows][inputs] to [rows][padded_outputs].
+    void apply(const Kernels& kernels, Pool& pool, Scratch<uint8_t>& prepared, const float* values, int rows, float* out) const;
     // To outputs [first, first + count) of one row of results.
     void add_bias(const Kernels& kernels, float* result, int first, int count, int expert = 0) const {
         if (!bias_.empty()) kernels.add(result + first, &bias_[size_t(expert) * outputs_ + first], count);

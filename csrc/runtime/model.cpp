@@ -1,18 +1,25 @@
 #include "model.h"
 
 #include <algorithm>
+#include <set>
 
 #include "require.h"
 
 namespace draftline {
 
 Model::Model(ModelSpec spec, const Kernels& kernels, std::shared_ptr<Pool> pool)
-    : spec_(std::move(spec)), output_({spec_.output}, {}), kernels_(kernels), pool_(std::move(pool)) {
+    : spec_(std::move(spec)), kernels_(kernels), pool_(std::move(pool)) {
     require(pool_ && spec_.input && !spec_.layers.empty(), "the model is incomplete");
-    require(output_.inputs() == hidden_size() && spec_.final_norm.fits(hidden_size()),
+    require(spec_.output.inputs() == hidden_size() && spec_.final_norm.fits(hidden_size()),
             "the output must have the hidden size");
+    const HeadSpec& head = spec_.head;
+    require(!head.fusion || head.fusion->outputs() == state_size(), "the fusion must give the input stage's states");
+    require(head.state_projection
+                ? head.state_projection->inputs() == hidden_size() && head.state_projection->outputs() == state_size()
+                : state_size() == 0 || state_size() == hidden_size(),
+            "a head must give the states that it takes");
+    if (head.target_cache) *cache_layout_ = *head.target_cache;
     sizes_.hidden = hidden_size();
-    sizes_.prepared_bytes = output_.prepared_bytes();
     sizes_.reserve_thread_scratch(hidden_size());
     spec_.input->reserve(sizes_);
     int given = spec_.input->first_block_inputs();
@@ -24,8 +31,10 @@ Model::Model(ModelSpec spec, const Kernels& kernels, std::shared_ptr<Pool> pool)
             require(!block.sublayer->state_shape(*cache_layout_).is_mixer(), "only a mixer may use the cache");
         }
         StateShape shape = layer.mixer.sublayer->state_shape(*cache_layout_);
+        require(!head.target_cache || !shape.is_stored(), "a head must not write to its target's cache");
+        require(!spec_.input->takes_context() || shape.kv.heads, "each layer must store the context's keys and values");
         if (shape.is_stored()) last_stored_layer_ = int(cache_layout_->layers.size());
-        cache_layout_->add(shape);
+        if (!head.target_cache) cache_layout_->add(shape);
     }
 }
 
@@ -34,62 +43,107 @@ void Model::add_block(const Block& block, int inputs) {
     block.sublayer->reserve(sizes_);
 }
 
-void Model::check(const SequenceInput& sequence) const {
-    require(sequence.cache->layout().layers == cache_layout_->layers, "the cache belongs to another model");
-    require(sequence.tokens.size() == sequence.parents.size(), "each token needs one parent");
-    for (size_t i = 0; i < sequence.tokens.size(); i++) {
+void Model::check(const SequenceInput& sequence, int resume_layer) const {
+    const KvCache& cache = *sequence.cache;
+    size_t count = sequence.tokens.size();
+    require(cache.layout().layers == cache_layout_->layers, "the cache belongs to another model");
+    require(!spec_.head.target_cache || cache.length() > 0, "the target's cache is empty");
+    require(sequence.parents.size() == count, "each token needs one parent");
+    require(sequence.resumed.empty() || (resume_layer && sequence.resumed.size() == count),
+            "resuming needs a layer, and an entry for each token");
+    std::set<int> resumed;
+    int64_t pending = cache.pending();
+    for (size_t i = 0; i < count; i++) {
         require(sequence.tokens[i] >= 0 && sequence.tokens[i] < spec_.input->vocab_size(),
                 "a token is outside the vocabulary");
-        require(sequence.parents[i] >= -1 && sequence.parents[i] < sequence.cache->pending() + int64_t(i),
-                "a parent must come before its child");
+        require(sequence.parents[i] >= -1 && sequence.parents[i] < pending, "a parent must come before its child");
+        if (!sequence.is_resumed(i)) pending++;
+        else require(sequence.resumed[i] < cache.pending() && resumed.insert(sequence.resumed[i]).second,
+                     "only a pending token can be resumed, and only once");
     }
-    require((sequence.hidden_states != nullptr) == spec_.input->takes_hidden_states(),
-            "hidden states are for heads, and each head needs them");
-    int previous = -1;
+
+    const StateRows& given = sequence.states;
+    require(given.rows == 0 || state_size() || !resumed.empty(), "hidden states are for heads, and for resumed tokens");
+    size_t rows = spec_.input->takes_context() ? std::min(given.rows, count) : state_size() ? count : resumed.size();
+    size_t width = sequence.from_target ? feature_size() : state_size() ? state_size() : hidden_size();
+    require(given.rows == rows && (rows == 0 || given.width == width), "each token that takes a state needs one state of the right size");
+    int previous = spec_.input->takes_context() ? int(rows) - 1 : -1;
     for (int index : sequence.logits_indices) {
-        require(index > previous && size_t(index) < sequence.tokens.size(), "logits indices must exist and rise");
+        require(index > previous && size_t(index) < count, "logits indices must exist and rise");
         previous = index;
     }
+    spec_.output.check(sequence.bands);
 }
 
 Outputs Model::forward(const std::vector<SequenceInput>& batch, const std::vector<int>& hidden_layers,
-                       const std::vector<int>& skipped_blocks) {
+                       const std::vector<int>& skipped_blocks, int resume_layer) {
     int layers = int(spec_.layers.size());
-    for (int layer : hidden_layers) require(layer >= 0 && layer <= layers + 1, "there is no such hidden layer");
-    require(hidden_layers.empty() || skipped_blocks.empty(), "a pass that skips blocks has no hidden layers");
-    std::vector<bool> skipped(2 * layers);
+    Plan plan{std::vector<bool>(2 * layers), hidden_layers, resume_layer};
     for (int block : skipped_blocks) {
         require(block >= 0 && block < 2 * layers, "there is no such block");
-        skipped[block] = true;
+        plan.skipped[block] = true;
     }
+    int first_skipped = int(std::find(plan.skipped.begin(), plan.skipped.end(), true) - plan.skipped.begin());
+    for (int layer : hidden_layers)
+        require(layer >= resume_layer && layer >= 0 && layer <= first_skipped / 2, "there is no such hidden layer in this pass");
+    require(resume_layer == 0 || (resume_layer > 0 && resume_layer < layers && skipped_blocks.empty() && !state_size() &&
+                                  !cache_layout_->is_recurrent()),
+            "only a whole pass of a model with no recurrent layers can resume, at one of its layers");
+
     std::vector<KvCache::Claim> claims;
-    Outputs out{0, 0, output_.padded_outputs(), nullptr, nullptr};
+    std::vector<const OutputStage::Bands*> scored;
+    Outputs out{0, 0, spec_.output.stride(), round_up(state_size(), kBand), nullptr, nullptr, nullptr};
     for (const SequenceInput& sequence : batch) {
         require(sequence.cache != nullptr, "a sequence needs a cache");
         claims.emplace_back(*sequence.cache);
-        check(sequence);
+        check(sequence, resume_layer);
         out.tokens += sequence.tokens.size();
-        out.logits_rows += sequence.logits_indices.size();
+        scored.insert(scored.end(), sequence.logits_indices.size(), &sequence.bands);
     }
     require(out.tokens <= 1 << 14, "a pass takes at most 16384 tokens");
+    const HeadSpec& head = spec_.head;
+    out.logits_rows = scored.size();
+    if (head.state_projection) out.states_stride = head.state_projection->padded_outputs();
     out.logits.reset(new float[out.logits_rows * out.logits_stride]);
     out.hidden.reset(new float[hidden_layers.size() * out.tokens * hidden_size()]());
+    out.states.reset(new float[out.logits_rows * out.states_stride]);
+    Vector final_states(out.logits_rows * hidden_size());
+
+    auto lock = pool_->acquire();
+    Vector features, fused;
+    auto is_fused = [&](const SequenceInput& sequence) { return head.fusion && sequence.from_target; };
+    for (const SequenceInput& sequence : batch)
+        if (is_fused(sequence))
+            features.insert(features.end(), sequence.states.data, sequence.states.data + sequence.states.rows * feature_size());
+    if (!features.empty()) fused = head.fusion->run(kernels_, *pool_, space_.prepared, features);
+    std::vector<StateRows> states;
+    const float* next_fused = fused.data();
+    for (const SequenceInput& sequence : batch) {
+        states.push_back(sequence.states);
+        if (!is_fused(sequence)) continue;
+        states.back() = {next_fused, sequence.states.rows, head.fusion->stride()};
+        next_fused += sequence.states.rows * head.fusion->stride();
+    }
 
     // A prefill token is done once the cache has all of its state, unless a later hidden state is wanted.
-    int last_layer = last_stored_layer_;
-    for (int layer : hidden_layers)
-        if (layer <= layers) last_layer = std::max(last_layer, layer);
-    auto lock = pool_->acquire();
-    Pass pass(kernels_, *pool_, sizes_, space_, batch, last_layer < layers ? last_layer : -1, skipped_blocks.empty());
-    run(pass, skipped, hidden_layers, out);
-    if (cache_layout_->is_recurrent() && skipped_blocks.empty())
+    int last_layer = std::max(last_stored_layer_, resume_layer);
+    for (int layer : hidden_layers) last_layer = std::max(last_layer, layer);
+    Pass pass(kernels_, *pool_, sizes_, space_, batch, states,
+              {last_layer < layers ? last_layer : -1, skipped_blocks.empty(), head.target_cache != nullptr,
+               spec_.input->takes_context()});
+    run(pass, plan, out, final_states.data());
+    if (cache_layout_->is_recurrent() && skipped_blocks.empty() && !head.target_cache)
         for (const SequenceInput& sequence : batch) sequence.cache->recurrent().finish();
+
+    spec_.output.run(kernels_, *pool_, output_space_, final_states.data(), scored, out.logits.get());
+    if (head.state_projection)
+        head.state_projection->apply(kernels_, *pool_, space_.prepared, final_states.data(), int(out.logits_rows), out.states.get());
     return out;
 }
 
-void Model::run(Pass& pass, const std::vector<bool>& skipped, const std::vector<int>& hidden_layers,
-                Outputs& out) const {
+void Model::run(Pass& pass, const Plan& plan, Outputs& out, float* final_states) const {
     int hidden = hidden_size(), layers = int(spec_.layers.size());
+    const std::vector<int>& hidden_layers = plan.hidden_layers;
     auto report = [&](const Token& token, int layer, const float* state) {
         for (size_t asked = 0; asked < hidden_layers.size(); asked++)
             if (hidden_layers[asked] == layer)
@@ -104,10 +158,17 @@ void Model::run(Pass& pass, const std::vector<bool>& skipped, const std::vector<
         if (skipped_scale != 1) kernels_.scale(pass.residual(token), skipped_scale, hidden);
         return pass.residual(token);
     };
+    // Where no such stage follows, or the live tokens are about to change.
+    auto finish_layers_before = [&](int layer) {
+        pass.for_tokens([&](const Token& token, int row, float*) { report(token, layer, add_residual(token, row)); });
+        previous = nullptr;
+        skipped_scale = 1;
+    };
     auto run_block = [&](const Block& block, int index) {
-        if (skipped[index]) return void(skipped_scale *= block.residual_scale);
+        if (plan.skipped[index]) return void(skipped_scale *= block.residual_scale);
         bool input_given = index == 0 && spec_.input->first_block_inputs();
         pass.for_tokens([&](const Token& token, int row, float* normed) {
+            if (token.role == Role::context) return block.sublayer->read(pass, token, row, token.hidden_state);
             const float* residual = add_residual(token, row);
             if (index % 2 == 0) report(token, index / 2, residual);
             if (input_given) block.sublayer->read(pass, token, row, pass.scratch(token));
@@ -119,23 +180,25 @@ void Model::run(Pass& pass, const std::vector<bool>& skipped, const std::vector<
     };
 
     spec_.input->run(pass);
+    if (plan.resume_layer) pass.leave(Role::resumed);
     for (int layer = 0; layer < layers; layer++) {
+        if (layer > 0 && (layer == plan.resume_layer || spec_.input->takes_context())) {
+            finish_layers_before(layer);
+            pass.join();
+        } else if (plan.skipped[2 * layer] && std::count(hidden_layers.begin(), hidden_layers.end(), layer)) {
+            finish_layers_before(layer);
+        }
         run_block(spec_.layers[layer].mixer, 2 * layer);
         for (const Block& block : spec_.layers[layer].feed_forward) run_block(block, 2 * layer + 1);
     }
     pass.for_tokens([&](const Token& token, int row, float* normed) {
         const float* residual = add_residual(token, row);
         spec_.final_norm.apply(kernels_, residual, normed, hidden);
-        pass.prepare(output_, normed, row);
         report(token, layers, normed);
-        if (token.needs_logits) report(token, layers + 1, residual);
-    });
-    pass.multiply_for_logits(output_, out.logits.get());
-    if (spec_.logit_scale == 1 && !spec_.logit_cap) return;
-    pass.for_tokens([&](const Token&, int row, float*) {
-        float* logits = &out.logits[row * out.logits_stride];
-        kernels_.scale(logits, spec_.logit_scale, vocab_size());
-        if (spec_.logit_cap) kernels_.soft_cap(logits, spec_.logit_cap, vocab_size());
+        if (token.logits_row < 0) return;
+        std::copy_n(normed, hidden, final_states + size_t(token.logits_row) * hidden);
+        if (state_size() && !spec_.head.state_projection)
+            std::copy_n(spec_.head.normed_state ? normed : residual, hidden, &out.states[token.logits_row * out.states_stride]);
     });
 }
 

@@ -39,17 +39,17 @@ void PassSizes::reserve_rotation(const Rope& rope) {
 }
 
 Pass::Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace& space,
-           const std::vector<SequenceInput>& batch, int last_layer, bool whole)
-    : kernels_(kernels), pool_(pool), sizes_(sizes), space_(space), last_layer_(last_layer),
+           const std::vector<SequenceInput>& batch, const std::vector<StateRows>& states, Options options)
+    : kernels_(kernels), pool_(pool), sizes_(sizes), space_(space), options_(options),
       projected_stride_(stride_for(sizes.projected)) {
     size_t count = 0, slots = 0, branches = 0;
     std::vector<History> histories;
     for (const SequenceInput& sequence : batch) {
         KvCache& cache = *sequence.cache;
-        cache.reserve(sequence.tokens.size());
-        if (cache.layout().is_recurrent()) {
+        if (!options.reads_only) cache.reserve(sequence.tokens.size());
+        if (!options.reads_only && cache.layout().is_recurrent()) {
             std::vector<int> parents = cache.parents_with(sequence.parents);
-            Walk& walk = walks_.emplace_back(cache.recurrent().plan(parents, cache.pending(), whole));
+            Walk& walk = walks_.emplace_back(cache.recurrent().plan(parents, cache.pending(), options.whole));
             walk.first_token = int(count);
             branches = std::max<size_t>(branches, walk.slots);
             for (int token = cache.pending(); token < int(parents.size()); token++)
@@ -74,18 +74,28 @@ Pass::Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace
     tokens_.reserve(count);
     live_.reserve(count);
 
-    for (const SequenceInput& sequence : batch) {
-        size_t first = tokens_.size();
-        for (size_t i = 0; i < sequence.tokens.size(); i++) {
-            Token& token = tokens_.emplace_back(Token{sequence.cache.get(), sequence.tokens[i], int(first + i)});
-            if (sequence.hidden_states) token.hidden_state = sequence.hidden_states + i * sizes.hidden;
-            if (!histories.empty()) token.history = histories[first + i];
-            token.path = sequence.cache->append(sequence.parents[i], token.branch);
-            live_.push_back(&token);
-        }
-        for (int index : sequence.logits_indices) tokens_[first + index].needs_logits = true;
-    }
+    int logits_rows = 0;
+    for (size_t index = 0; index < batch.size(); index++) add_tokens(batch[index], states[index], logits_rows);
+    for (size_t index = 0; index < histories.size(); index++) tokens_[index].history = histories[index];
     for_tokens([&](const Token& token, int, float*) { compute_rotations(token); });
+}
+
+void Pass::add_tokens(const SequenceInput& sequence, StateRows states, int& logits_rows) {
+    KvCache& cache = *sequence.cache;
+    size_t first = tokens_.size(), taken = 0;
+    for (size_t i = 0; i < sequence.tokens.size(); i++) {
+        Token& token = tokens_.emplace_back(Token{&cache, sequence.tokens[i], int(first + i)});
+        live_.push_back(&token);
+        if (sequence.is_resumed(i)) token.role = Role::resumed;
+        if (options_.with_context && i < states.rows) token.role = Role::context;
+        if (taken < states.rows && (sequence.resumed.empty() || token.role == Role::resumed))
+            token.hidden_state = states.data + taken++ * states.width;
+        if (options_.reads_only) token.path = {cache.length() - 1, cache.length() - 1, cache.length(), nullptr};
+        else token.path = cache.path_of(sequence.is_resumed(i) ? sequence.resumed[i] : cache.append(sequence.parents[i]), token.branch);
+        token.position = token.path.position + options_.reads_only;
+    }
+    for (size_t index = first; index < tokens_.size(); index++) tokens_[index].last = &tokens_.back();
+    for (int index : sequence.logits_indices) tokens_[first + index].logits_row = logits_rows++;
 }
 
 float* Pass::rotation(const Token& token, const Rope& rope) const {
@@ -98,7 +108,7 @@ void Pass::compute_rotations(const Token& token) const {
     for (const Rope* rope : sizes_.ropes) {
         float* table = rotation(token, *rope);
         for (size_t i = 0, pairs = rope->frequencies.size(); i < pairs; i++) {
-            float angle = float(token.path.position) * rope->frequencies[i];
+            float angle = float(token.position) * rope->frequencies[i];
             table[i] = std::cos(angle) * rope->scale;
             table[pairs + i] = std::sin(angle) * rope->scale;
         }
@@ -110,21 +120,22 @@ void Pass::multiply(const Linear& linear) {
     linear.multiply(pool_, space_.prepared.data(), int(live_.size()), space_.projected.data(), projected_stride_);
 }
 
-void Pass::multiply_for_logits(const Linear& linear, float* logits) {
-    uint8_t* prepared = space_.prepared.data();
-    size_t stride = linear.prepared_bytes();
-    for (size_t row = 0, kept = 0; row < live_.size(); row++) {
-        if (!live_[row]->needs_logits) continue;
-        if (kept != row) std::copy_n(prepared + row * stride, stride, prepared + kept * stride);
-        kept++;
-    }
-    drop_tokens_without_logits();
-    linear.multiply(pool_, prepared, int(live_.size()), logits, linear.padded_outputs());
+void Pass::state_stored(int layer) {
+    if (options_.with_context) return leave(Role::context);
+    if (layer != options_.last_layer) return;
+    live_.erase(std::remove_if(live_.begin(), live_.end(), [](Token* token) { return token->logits_row < 0; }), live_.end());
 }
 
-void Pass::drop_tokens_without_logits() {
-    live_.erase(std::remove_if(live_.begin(), live_.end(), [](Token* token) { return !token->needs_logits; }),
-                live_.end());
+void Pass::leave(Role role) {
+    live_.erase(std::remove_if(live_.begin(), live_.end(), [&](Token* token) { return token->role == role; }), live_.end());
+}
+
+void Pass::join() {
+    live_.clear();
+    for (Token& token : tokens_) {
+        live_.push_back(&token);
+        if (token.role == Role::resumed) std::copy_n(token.hidden_state, sizes_.hidden, residual(token));
+    }
 }
 
 }  // namespace draftline

@@ -11,23 +11,44 @@ namespace draftline {
 
 struct Rope;
 
-// New tokens for one sequence. A parent is an index among the cache's pending tokens, these
-// included, or -1 for the committed end. `logits_indices` rise.
+struct StateRows {
+    const float* data = nullptr;
+    size_t rows = 0, width = 0;
+};
+
+// Tokens for one sequence. A parent is an index among the cache's pending tokens, these included, or
+// -1 for the committed end. `logits_indices` rise.
 struct SequenceInput {
     std::shared_ptr<KvCache> cache;
     std::vector<int> tokens, parents, logits_indices;
-    const float* hidden_states;   // [tokens][hidden size] for an input stage that takes them, else null
+    // One for each token of a head, each context token of a block drafter, or each resumed token.
+    StateRows states{};
+    bool from_target = false;   // they are a target's, joined end to end
+    // For each token, its index among the pending ones if an earlier pass began it, or else -1. Empty for none.
+    std::vector<int> resumed{};
+    std::vector<int> bands{};   // of the output matrix, to score. Empty for all.
+
+    bool is_resumed(size_t token) const { return !resumed.empty() && resumed[token] >= 0; }
+};
+
+enum class Role {
+    usual,
+    resumed,   // it joins at a later layer, with `hidden_state` for its residual stream
+    context,   // each layer makes its keys and values from `hidden_state`, and nothing else
 };
 
 struct Token {
     KvCache* cache;
     int id, index;   // in the vocabulary, and in the pass
+    Role role = Role::usual;
     const float* hidden_state = nullptr;
-    bool needs_logits = false;
-    int row = 0;   // in the last product
+    int logits_row = -1;
+    int row = 0;        // in the last product
+    int position = 0;   // for RoPE
     History history{};
     SlotPath path{};
-    std::vector<int> branch{};   // what `path` points to
+    std::vector<int> branch{};     // what `path` points to
+    const Token* last = nullptr;   // of its sequence, in this pass
 };
 
 // One of a token's experts, and its row in their products.
@@ -73,10 +94,17 @@ struct Workspace {
 // layer that stores any state has done so. From there on, only those that need logits are.
 class Pass {
 public:
+    struct Options {
+        int last_layer;      // or -1 to keep all tokens live throughout
+        bool whole;          // it skips no block
+        bool reads_only;     // tokens are not added to their caches, and attend from just after the committed ones
+        bool with_context;   // tokens that have a state are context
+    };
+
     // Takes all the memory that the pass needs, and only then adds the tokens to their caches.
-    // `last_layer` is -1 to keep all tokens live throughout. A pass is `whole` if it skips no block.
+    // `states` stand in for the sequences' own.
     Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace& space,
-         const std::vector<SequenceInput>& batch, int last_layer, bool whole);
+         const std::vector<SequenceInput>& batch, const std::vector<StateRows>& states, Options options);
 
     const Kernels& kernels() const { return kernels_; }
     Pool& pool() const { return pool_; }
@@ -107,23 +135,23 @@ public:
         linear.prepare(values, space_.prepared.data() + row * linear.prepared_bytes());
     }
     void multiply(const Linear& linear);
-    // The same for only the tokens that need logits, into [those][linear.padded_outputs()].
-    void multiply_for_logits(const Linear& linear, float* logits);
 
     // A mixer calls this once later tokens have all that they need from this layer.
-    void state_stored(int layer) {
-        if (layer == last_layer_) drop_tokens_without_logits();
-    }
+    void state_stored(int layer);
+    // The tokens of a role stop being live, until `join`.
+    void leave(Role role);
+    // All tokens are live again. The resumed ones start from their states.
+    void join();
 
 private:
+    void add_tokens(const SequenceInput& sequence, StateRows states, int& logits_rows);
     void compute_rotations(const Token& token) const;
-    void drop_tokens_without_logits();
 
     const Kernels& kernels_;
     Pool& pool_;
     const PassSizes& sizes_;
     Workspace& space_;
-    int last_layer_;
+    Options options_;
     size_t projected_stride_, thread_stride_, token_offsets_[kScratchParts + 1] = {};
     std::vector<Token> tokens_;
     std::vector<Token*> live_;

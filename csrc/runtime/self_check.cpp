@@ -116,7 +116,7 @@ Model sample_model(const Kernels& kernels, int format, int threads) {
                                             {{norm(kHidden), std::make_shared<Moe>(moe), {}}}});
     }
     ModelSpec spec{std::make_shared<TokenInput>(matrix(kVocabulary, kHidden), 3.f), layers, norm(kHidden),
-                   matrix(kVocabulary, kHidden), 1, format == 0 ? 3.f : 0};
+                   {matrix(kVocabulary, kHidden), {1, format == 0 ? 3.f : 0}}};
     return Model(std::move(spec), kernels, std::make_shared<Pool>(threads));
 }
 
@@ -124,7 +124,7 @@ std::vector<float> sample_logits(Model& model, int tokens, int chunk, int growth
     std::vector<float> logits;
     std::shared_ptr<KvCache> cache = model.new_cache();
     for (; cache->length() < tokens; chunk += growth) {
-        SequenceInput sequence{cache, {}, {}, {}, nullptr};
+        SequenceInput sequence{cache, {}, {}, {}};
         for (int index = 0, at = cache->length(); index < chunk && at < tokens; index++, at++) {
             sequence.tokens.push_back((at * at + at / 3) % kVocabulary);
             sequence.parents.push_back(index - 1);

@@ -95,7 +95,9 @@ class Runtime:
             **{field.name: getattr(args, field.name) for field in fields(BackendSelector)}
         )
         target = selector.load_target(args.model, args.revision, args.tokenizer, args.lora)
-        drafters = load_drafters(args.draft, target, memory=memory, purpose=purpose)
+        drafters = load_drafters(
+            args.draft, target, memory=memory, purpose=purpose, heads=not folder
+        )
         engine = _engine(target.model, drafters, policy, time.perf_counter)
         budget = KvBudget(engine, kv_memory, max_context)
         template = None

@@ -144,7 +144,7 @@ void test_passes(const Kernels& kernels, int format) {
 // Each token of a tree against its own path as a chain.
 void test_trees(const Kernels& kernels, int format) {
     Model model = sample_model(kernels, format, 2);
-    SequenceInput tree{model.new_cache(), {}, {}, {}, nullptr};
+    SequenceInput tree{model.new_cache(), {}, {}, {}};
     for (int row = 0; row < 80; row++) {
         tree.tokens.push_back(generator() % model.vocab_size());
         tree.parents.push_back(row < 58 ? row - 1 : row - 1 - generator() % 4);
@@ -152,7 +152,7 @@ void test_trees(const Kernels& kernels, int format) {
     }
     Outputs all = model.forward({tree}, {}, {});
     for (int row = 56; row < 80; row++) {
-        SequenceInput chain{model.new_cache(), {}, {}, {}, nullptr};
+        SequenceInput chain{model.new_cache(), {}, {}, {}};
         for (int at = row; at >= 0; at = tree.parents[at]) {
             chain.parents.push_back(int(chain.tokens.size()) - 1);
             chain.tokens.insert(chain.tokens.begin(), tree.tokens[at]);

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support.simulation import Clock, TableModel, engine_for, run, run_many
 
+from draftline import Pick
+from draftline.spec_decode.base import BaseDrafter, BaseSession
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
 from draftline.spec_decode.planner.policy import FixedChain
 
@@ -77,6 +79,40 @@ def test_a_draft_that_costs_more_than_the_target_never_runs():
     world = World(size=1.4)
     assert world.speedup() > 0.99
     assert not world.draft.passes
+
+
+class Block(BaseDrafter, BaseSession):
+    """A step's first call costs most of a pass. Each position is right with the chance `skill`."""
+
+    name, block_size = "block", 15
+
+    def __init__(self, clock, skill):
+        self.clock, self.is_right = clock, np.random.default_rng(0).random(VOCAB) < skill
+
+    def start(self, context):
+        self.observe(context.prompt)
+        return self
+
+    def observe(self, tokens):
+        self.last, self.cost = tokens[-1], 0.07
+
+    def propose(self, paths):
+        self.clock.now, self.cost = self.clock.now + self.cost, 0
+        tokens = [self.last + len(path) + 1 for path in paths]
+        return [
+            [Pick(token if self.is_right[token] else 0, 0.9)] * (len(path) < self.block_size)
+            for token, path in zip(tokens, paths, strict=True)
+        ]
+
+
+@pytest.mark.parametrize(("machine", "skill"), [("flat", 0.9), ("memory-bound", 0.9), ("flat", 0)])
+def test_a_block_is_paid_for_once(machine, skill):
+    def speedup(policy):
+        world = World(machine)
+        world.engine = engine_for(world.target, [Block(world.clock, skill)], policy)
+        return world.speedup()
+
+    assert speedup(None) > 0.95 * max(speedup(FixedChain(length)) for length in (0, 4, 8, 15))
 
 
 def test_it_backs_off_and_recovers():

@@ -145,6 +145,35 @@ def eagle3(folder, speculators=None, embedding=False, file="model.safetensors"):
     return logits
 
 
+def exit_adapter(folder, layer=2):
+    """Its `states` must be the target's for every token, and for the path too."""
+    shapes = {"fc.weight": (H, H), "lm_head.weight": (REDUCED, H)} | _layer_shapes(
+        "layers.0.", 2 * H
+    )
+    norms = "norm", "layers.0.hidden_norm", "layers.0.input_layernorm"
+    w = _random(shapes | {f"{name}.weight": (H,) for name in norms})
+    config = {
+        "model_type": "draftline_exit",
+        "exit_layer": layer,
+        "transformer_layer_config": LAYER,
+    }
+    _write(folder, config | {"draft_vocab_size": REDUCED}, w | {"d2t": KEPT - np.arange(REDUCED)})
+
+    def logits(target, states, tokens, path):
+        h, embedded = (
+            states[layer] @ w["fc.weight"].T,
+            target["model.embed_tokens.weight"][[*tokens, *path]],
+        )
+        inputs = [
+            norm(embedded, w["layers.0.input_layernorm.weight"]),
+            norm(h, w["layers.0.hidden_norm.weight"]),
+        ]
+        out = _decoder_layer(w, "layers.0.", np.hstack(inputs), h, 1e4)[-1]
+        return spread(w["lm_head.weight"] @ norm(out, w["norm.weight"]), KEPT)
+
+    return logits
+
+
 def medusa(folder, file="medusa_lm_head.safetensors", prefix="", outputs=True):
     shapes = {f"{i}.2.weight": (VOCAB, H) for i in range(4) if outputs}
     for block in (f"{i}.{j}.linear" for i in range(4) for j in range(2)):

@@ -26,7 +26,7 @@ def is_multiplier(model, name):
     model_type = model.config.model_type
     return (
         is_norm
-        and not model_type.startswith(("gemma2", "gemma3", "qwen3_5"))
+        and not model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
         and model_type != "gemma"
     )
 

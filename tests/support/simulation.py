@@ -69,7 +69,7 @@ class TableModel:
             cache.paths.append((*(() if parent == COMMITTED else cache.paths[parent]), token))
         paths = [cache.paths[first + index] for index in seq.logits_indices]
         logits = [self.logits_at(cache.length + len(path), path[-1]) for path in paths]
-        return Output(self.array(np.array(logits, np.float32)), None)
+        return Output(self.array(np.array(logits, np.float32)), np.empty((0, 0, 0)))
 
 
 class _NoText:

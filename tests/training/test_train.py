@@ -10,12 +10,21 @@ import numpy as np
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from support.tiny import write_model
+from support import reference
+from support.families import CASES
+from support.tiny import VOCAB, write_model
 
 from draftline import LLM
+from draftline.backends.model import SequenceInput
+from draftline.backends.native.model import NativeModel
+from draftline.training import job
 from draftline.training.checkpoint import TrainingState
+from draftline.training.learner import Teacher
 from draftline.training.loop import Loop
+from draftline.training.states import States
+from draftline.training.subspace import width_for
 
 SIZE = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4}
 
@@ -72,7 +81,7 @@ def accepted(place, draft):
     ]
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "medusa", "draft"])
+@pytest.mark.parametrize("kind", ["eagle3", "medusa", "exit", "draft"])
 def test_acceptance_rises(kind, place, train, tmp_path, caplog):
     assert train(kind, tmp_path / "untrained", "--epochs", 0.001) == 0
     with caplog.at_level(logging.INFO):
@@ -93,7 +102,54 @@ def test_acceptance_rises(kind, place, train, tmp_path, caplog):
     }
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "medusa"])
+@pytest.mark.parametrize("kind", ["eagle3", "medusa", "exit"])
+def test_a_narrow_head_drafts_as_it_did_in_training(
+    kind, place, train, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(job, "width_for", lambda tokens, hidden_size: 32)
+    with caplog.at_level(logging.INFO):
+        assert train(kind, tmp_path, "--epochs", 16) == 0
+    held_out = float(re.search(r"at the end: ([\d.]+)%", caplog.text)[1]) / 100
+    assert held_out > 0.8 and accepted(place, tmp_path)[0] == pytest.approx(held_out, abs=0.15)
+    if kind != "medusa":
+        assert shapes_in(tmp_path)["embed_tokens.weight"] == [VOCAB, 32]
+
+
+def shapes_in(folder):
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+
+def test_the_width_grows_with_the_text():
+    widths = [width_for(tokens, 2048) for tokens in (100, 400_000, 10**6, 10**7)]
+    assert widths == sorted(set(widths)) and widths[-1] == 2048 and width_for(100, 48) == 48
+
+
+def test_the_target_is_not_run_again(place, train, tmp_path, monkeypatch):
+    flags = ["--data", tmp_path / "data", "--epochs", 1]
+    assert train("medusa", tmp_path / "first", *flags) == 0
+    monkeypatch.setattr(States, "_best_logits", None)
+    monkeypatch.setattr(NativeModel, "forward", None)
+    for kind in ("eagle3", "exit", "draft"):
+        assert train(kind, tmp_path / kind, *flags) == 0
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_the_teacher_has_the_scale_of_the_targets_logits(backend, tmp_path):
+    reference.save(tmp_path, CASES["granite"] | {"logits_scaling": 6.0})
+    target, text = LLM(tmp_path, draft=None, backend=backend)._runtime.target, [5, 6, 7]
+    (output,) = target.model.forward(
+        [SequenceInput.chain(target.model.new_cache(), text, [0, 1, 2])], [2]
+    )
+    teacher = Teacher.of(target, torch.device("cpu"))
+    np.testing.assert_allclose(
+        output.hidden[0] @ teacher.output.numpy().T, output.logits, atol=1e-3
+    )
+    best = States(tmp_path, target, [2], 0, 1).of([*text, 8])["best_logits"]
+    np.testing.assert_allclose(-best[:, 1], np.diff(np.sort(output.logits))[:, -1], atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "medusa", "exit"])
 def test_on_pytorch_with_mixed_precision_and_no_disk(kind, place, train, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     flags = ["--backend", "torch", "--disk", 0, "--data", tmp_path / "data", "--epochs", 0.5]
@@ -120,7 +176,7 @@ def test_it_goes_on_after_a_kill(place, train, tmp_path, caplog):
             time.sleep(0.02)
         process.kill()
     stored = torch.load(path)
-    assert stored["format_version"] == 1 and not (tmp_path / "config.json").exists()
+    assert stored["format_version"] == 2 and not (tmp_path / "config.json").exists()
     assert train("eagle3", tmp_path, *flags) == 2
     with caplog.at_level(logging.INFO):
         assert train("medusa", tmp_path, *flags) == 0
@@ -177,7 +233,7 @@ def test_mistakes(place, train, tmp_path):
     refused("only 2 of the prompts", "medusa", tmp_path / "few", "--prompts", tmp_path / "few.txt")
     (tmp_path / "checkpoint.pt").write_bytes(b"junk")
     refused("remove it to start", "medusa", tmp_path)
-    torch.save({"format_version": 2}, tmp_path / "checkpoint.pt")
+    torch.save({"format_version": 3}, tmp_path / "checkpoint.pt")
     refused("later draftline", "medusa", tmp_path)
     TrainingState("another job", [], 0).write(tmp_path / "checkpoint.pt")
     refused("another kind, model or prompts", "medusa", tmp_path)

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from draftline.backends.model import EagleModel, MedusaModel, Model
+from draftline.backends.model import HeadModel, MedusaModel, Model, States
 from draftline.backends.prefix_cache import PrefixStore
 from draftline.checkpoint.protocol import Checkpoint
-from draftline.models.heads.eagle import Eagle
 from draftline.models.heads.medusa import Medusa
+from draftline.models.heads.mtp import TransformersMtp
+from draftline.models.heads.spec import DecoderHead
 from draftline.sampling.arrays import Array
 
 Loaded = TypeVar("Loaded", bound=Model)
@@ -30,13 +31,18 @@ class Backend(Protocol[Loaded]):
 
     def load_int4_copy(self, checkpoint: Checkpoint, target: Loaded) -> Model: ...
 
-    def load_eagle(self, name: str, head: Eagle, target: Loaded, weights: str) -> EagleModel:
+    def load_head(
+        self, name: str, head: DecoderHead | TransformersMtp, target: Loaded, weights: str
+    ) -> HeadModel:
         """A head may share its target's tables, so it runs where the target does."""
 
     def load_medusa(self, name: str, head: Medusa, target: Loaded, weights: str) -> MedusaModel: ...
 
     def tables(self, model: Loaded) -> tuple[Array, Array]:
         """The embedding and the output matrix, unquantised."""
+
+    def logits_of(self, model: Loaded, final_states: States) -> Array:
+        """What the model's output stage makes of states after its final norm."""
 
     def prefix_store(self, model: Loaded, folder: Path, limit: int) -> PrefixStore:
         """`limit` is in bytes."""

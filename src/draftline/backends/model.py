@@ -12,6 +12,11 @@ from draftline.sampling.arrays import Array
 COMMITTED = -1
 """The parent of a token that directly follows a cache's committed tokens."""
 
+BAND = 32
+"""A model that scores only part of its vocabulary takes this many neighbouring tokens at a time."""
+MASKED_LOGIT = -1e9
+"""Of a token that is not scored."""
+
 States = NDArray[np.float32]
 
 
@@ -50,6 +55,17 @@ class Cache(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Resumption:
+    """Tokens that are pending already, because a pass of only the first layers began them."""
+
+    layer: int
+    """The first that they have not been through."""
+    pending_indices: Sequence[int]
+    """For each of a sequence's tokens, its index among the pending ones, or -1 if it is new."""
+    states: States  # [tokens that are not new, hidden size], at the input of that layer
+
+
+@dataclass(frozen=True, slots=True)
 class SequenceInput:
     """New tokens for one sequence."""
 
@@ -60,7 +76,13 @@ class SequenceInput:
     logits_indices: Sequence[int]
     """The indices into `tokens` that need logits, in rising order."""
     hidden_states: States | None = None
-    """For an EAGLE head: [tokens, hidden size] states to start from."""
+    """For a head, a state for each token to start from. For a block drafter, one for each of the
+    first tokens, which are context."""
+    from_target: bool = False
+    """Whether those are the target's, joined end to end, and not the head's own."""
+    resumption: Resumption | None = None
+    bands: NDArray[np.int32] | None = None
+    """If given, the model may leave tokens outside these BANDs unscored."""
 
     @classmethod
     def chain(cls, cache: Cache, tokens: Sequence[int], logits_indices: Sequence[int] = ()) -> Self:
@@ -104,6 +126,7 @@ class ModelInfo:
     """If not, each branch of a tree costs a pass of its own."""
     supports_rollback: bool = True
     """If not, dropping any token costs a prefill of the whole text."""
+    supports_resumption: bool = False
     batch_invariant: bool = False
     """Whether a token's logits are the same bits whatever else is in its pass."""
 
@@ -129,8 +152,8 @@ class Model(CacheOwner, Protocol):
 
     def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "Model":
         """The same weights and caches, less some blocks: 2i is layer i's mixer and 2i + 1 its
-        feed-forward block. Tokens that it leaves pending must not be kept. One that is used
-        `briefly` sets nothing up for later passes."""
+        feed-forward block. Tokens that it leaves pending must not be kept, unless they are
+        resumed. One that is used `briefly` sets nothing up for later passes."""
 
     def forward(
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
@@ -138,6 +161,7 @@ class Model(CacheOwner, Protocol):
         """Runs one pass, and leaves the tokens pending in their caches.
 
         Hidden layer i is the input of layer i; `info.layers` is the output of the final norm.
+        There are none after a block that is left out.
         """
 
 
@@ -155,12 +179,11 @@ def prefill(
     return states
 
 
-class EagleModel(CacheOwner, Protocol):
-    def fuse(self, features: States) -> States:
-        """Hidden states to start from, out of the target's for each token, joined end to end."""
-
+class HeadModel(CacheOwner, Protocol):
     def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
-        """The one hidden layer holds, for each token with logits, the state for its children."""
+        """Logits are over the target's vocabulary. The one hidden layer holds, for each token with
+        logits, the state for its children. A head that reads its target's cache is given that, and
+        adds nothing to it."""
 
 
 class MedusaModel(Protocol):
@@ -171,4 +194,5 @@ class MedusaModel(Protocol):
     def info(self) -> ModelInfo:
         """A pass is all of the heads."""
 
-    def logits(self, state: States, head: int) -> Array: ...
+    def logits(self, state: States, head: int, bands: NDArray[np.int32] | None) -> Array:
+        """Over the target's vocabulary. `bands` is as in SequenceInput."""

@@ -17,6 +17,7 @@ from draftline.checkpoint.registry import open_checkpoint
 from draftline.errors import ModelError, UnsupportedError, UsageError, one_line
 from draftline.extras import INSTALL_TORCH, has_torch_extra, is_module
 from draftline.logger import log
+from draftline.models.heads.target import TargetShape
 
 if TYPE_CHECKING:
     from draftline.backends.torch.backend import TorchBackend
@@ -32,6 +33,11 @@ class Target:
     backend: Backend[Any]
     selector: "BackendSelector"
     """For loading its drafts."""
+
+    @property
+    def shape(self) -> TargetShape:
+        info = self.model.info
+        return TargetShape(info.vocab_size, info.hidden_size, info.layers, self.checkpoint.config)
 
 
 @dataclass(kw_only=True)

@@ -112,7 +112,7 @@ class Adviser:
             if os.path.isdir(entry.draft) or "/" in entry.draft or "@" in entry.draft:
                 return load_head(entry.checkpoint or target.selector.open(entry.draft), target)
             own = IMPORT_PATH.fullmatch(entry.draft) and not entry.draft.startswith("self:")
-            return self._load(entry) if own else None
+            return self._load(entry) if own or entry.draft == "mtp" else None
         except DraftlineError:  # it is reported in its turn
             return None
 

@@ -113,7 +113,10 @@ class _RecordedTarget:
     def __init__(self, real: Model, times: PassTimes) -> None:
         (trial,) = real.forward([SequenceInput.chain(real.new_cache(), [0], [0])])
         self._near = trial.logits  # so that logits processors and noise run where they really would
-        self.info, self.free_memory = replace(real.info, state_bytes=0), real.free_memory
+        self.info, self.free_memory = (
+            replace(real.info, state_bytes=0, supports_resumption=False),
+            real.free_memory,
+        )
         self._real, self._last = real, list[tuple[Recording, Cache]]()
         self.clock, self._times = _Clock(), times
         self.passes = Counter[int]()  # while decoding, by tokens in the pass
@@ -154,17 +157,19 @@ class _RecordedTarget:
 
 
 class _OnRecordedCache:
-    """Part of the real target, reading the keys and values that were recorded."""
+    """Part of the real target, or its assistant, reading the keys and values that were recorded."""
 
     def __init__(self, part: Model, target: _RecordedTarget) -> None:
         self.info, self._part, self._target = part.info, part, target
 
-    def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
+    def forward(
+        self, batch: Sequence[SequenceInput], *hidden_layers: Sequence[int]
+    ) -> list[Output]:
         (seq,) = batch
         cache = cast(_Positions, seq.cache)
         with self._target.clock.taking(0):
             cache.real = cache.real or self._target.real_cache(cache.length)
-        return self._part.forward([replace(seq, cache=cache.real)])
+        return self._part.forward([replace(seq, cache=cache.real)], *hidden_layers)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from draftline.spec_decode.siblings import (
     UNIVERSAL_DRAFT,
     draft_models_for,
     share_vocabulary,
+    shipped_head,
     sibling_of,
 )
 
@@ -34,7 +35,9 @@ def shortlist(target: Target) -> Iterator[Entry]:
     """Cheapest first."""
     yield Entry("lookup", "built in")
     yield Entry("learned", "built in")
-    info = target.model.info
+    info, head = target.model.info, shipped_head(target.checkpoint)
+    if head:
+        yield Entry(head, "the model's own")
     if sibling := sibling_of(target.checkpoint.config, target.checkpoint.tokenizer):
         yield Entry(sibling, "sibling")
     if sibling != UNIVERSAL_DRAFT and UNIVERSAL_DRAFT in draft_models_for(target.checkpoint, info):
@@ -55,7 +58,7 @@ def _cached(target: Target) -> Iterator[Entry]:
         with suppress(DraftlineError, OSError):  # most are other things altogether
             if checkpoint.location == own.location or checkpoint.is_pickled:
                 continue
-            if read_head(checkpoint, info):
+            if read_head(checkpoint, target.shape):
                 yield Entry(checkpoint.name, "Hub cache", 0, checkpoint)
             elif (size := checkpoint.weight_bytes()) < own_size and share_vocabulary(
                 own.tokenizer, checkpoint.tokenizer

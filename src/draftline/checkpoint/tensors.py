@@ -5,7 +5,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Container
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,7 +78,7 @@ class Tensor(ABC):
 
     def identity(self) -> list[object]:
         """It changes when the values may have, and takes no reading of them."""
-        parts = [type(self).__name__, *(getattr(self, field.name) for field in fields(self))]
+        parts = [type(self).__name__, *(getattr(self, entry.name) for entry in fields(self))]
         return [part.identity() if isinstance(part, Tensor) else part for part in parts]
 
 
@@ -96,6 +96,20 @@ class Transposed(Tensor):
 
     def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
         return np.ascontiguousarray(self.stored.read().T[first:last])
+
+
+@dataclass(frozen=True)
+class Reordered(Tensor):
+    stored: Tensor
+    order: NDArray[np.int64] = field(compare=False)
+    """The stored row for each of its own. It comes from the same file."""
+
+    @property
+    def is_read_whole(self) -> bool:
+        return True
+
+    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
+        return self.stored.read()[self.order[first:last]]
 
 
 @dataclass(frozen=True)

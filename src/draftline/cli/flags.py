@@ -104,8 +104,8 @@ class ModelFlags(TargetFlags):
     draft: Annotated[
         list[str] | None,
         _model(
-            help="auto (the default), none, lookup, learned, skip, exit:N, self:int4, a model, a "
-            "head or module:Class. May be repeated."
+            help="auto (the default), none, mtp, lookup, learned, skip, exit:N, self:int4, a "
+            "model, a head or module:Class. May be repeated."
         ),
     ] = None
     draft_tokens: Annotated[str, _model(help="auto, or the length of a fixed chain.")] = "auto"

@@ -13,7 +13,7 @@ from draftline.logger import log
 
 
 def train(
-    kind: Annotated[str, typer.Argument(help="eagle3, medusa or draft.")],
+    kind: Annotated[str, typer.Argument(help="eagle3, medusa, exit or draft.")],
     *,
     prompts: Annotated[Path, typer.Option(help="Prompts like those that the model will get.")],
     out: Annotated[Path, typer.Option(help="A folder for the drafter.")],
@@ -32,7 +32,7 @@ def train(
     from draftline.batch.options import warn_of_unused_options
     from draftline.text.prompts import Prompt, read_rows
 
-    checks.choice("the kind", kind, ("eagle3", "medusa", "draft"))
+    checks.choice("the kind", kind, ("eagle3", "medusa", "draft", "exit"))
     if kind == "draft" and not draft:
         raise UsageError("`train draft` starts from a small model; name it with --draft")
     if draft and kind != "draft":

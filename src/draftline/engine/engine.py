@@ -50,7 +50,7 @@ class Engine:
                     self._commit(item)
 
         if any(seq.drafters for seq, _ in scheduled):
-            self.policy.observe_pass(tokens, computed - drafted)
+            self.policy.observe_pass(tokens, (computed - drafted) / self._share_run(batch))
         outcomes = [
             (item.candidates, item.result.token_ids)
             for item in batch
@@ -132,8 +132,22 @@ class Engine:
             requests = [self._draft_request(item.sequence) for item in decoding]
             for item, plan in zip(decoding, self.policy.draft(requests, tokens), strict=True):
                 item.candidates, item.tree = plan
-                if item.sequence.cache.pending:  # from self-speculative drafting
-                    item.sequence.cache.keep([])
+            self._resume_or_drop([item for item in decoding if item.sequence.cache.pending])
+
+    def _resume_or_drop(self, batch: list[ScheduledSequence]) -> None:
+        """For the tokens that self-speculative drafting left pending. A pass resumes from one
+        layer, and has no hidden states from before it."""
+        layers = range(min(self._hidden_layers.values(), default=self.target.info.layers) + 1)
+        for item in batch:
+            found = filter(
+                None, (session.early_states for session in item.sequence.sessions.values())
+            )
+            early = next((early for early in found if early.layer in layers), None)
+            if early and self.target.info.supports_resumption:
+                item.resume(early)
+                layers = range(early.layer, early.layer + 1)
+            else:
+                item.sequence.cache.keep([])
 
     def _draft_request(self, seq: Sequence) -> DraftRequest:
         request, info = seq.request, self.target.info
@@ -172,6 +186,14 @@ class Engine:
                     item.token_at = item.sequence.request.decide(item.tree, output.logits)
         return sum(len(seq.tokens) for seq in inputs)
 
+    def _share_run(self, batch: list[ScheduledSequence]) -> float:
+        """Of the layers. The first ones are left out if every token of the pass was resumed."""
+        resumptions = [item.resumption for item in batch]
+        skipped = min(
+            part.layer if part and -1 not in part.pending_indices else 0 for part in resumptions
+        )
+        return 1 - skipped / self.target.info.layers
+
     def _learn(self, batch: list[ScheduledSequence], pass_seconds: float) -> float:
         """Gives the target's logits to the drafters that learn. Returns the seconds it took."""
         learners = [
@@ -197,7 +219,9 @@ class Engine:
         kept = [*range(root), *(root + node for node in path)]
         if self._hidden_layers:
             seq.hidden_states.extend(item.output.hidden[:, kept])
-        seq.cache.keep(kept)
+        seq.cache.keep(
+            [item.pending_indices[node] for node in path] if item.pending_indices else kept
+        )
         if seq.cache.length in seq.snapshot_lengths:
             seq.cache.snapshot()
         if self.prefix_store and seq.is_worth_storing(len(kept), self.target.info):

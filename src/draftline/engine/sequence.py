@@ -1,16 +1,19 @@
 """What the engine holds for a request while it runs, and for its part in one step."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from draftline.backends.model import COMMITTED, Cache, ModelInfo, Output, SequenceInput
+import numpy as np
+
+from draftline.backends.model import COMMITTED, Cache, ModelInfo, Output, Resumption, SequenceInput
 from draftline.backends.prefix_cache import Prefix
 from draftline.engine.hidden_states import HiddenStateCache
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
-from draftline.spec_decode.base import BaseDrafter
+from draftline.spec_decode.base import BaseDrafter, EarlyStates
 from draftline.spec_decode.guard import GuardedSession
 from draftline.spec_decode.planner.candidates import Candidates
 from draftline.spec_decode.tree import DraftTree
@@ -67,6 +70,9 @@ class ScheduledSequence:
     prefill: list[int]
     tree: DraftTree | None
     candidates: Candidates | None = None
+    resumption: Resumption | None = None
+    pending_indices: list[int] | None = None
+    """With a resumption, where each node of the tree is among the cache's pending tokens."""
     output: Output | None = None
     token_at: Callable[[int], int] | None = None
     result: Chunk | Exception | None = None
@@ -86,10 +92,25 @@ class ScheduledSequence:
         unscored, first = self.sequence.request.unscored, self.sequence.cache.length
         return range(max(unscored.start - first, 0), min(unscored.stop - first, len(self.prefill)))
 
+    def resume(self, early: EarlyStates) -> None:
+        """The nodes that drafting put through the first layers keep their places in the cache."""
+        assert self.tree and not self.prefill
+        paths, new = self.tree.paths, itertools.count(self.sequence.cache.pending)
+        begun = [early.pending_indices.get(path, -1) for path in paths]
+        states = np.stack([early.states[path] for path in paths if path in early.states])
+        self.resumption = Resumption(early.layer, begun, states)
+        self.pending_indices = [next(new) if index < 0 else index for index in begun]
+
     def model_input(self) -> SequenceInput:
         cache, root = self.sequence.cache, len(self.prefill)
         if self.tree is None:
             return SequenceInput.chain(cache, self.prefill, self.scored)
+        if indices := self.pending_indices:
+            parents = [COMMITTED, *(indices[parent] for parent in self.tree.parents[1:])]
+            nodes = range(len(self.tree))
+            return SequenceInput(
+                cache, self.tree.tokens, parents, nodes, resumption=self.resumption
+            )
         parents = [*range(COMMITTED, root - 1), *(root + parent for parent in self.tree.parents)]
         logits_indices = [*self.scored, *range(root, root + len(self.tree))]
         return SequenceInput(cache, self.prefill + self.tree.tokens, parents, logits_indices)

@@ -39,16 +39,21 @@ _NULL_TURNS_OFF = ("num_key_value_heads", "sliding_window")  # any other null me
 def read_spec(config: Config, prefix: str = "model.") -> ModelSpec:
     """Raises UnsupportedError for what PyTorch may still run. `prefix` begins tensors' names."""
     family = _family_of(config)
-    text_config = _text_config(config, family)
-    if text_type := text_config.get("model_type"):
+    text = _with_tied_tables(config, family)
+    if text_type := text.get("model_type"):
         family = _family_of(Config(config.model, {"model_type": text_type}))
-    given = text_config.values.items()
+    given = text.values.items()
     values = {key: value for key, value in given if value is not None or key in _NULL_TURNS_OFF}
     config = config.with_values({**family.defaults, **values})
     for key, neutral in _NEUTRAL.items():
         if config.get(key) not in (None, *neutral) and key not in family.implements:
             raise config.unsupported(key)
     return family.build(Decoder(config, family.activation_key, prefix))
+
+
+def text_config(config: Config) -> Config:
+    """The language model's, in a model that takes images too."""
+    return config.section("text_config") if config.get("text_config") else config
 
 
 def bind(spec: ModelSpec, tensors: Tensors) -> dict[str, Tensor]:
@@ -78,11 +83,11 @@ def _families() -> dict[str, Family]:
     return {model_type: family for family in found for model_type in family.model_types}
 
 
-def _text_config(config: Config, family: Family) -> Config:
-    """The language model's, in a model that takes images too."""
+def _with_tied_tables(config: Config, family: Family) -> Config:
+    """The text config, in which the outer one says whether the tables are tied."""
     if not config.get("text_config"):
         return config
-    text, key = config.section("text_config"), "tie_word_embeddings"
+    text, key = text_config(config), "tie_word_embeddings"
     return text.updated({key: config.flag(key, family.tied_with_images or text.flag(key))})
 
 

@@ -68,6 +68,8 @@ class Attention:
     scale_growth: float = 0
     """Queries grow by this times log(1 + floor(position / scale_period))."""
     scale_period: int = 1
+    bidirectional: bool = False
+    """A token also sees those that follow it in its pass, which must be a chain."""
 
 
 @dataclass(frozen=True)
@@ -195,9 +197,18 @@ class PerLayerInput(TokenInput):
 
 @dataclass(frozen=True, kw_only=True)
 class ProjectedInput(TokenInput):
-    """EAGLE-1's: residual = projection([embedding, hidden state])."""
+    """EAGLE-1's, MTP's and the assistant's:
+    residual = projection([norm(embedding), norm(hidden state)])."""
 
     projection: Linear
+    embedding_norm: Norm | None = None
+    hidden_norm: Norm | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextInput(TokenInput):
+    """A block drafter's. Tokens that come with a hidden state are context: every layer makes their
+    keys and values from that state, and computes nothing else for them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,7 +238,7 @@ class ModelSpec:
 
     @property
     def hidden_size(self) -> int:
-        return self.input.embedding.shape[1]
+        return self.output.shape[1]
 
     @property
     def blocks(self) -> list[Block]:

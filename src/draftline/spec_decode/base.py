@@ -4,11 +4,11 @@ A user's two-method drafter is wrapped in one by `drafters/user.py`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from draftline.backends.model import Cache, Model, ModelInfo
+from draftline.backends.model import Cache, Model, ModelInfo, States
 from draftline.backends.prefix_cache import PrefixCache
 from draftline.sampling.arrays import Array
 from draftline.spec_decode.protocol import DraftContext, Path, Proposal
@@ -18,9 +18,20 @@ from draftline.text.chat import Message
 @dataclass(frozen=True, kw_only=True)
 class EngineContext(DraftContext):
     target_cache: Cache
-    """A drafter may add pending tokens to it, which the engine drops before the target's pass."""
+    """A drafter may add pending tokens to it, which the target's pass resumes or drops."""
     messages: Sequence[Message] = ()
     """The conversation that the prompt was rendered from, if the prompt holds no more."""
+
+
+@dataclass(frozen=True)
+class EarlyStates:
+    """The paths that a drafter has put through the target's first layers in this step."""
+
+    layer: int
+    """The first that they have not been through."""
+    pending_indices: Mapping[Path, int]
+    """In the target's cache."""
+    states: Mapping[Path, States]
 
 
 class BaseSession(ABC):
@@ -30,6 +41,11 @@ class BaseSession(ABC):
     def backlog(self) -> int:
         """Tokens that it must prefill before it can next propose."""
         return 0
+
+    @property
+    def early_states(self) -> EarlyStates | None:
+        """Work that the target's pass need not do again."""
+        return None
 
     @abstractmethod
     def propose(self, paths: Sequence[Path]) -> Sequence[Proposal]:
@@ -69,6 +85,9 @@ class BaseDrafter(ABC):
         """Called after a request's first token, and again after a preemption."""
 
     # Cost
+
+    block_size = 0
+    """If not 0, a step's first call drafts this many positions, and its later calls are free."""
 
     def share_of(self, target: ModelInfo) -> tuple[float, float]:
         """Its memory traffic and its arithmetic, as shares of the target's. The planner goes by

@@ -11,7 +11,7 @@ import numpy as np
 from draftline.errors import one_line
 from draftline.logger import log
 from draftline.sampling.arrays import Array, is_tensor, library_of
-from draftline.spec_decode.base import BaseDrafter, BaseSession, EngineContext
+from draftline.spec_decode.base import BaseDrafter, BaseSession, EarlyStates, EngineContext
 from draftline.spec_decode.protocol import Path, Pick
 
 Checked: TypeAlias = list[Pick] | Array
@@ -54,6 +54,10 @@ class GuardedSession:
             with self:
                 return self.session.backlog
         return 0
+
+    @property
+    def early_states(self) -> EarlyStates | None:
+        return self.session.early_states if self.session else None
 
     def propose(self, paths: Sequence[Path]) -> list[Checked]:
         if self.session is not None:

@@ -12,18 +12,24 @@ from draftline.checkpoint.protocol import Checkpoint
 from draftline.errors import ModelError, UsageError
 from draftline.extras import is_module
 from draftline.logger import log
+from draftline.models.heads.assistant import Assistant
+from draftline.models.heads.dflash import DFlash
 from draftline.models.heads.eagle import Eagle
+from draftline.models.heads.exit_adapter import ExitAdapter
 from draftline.models.heads.medusa import Medusa
 from draftline.models.heads.registry import read_head
 from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.drafters import draft_model, self_speculative, user
+from draftline.spec_decode.drafters.assistant import AssistantDrafter
 from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
-from draftline.spec_decode.drafters.eagle import EagleDrafter
+from draftline.spec_decode.drafters.dflash import DFlashDrafter
+from draftline.spec_decode.drafters.eagle import EagleDrafter, load_mtp
+from draftline.spec_decode.drafters.early_exit import EarlyExitDrafter
 from draftline.spec_decode.drafters.learned import LearnedDrafter
 from draftline.spec_decode.drafters.lookup import LookupDrafter
 from draftline.spec_decode.drafters.medusa import MedusaDrafter
 from draftline.spec_decode.protocol import Drafter
-from draftline.spec_decode.siblings import draft_models_for, share_vocabulary
+from draftline.spec_decode.siblings import draft_models_for, share_vocabulary, shipped_head
 
 _One = str | os.PathLike[str] | Drafter
 Draft = _One | Sequence[_One] | None
@@ -51,6 +57,7 @@ def _holds_a_model(name: str) -> bool:
 _BY_NAME = (
     _Method("lookup", lambda name, target: LookupDrafter(), lambda name: False),
     _Method("learned", lambda name, target: LearnedDrafter(), _holds_a_model),
+    _Method("mtp", load_mtp, _holds_a_model),
     _Method("skip", self_speculative.load_skip, _holds_a_model),
     _Method("exit:[^A-Z]{0,9}", self_speculative.load_early_exit),
     _Method("self:[^A-Z]*", draft_model.load_quantised_copy),
@@ -59,16 +66,24 @@ _BY_NAME = (
     ),
     _Method(IMPORT_PATH.pattern, lambda name, target: _from_object(user.instantiate(name), target)),
 )
-_BY_HEAD: Mapping[type, Callable[[Checkpoint, Any, Target], BaseDrafter]] = {
+_BY_HEAD: Mapping[type, Callable[[str, str | None, Any, Target], BaseDrafter]] = {
+    Assistant: AssistantDrafter,
+    DFlash: DFlashDrafter,
+    ExitAdapter: EarlyExitDrafter,
     Eagle: EagleDrafter,
     Medusa: MedusaDrafter,
 }
 
 
 def load_drafters(
-    draft: Draft, target: Target, *, memory: Path | None = None, purpose: Purpose = "answers"
+    draft: Draft,
+    target: Target,
+    *,
+    memory: Path | None = None,
+    purpose: Purpose = "answers",
+    heads: bool = True,
 ) -> list[BaseDrafter]:
-    """A `memory` file brings `learned` with it."""
+    """A `memory` file brings `learned` with it. `heads` is whether `auto` may choose one."""
     entries = _entries(draft)
     if entries == ["none"]:
         return []
@@ -84,7 +99,7 @@ def load_drafters(
     kept = [LearnedDrafter.from_file(memory, target.checkpoint, saves=saves)] if memory else []
     models, faults = list[BaseDrafter](), list[str]()
     if is_auto := "auto" in entries:
-        models, faults = _draft_model(target, entries)
+        models, faults = _best_network(target, entries, heads)
         # The weak guesses of `learned` pay only where further tokens are nearly free.
         has_experts = target.model.info.expert_density < 1
         entries += ["lookup"] if purpose == "server" or has_experts else ["lookup", "learned"]
@@ -138,8 +153,10 @@ def load_checkpoint(checkpoint: Checkpoint, target: Target) -> BaseDrafter:
 
 def load_head(checkpoint: Checkpoint, target: Target) -> BaseDrafter | None:
     """None for an ordinary model."""
-    head = read_head(checkpoint, target.model.info)
-    return _BY_HEAD[type(head)](checkpoint, head, target) if head else None
+    head = read_head(checkpoint, target.shape)
+    return (
+        _BY_HEAD[type(head)](checkpoint.name, checkpoint.revision, head, target) if head else None
+    )
 
 
 def _from_object(entry: object, target: Target) -> BaseDrafter:
@@ -165,18 +182,23 @@ def _model_drafter(
             "draft; use a model that has attention layers alone"
         )
     if share_vocabulary(target.checkpoint.tokenizer, checkpoint.tokenizer):
-        return draft_model.ModelDrafter(name, revision, model)
+        return draft_model.ModelDrafter(name, revision, model, checkpoint.tokenizer)
     log.debug("%s has another tokenizer, so its drafts are translated through text", name)
     return CrossTokenizerDrafter(name, revision, model, checkpoint, target.checkpoint.tokenizer)
 
 
-def _draft_model(target: Target, entries: Sequence[object]) -> tuple[list[BaseDrafter], list[str]]:
+def _best_network(
+    target: Target, entries: Sequence[object], heads: bool
+) -> tuple[list[BaseDrafter], list[str]]:
     """The best one for `auto` that loads, if any does, and why those before it did not."""
     faults: list[str] = []
-    for name in draft_models_for(target.checkpoint, target.model.info):
+    head = shipped_head(target.checkpoint) if heads else None
+    for name in filter(None, [head, *draft_models_for(target.checkpoint, target.model.info)]):
         if any(isinstance(entry, str) and entry.startswith(f"{name}@") for entry in entries):
             break  # it is loaded at that revision
         try:
+            if name == head:
+                return [load_drafter(name, target)], faults
             return [_load_model(target.selector.open(name), target)], faults
         except ModelError as error:
             faults.append(str(error))

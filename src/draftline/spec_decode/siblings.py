@@ -1,10 +1,12 @@
-"""Which small model drafts for which target."""
+"""Which head or small model drafts for which target."""
 
 from dataclasses import dataclass
 
 from draftline.backends.model import ModelInfo
 from draftline.checkpoint.config import Config
 from draftline.checkpoint.protocol import Checkpoint
+from draftline.models.heads.mtp import has_mtp
+from draftline.models.registry import text_config
 from draftline.text.tokenizer import Tokenizer
 
 UNIVERSAL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,6 +76,18 @@ _FAMILIES = (
     _Family("mistralai/Mistral-7B-Instruct-v0.3", 7.2e9, "mistral", (3, "[INST]"), {(12288, 88)}),
     _Family("microsoft/Phi-3.5-mini-instruct", 3.8e9, "phi3", (278, "▁the"), {(5120, 40)}),
 )
+
+_GEMMA4_SIZES = {1536: "E2B", 2560: "E4B", 3840: "12B", 2816: "26B-A4B", 5376: "31B"}
+"""By hidden size."""
+
+
+def shipped_head(target: Checkpoint) -> str | None:
+    """The draft that its makers trained for it, if there is one."""
+    config = text_config(target.config)
+    if str(config.get("model_type")).startswith("gemma4"):
+        size = _GEMMA4_SIZES.get(config.get("hidden_size"))
+        return size and f"google/gemma-4-{size}-it-assistant"
+    return "mtp" if has_mtp(target) else None
 
 
 def draft_models_for(target: Checkpoint, info: ModelInfo) -> list[str]:

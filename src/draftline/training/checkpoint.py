@@ -9,7 +9,7 @@ import torch
 from draftline.errors import UsageError, one_line
 from draftline.storage import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -19,6 +19,8 @@ class TrainingState:
     keys: list[str]
     """The prompts that had answers when training began."""
     answering_seconds: float
+    width: int = 0
+    """Of a head. Version 1 has none, since its heads are as wide as their targets."""
     training_seconds: float = 0
     batches: int = 0
     weights: dict[str, Any] = field(default_factory=dict)

@@ -24,23 +24,23 @@ class DraftLearner(Learner):
         stored = source.config.get("dtype", source.config.get("torch_dtype"))
         self._dtype = getattr(torch, stored if stored in ("float16", "bfloat16") else "float32")
         self._size = min(len(student.get_input_embeddings().weight), len(teacher.output))
-        self._output = teacher.output[: self._size].float()
         self._context = getattr(student.config, "max_position_embeddings", None) or 2**30
 
     def forward(self, batch: Sequence[Example]) -> Loss:
-        logits, final, actual = [], [], []
+        logits, best, probabilities, actual = [], [], [], []
         for example in batch:
             tokens = example.tokens[:-1][-self._context :]
-            count = min(len(example.tokens) - example.answer, len(tokens))
+            count = min(len(example.tokens) - example.first(self.training), len(tokens))
             known = tokens.where(tokens < self._size, 0)
             logits.append(
                 self.student(known[None], use_cache=False).logits[0, -count:, : self._size]
             )
-            final.append(example.states[-1, -count:])
+            best.append(example.best_tokens[-count:])
+            probabilities.append(example.probabilities[-count:])
             actual.append(example.tokens[-count:])
-        everything, states = torch.arange(self._size).to(tokens), torch.cat(final)
-        targets = SoftTargets(states, self._output, everything, sampled=False)
-        places = torch.arange(len(states)).to(tokens)
+        everything = torch.arange(self._size).to(tokens)
+        targets = SoftTargets(torch.cat(best), torch.cat(probabilities), everything, sampled=False)
+        places = torch.arange(sum(map(len, actual))).to(tokens)
         losses = targets.loss_of_logits(torch.cat(logits), places, torch.cat(actual))
         return learner.by_position([losses])
 

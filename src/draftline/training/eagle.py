@@ -1,10 +1,12 @@
 """Trains an EAGLE-3 head, unrolled on its own outputs, and saves it in the `speculators` layout.
 
-Its embedding is the target's, and its output matrix the target's rows for the draft vocabulary.
+At the target's width its tables are the target's. A narrower head has projections of them, and
+reads only the principal directions of the target's states.
 """
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,15 +14,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftline.backends.torch.eagle import EagleNetwork
+from draftline.backends.torch.head_network import HeadNetwork
 from draftline.checkpoint.config import Config
 from draftline.models.heads.eagle import eagle3_spec, usual_layers
 from draftline.training import learner
 from draftline.training.examples import Example
 from draftline.training.learner import Learner, Loss, SoftTargets, Teacher
 from draftline.training.soap import Soap
+from draftline.training.subspace import logit_factors, principal_directions, projected
 
 _STEPS = 3
+_DIRECTIONS, _WHITENING, _DROPOUT, _RATE = 1, 1, 0.0, 2.5e-3
 # A training checkpoint stores weights by position, so this order is part of its format.
 _CHECKPOINT_ORDER = (
     "fc.weight",
@@ -41,10 +45,11 @@ class _Packed(NamedTuple):
     features: Tensor
     tokens: Tensor
     positions: Tensor
-    final: Tensor  # the target's state after the token
-    actual: Tensor  # the token after that
+    best_tokens: Tensor  # the target's, for the token that is predicted
+    probabilities: Tensor
+    actual: Tensor
     left: Tensor  # tokens after it in its text
-    answering: Tensor
+    counted: Tensor
 
 
 class _Unrolled:
@@ -60,7 +65,8 @@ class _Unrolled:
         self.starts = self.starts[kept]
         self._own = [(keys[:, :, kept], values[:, :, kept]) for keys, values in self._own]
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(self, layer: int, queries: Tensor, new: list[Tensor]) -> Tensor:
+        keys, values = new
         if self._first is None:
             self._first = keys[0], values[0]
             return functional.scaled_dot_product_attention(
@@ -83,25 +89,60 @@ class _Unrolled:
 
 class EagleLearner(Learner):
     sizes: Tensor
+    # These three are a narrow head's alone.
+    feature_directions: Tensor  # [layers, directions, the target's size]
+    embedding_directions: Tensor
+    output_directions: Tensor
 
-    def __init__(self, teacher: Teacher, vocabulary: Tensor, sample: Sequence[Example]) -> None:
+    steps, token_offset = _STEPS, 1
+    """Position i joins the target's state there with token i + this, and predicts the next."""
+
+    def __init__(
+        self, teacher: Teacher, vocabulary: Tensor, sample: Sequence[Example], width: int
+    ) -> None:
         super().__init__()
-        self._config = _config(teacher, len(vocabulary))
-        self._spec = eagle3_spec(Config(teacher.name, self._config), teacher.layers)
-        self._embedding, self._vocabulary = teacher.embedding, vocabulary
-        self._output = teacher.output[vocabulary].float()
-        self.register_buffer("sizes", learner.typical_sizes(sample))
-        own = {weight.name: weight.shape for weight in self._spec.own_weights()}
-        shapes = {name: own[name] for name in sorted(own, key=_CHECKPOINT_ORDER.index)}
+        self._teacher, self._vocabulary = teacher, vocabulary
+        self._config = self.config_for(teacher, width, len(vocabulary))
+        layers = self.layers_of(teacher)
+        self._spec = eagle3_spec(Config(teacher.name, self._config), layers)
+        states, self._layers = learner.sampled_states(sample), len(layers)
+        self.register_buffer("sizes", learner.typical_sizes(states))
+        shapes = {weight.name: weight.shape for weight in self._spec.own_weights()}
+        self._is_narrow = width < teacher.embedding.shape[1]
+        if self._is_narrow:
+            self._project(states, width)
+            shapes["fc.weight"] = width, self.feature_directions.shape[:2].numel()
         self.weights = torch.nn.ParameterList(
-            torch.randn(shape) / math.sqrt(4 * shape[1])
-            if len(shape) == 2
-            else torch.full(shape, 0.5 if name == "norm.weight" else 1.0)
-            for name, shape in shapes.items()
+            torch.randn(shapes[name]) / math.sqrt(4 * shapes[name][1])
+            if len(shapes[name]) == 2
+            else torch.full(shapes[name], 0.5 if name == "norm.weight" else 1.0)
+            for name in _CHECKPOINT_ORDER
         )
 
+    @staticmethod
+    def layers_of(teacher: Teacher) -> tuple[int, ...]:
+        return usual_layers(teacher.layers)
+
+    def config_for(self, teacher: Teacher, width: int, draft_vocab_size: int) -> dict[str, Any]:
+        proposal = {"proposal_type": "greedy", "speculative_tokens": _STEPS}
+        return {
+            "architectures": ["Eagle3Speculator"],
+            "speculators_model_type": "eagle3",
+            "speculators_version": "0.9.0",
+            "speculators_config": {
+                "algorithm": "eagle3",
+                "default_proposal_method": "greedy",
+                "proposal_methods": [proposal | {"verifier_accept_k": 1, "accept_tolerance": 0.0}],
+                "verifier": {
+                    "name_or_path": teacher.name,
+                    "architectures": teacher.config.get("architectures") or [],
+                },
+            },
+            "eagle_aux_hidden_state_layer_ids": list(self.layers_of(teacher)),
+        } | layer_config(teacher, width, draft_vocab_size)
+
     def forward(self, batch: Sequence[Example]) -> Loss:
-        network = EagleNetwork(self._spec, self._unscaled())
+        network = HeadNetwork(self._spec, self._named_weights())
         halves = [
             self._unroll(network, self._join(half)) for half in (batch[::2], batch[1::2]) if half
         ]
@@ -109,43 +150,96 @@ class EagleLearner(Learner):
         return Loss(loss, torch.stack([half.hits for half in halves]).sum(0))
 
     def optimiser(self) -> torch.optim.Optimizer:
-        return Soap(self.parameters(), lr=2.5e-3 * min(1, math.sqrt(768 / self.sizes.shape[1])))
+        width = self._spec.decoder.hidden_size
+        return Soap(self.parameters(), lr=_RATE * min(1, math.sqrt(768 / width)))
 
     def save(self, folder: Path) -> None:
         offsets = self._vocabulary - torch.arange(len(self._vocabulary), device=self.sizes.device)
         members = torch.zeros(len(self._embedding), dtype=torch.bool)
         members[self._vocabulary.cpu()] = True
-        tables = {"lm_head.weight": self._output, "d2t": offsets, "t2d": members}
-        learner.save_head(folder, self._config, self._unscaled() | tables)
+        tensors = self._named_weights() | {
+            "lm_head.weight": self._output,
+            "d2t": offsets,
+            "t2d": members,
+        }
+        if self._is_narrow:
+            by_layer = tensors["fc.weight"].unflatten(1, (self._layers, -1))
+            tensors["fc.weight"] = torch.einsum(
+                "old,ldi->oli", by_layer, self.feature_directions
+            ).flatten(1)
+            tensors["embed_tokens.weight"] = self._embedding
+        learner.save_head(folder, self._config, tensors)
 
-    def _unscaled(self) -> dict[str, Tensor]:
+    def _project(self, states: Tensor, width: int) -> None:
+        """They are buffers, so that a checkpoint and every process have the same ones."""
+        features = []
+        for own, sizes in zip(states[: self._layers], self.sizes, strict=False):
+            directions, lengths = principal_directions(
+                own / sizes, min(int(_DIRECTIONS * width), len(sizes))
+            )
+            scales = lengths**-_WHITENING
+            scales /= (scales * lengths).square().mean().sqrt()
+            features.append(scales[:, None] * directions / sizes)
+        self.register_buffer("feature_directions", torch.stack(features))
+        embedding, output = (
+            table[self._vocabulary].float()
+            for table in (self._teacher.embedding, self._teacher.output)
+        )
+        directions, lengths = principal_directions(functional.normalize(embedding), width)
+        self.register_buffer("embedding_directions", directions / lengths[:, None])
+        self.register_buffer("output_directions", logit_factors(output, states[-1], width)[0])
+
+    @cached_property
+    def _embedding(self) -> Tensor:
+        table = self._teacher.embedding
+        return projected(table, self.embedding_directions) if self._is_narrow else table
+
+    @cached_property
+    def _output(self) -> Tensor:
+        rows = self._teacher.output[self._vocabulary].float()
+        return projected(rows - rows.mean(0), self.output_directions) if self._is_narrow else rows
+
+    def _named_weights(self) -> dict[str, Tensor]:
         weights = dict(zip(_CHECKPOINT_ORDER, self.weights, strict=True))
-        weights["fc.weight"] = weights["fc.weight"] / self.sizes[:-1].flatten()
-        weights["norm.weight"] = weights["norm.weight"] * self.sizes[-1]
+        if not self._is_narrow:
+            weights["fc.weight"] = weights["fc.weight"] / self.sizes[: self._layers].flatten()
+            weights["norm.weight"] = weights["norm.weight"] * self.sizes[-1]
         return weights
 
     def _join(self, examples: Sequence[Example]) -> _Packed:
-        parts, start = [], 0
+        parts, start, offset = [], 0, self.token_offset
         for example in examples:
-            index = torch.arange(len(example.tokens) - 2, device=example.tokens.device)
-            features = example.states[:-1, :-1].transpose(0, 1).flatten(1)
-            tokens, final, actual = example.tokens[1:-1], example.states[-1, 1:], example.tokens[2:]
-            answering = index + 1 >= example.answer
+            index = torch.arange(len(example.tokens) - 1 - offset, device=example.tokens.device)
+            features = example.states[: self._layers, : len(index)]
+            if self._is_narrow:
+                features = features @ self.feature_directions.mT
+            features = functional.dropout(features, _DROPOUT, self.training and self._is_narrow)
             parts.append(
-                _Packed(features, tokens, start + index, final, actual, index.flip(0), answering)
+                _Packed(
+                    features.transpose(0, 1).flatten(1),
+                    example.tokens[offset:-1],
+                    start + index,
+                    example.best_tokens[offset:],
+                    example.probabilities[offset:],
+                    example.tokens[offset + 1 :],
+                    index.flip(0),
+                    index + 1 >= example.first(self.training),
+                )
             )
             start += len(index) + (int(torch.randint(1024, ())) if self.training else 0)
         return _Packed(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
-    def _unroll(self, network: EagleNetwork, packed: _Packed) -> Loss:
+    def _unroll(self, network: HeadNetwork, packed: _Packed) -> Loss:
         embeddings, attend = self._embedding[packed.tokens].float(), _Unrolled()
         states = network.fuse(packed.features)[None]
         states, normed = network.step(embeddings[None], states, packed.positions[None], attend)
-        attend.starts = at = packed.answering.nonzero()[:, 0]
+        attend.starts = at = packed.counted.nonzero()[:, 0]
         states, normed = states[:, at], normed[:, at]
-        targets = SoftTargets(packed.final[at], self._output, self._vocabulary, self.training)
-        place, losses = packed.answering.cumsum(0) - 1, []
-        for step in range(_STEPS):
+        targets = SoftTargets(
+            packed.best_tokens[at], packed.probabilities[at], self._vocabulary, self.training
+        )
+        place, losses = packed.counted.cumsum(0) - 1, []
+        for step in range(self.steps):
             if step:
                 kept = packed.left[attend.starts] >= step
                 if self.training:  # chains are independent, so later steps can do with fewer
@@ -154,12 +248,12 @@ class EagleLearner(Learner):
                 at = attend.starts + step
                 inputs = embeddings[None, at], states[:, kept], packed.positions[None, at]
                 states, normed = network.step(*inputs, attend)
-            losses.append(targets.loss(normed[0], place[at], packed.actual[at]))
+            losses.append(targets.loss(normed[0], self._output, place[at], packed.actual[at]))
         return learner.by_position(losses)
 
 
-def _config(teacher: Teacher, draft_vocab_size: int) -> dict[str, Any]:
-    size, hidden = teacher.embedding.shape
+def layer_config(teacher: Teacher, hidden: int, draft_vocab_size: int) -> dict[str, Any]:
+    size, target_size = teacher.embedding.shape
     head_dim = 128 if hidden >= 2048 else 64 if hidden >= 256 else 16
     heads = max(hidden // head_dim, 1)
     heads = next(
@@ -179,23 +273,9 @@ def _config(teacher: Teacher, draft_vocab_size: int) -> dict[str, Any]:
         "rms_norm_eps": 1e-6,
         "rope_theta": 10_000.0,
     }
-    proposal = {"proposal_type": "greedy", "speculative_tokens": _STEPS}
     return {
-        "architectures": ["Eagle3Speculator"],
-        "speculators_model_type": "eagle3",
-        "speculators_version": "0.9.0",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [proposal | {"verifier_accept_k": 1, "accept_tolerance": 0.0}],
-            "verifier": {
-                "name_or_path": teacher.name,
-                "architectures": teacher.config.get("architectures") or [],
-            },
-        },
         "transformer_layer_config": layer,
         "draft_vocab_size": draft_vocab_size,
-        "target_hidden_size": hidden,
-        "eagle_aux_hidden_state_layer_ids": list(usual_layers(teacher.layers)),
+        "target_hidden_size": target_size,
         "norm_before_residual": True,
     }

@@ -16,6 +16,8 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list, gather_object
 
 from draftline.backends import machine
+from draftline.backends.prefix_cache import shared_length
+from draftline.backends.selection import Target
 from draftline.backends.torch.backend import TorchBackend, usable_device
 from draftline.batch.keys import fingerprint, keyed, prompt_settings, settings_of
 from draftline.batch.results import ResultsFile
@@ -27,6 +29,7 @@ from draftline.logger import log
 from draftline.models.heads.eagle import usual_layers
 from draftline.runtime import Runtime
 from draftline.spec_decode.planner.policy import FixedChain
+from draftline.spec_decode.registry import load_drafter
 from draftline.spec_decode.siblings import share_vocabulary
 from draftline.storage import remove_partial_files, writing
 from draftline.text.prompts import Prompt
@@ -34,14 +37,22 @@ from draftline.training.answers import add_answers, stored_answers
 from draftline.training.checkpoint import TrainingState
 from draftline.training.distillation import DraftLearner
 from draftline.training.eagle import EagleLearner
+from draftline.training.early_exit import ExitLearner
 from draftline.training.examples import Example, Text, common_tokens
 from draftline.training.learner import Learner, Teacher
 from draftline.training.loop import Loop
 from draftline.training.medusa import MedusaLearner
 from draftline.training.states import States
+from draftline.training.subspace import width_for
 
 _ANSWERING_SHARE = 0.5  # of the time, at most
 _FEWEST_TEXTS, _SHORTEST_ANSWER, _MAX_HELD_OUT = 4, 2, 48
+_SAMPLE_TEXTS = 96  # from which a head takes the sizes and directions of the target's states
+_HEADS: Mapping[str, type[EagleLearner | MedusaLearner]] = {
+    "eagle3": EagleLearner,
+    "medusa": MedusaLearner,
+    "exit": ExitLearner,
+}
 
 
 @dataclass(kw_only=True)
@@ -91,23 +102,27 @@ class TrainingJob:
         checkpoint, runtime = self._checkpoint(path, job), self._target(load)
         teacher = Teacher.of(runtime.target, accelerator.device)
         student = self._student(runtime) if self.student else None
-        states = self._states(runtime.target.model.info.layers)
+        states = self._states(runtime.target)
         if checkpoint:
             log.info("going on from %s", path)
         else:
             self._answer(runtime, states, results)
         answers, spent = self._answers(), time.monotonic() - self._start
-        checkpoint = checkpoint or TrainingState(
-            job, [key for key in self._rows if key in answers], spent
-        )
-        texts, held_out = _split(self._texts(runtime, checkpoint.keys, answers))
+        keys = checkpoint.keys if checkpoint else [key for key in self._rows if key in answers]
+        texts, held_out = _split(self._texts(runtime, keys, answers))
+        size = runtime.target.model.info.hidden_size
+        width = width_for(sum(len(text.tokens) - text.start for text in texts), size)
+        checkpoint = checkpoint or TrainingState(job, keys, spent, width)
 
         def example_of(text: Text) -> Example:
-            found = states.of(text.tokens.tolist(), runtime.target.model)
-            return Example.of(text, found, accelerator.device)
+            return Example.of(text, states.of(text.tokens.tolist()), accelerator.device)
 
         torch.manual_seed(0)
-        learner = student(teacher) if student else self._head(teacher, texts, example_of)
+        learner = (
+            student(teacher)
+            if student
+            else self._head(teacher, texts, example_of, checkpoint.width or size)
+        )
         learner = learner.to(accelerator.device)
         seconds = max(60 * self.minutes - checkpoint.answering_seconds, 15 * self.minutes)
         loop = Loop(accelerator, learner, example_of, texts, held_out, checkpoint, path)
@@ -134,20 +149,25 @@ class TrainingJob:
                 f"{runtime.target.checkpoint.name} keeps a state that cannot be rewound after a "
                 "wrong guess, so no drafter could help it; decode it plainly"
             )
+        if self.kind == "exit":
+            load_drafter("exit:1", runtime.target)  # which says why a model cannot exit early
         return runtime
 
-    def _states(self, layers: int) -> States:
+    def _states(self, target: Target) -> States:
         """A folder that outlives the run holds what every kind of drafter needs."""
-        lower = usual_layers(layers) if self.kind == "eagle3" or self.data else ()
-        folder = self._data / f"states-{self._settings}"
-        return States(folder, (*lower, layers), self.disk_bytes, self._accelerator.num_processes)
+        layers, folder = target.model.info.layers, self._data / f"states-{self._settings}"
+        needed = {"eagle3": 3, "exit": 1}.get(self.kind, 0)
+        lower = usual_layers(layers)[: None if self.data else needed]
+        return States(
+            folder, target, (*lower, layers), self.disk_bytes, self._accelerator.num_processes
+        )
 
     def _head(
-        self, teacher: Teacher, texts: list[Text], example_of: Callable[[Text], Example]
+        self, teacher: Teacher, texts: list[Text], example_of: Callable[[Text], Example], width: int
     ) -> Learner:
-        vocabulary = torch.from_numpy(common_tokens(texts)).to(self._accelerator.device)
-        kind = EagleLearner if self.kind == "eagle3" else MedusaLearner
-        return kind(teacher, vocabulary, [example_of(text) for text in texts[:8]])
+        vocabulary = torch.from_numpy(common_tokens(texts, len(teacher.output)))
+        sample = [example_of(text) for text in texts[:_SAMPLE_TEXTS]]
+        return _HEADS[self.kind](teacher, vocabulary.to(self._accelerator.device), sample, width)
 
     def _placement(self) -> dict[str, Any]:
         """Each of several processes has its own target, on its own GPU or share of the cores."""
@@ -204,16 +224,21 @@ class TrainingJob:
                 f"{self._data} lacks answers that the run in {self.out} was using; give the same "
                 "--data, or remove checkpoint.pt to start again"
             )
-        texts = []
-        for key in (key for key in keys if len(answers[key]) >= _SHORTEST_ANSWER):
-            prompt = request_for(runtime, self._rows[key], {}, self.raw).prompt
-            texts.append(Text(np.array([*prompt, *answers[key]], np.int32), len(prompt)))
-        if len(texts) < _FEWEST_TEXTS:
+        prompts = {
+            key: request_for(runtime, self._rows[key], {}, self.raw).prompt
+            for key in keys
+            if len(answers[key]) >= _SHORTEST_ANSWER
+        }
+        if len(prompts) < _FEWEST_TEXTS:
             raise UsageError(
-                f"only {len(texts)} of the prompts have answers to learn from; give at least "
+                f"only {len(prompts)} of the prompts have answers to learn from; give at least "
                 f"{_FEWEST_TEXTS}, and thousands for a good drafter"
             )
-        return texts
+        start = shared_length(min(prompts.values()), max(prompts.values()))
+        return [
+            Text(np.array([*prompt, *answers[key]], np.int32), len(prompt), start)
+            for key, prompt in prompts.items()
+        ]
 
 
 def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:

@@ -19,7 +19,7 @@ from draftline.models.heads.registry import FORMAT_VERSION
 from draftline.storage import replacing, write_text
 from draftline.training.examples import Example
 
-_TEMPERATURE = 0.7  # of the soft targets. Requests are mostly greedy, or cooler than 1.
+_SCORED, _DRAWN = 1024, 512  # tokens in a batch's softmax: the target's favourites, and a sample
 
 DECAY = 0.8
 """Each further draft position counts this much less."""
@@ -35,6 +35,7 @@ class Teacher:
     context_length: int
     embedding: Tensor
     output: Tensor
+    """With any scale that the target puts on its logits."""
 
     @classmethod
     def of(cls, target: Target, device: torch.device) -> "Teacher":
@@ -43,6 +44,13 @@ class Teacher:
             torch.as_tensor(table)[: info.vocab_size].to(device)
             for table in target.backend.tables(target.model)
         )
+        probe = torch.linspace(-0.01, 0.01, info.hidden_size)[None]  # too small for a cap to act
+        logits = torch.as_tensor(target.backend.logits_of(target.model, probe.numpy()))[0].to(
+            device
+        )
+        plain = (output @ probe[0].to(output)).float()
+        if abs((scale := float(logits @ plain / (plain @ plain))) - 1) > 0.05:
+            output = output * scale
         return cls(
             checkpoint.name, checkpoint.config, info.layers, info.context_length, embedding, output
         )
@@ -67,36 +75,44 @@ class Learner(torch.nn.Module, ABC):
 
 
 class SoftTargets:
-    """The target's distributions at some positions, over the draft vocabulary.
+    """The target's distributions at some positions, over a drafter's vocabulary.
 
     Most of a step would go into a head's logits. So in training they are taken only for the tokens
     that the target gives most weight at these positions, and for a sample that stands for the rest.
     """
 
-    def __init__(self, final: Tensor, output: Tensor, vocabulary: Tensor, sampled: bool) -> None:
-        """`output` is the target's output matrix for `vocabulary`."""
-        logits = functional.linear(final / _TEMPERATURE, output).float()
-        self._probabilities, self._shift = logits.softmax(-1), logits.new_zeros(len(output))
-        self._output, self._vocabulary = output, vocabulary
-        likely, drawn = len(output) // 6, len(output) // 12
-        if sampled and drawn >= 128:
-            order = self._probabilities.sum(0).argsort(descending=True)
-            rest = order[likely:][torch.randperm(len(order) - likely)[:drawn]]
-            kept = torch.cat([order[:likely], rest])
-            self._probabilities = functional.normalize(self._probabilities[:, kept], 1)
-            self._output, self._vocabulary = output[kept], vocabulary[kept]
-            self._shift = self._shift[kept]
-            self._shift[likely:] = math.log((len(order) - likely) / drawn)
+    def __init__(
+        self, tokens: Tensor, probabilities: Tensor, vocabulary: Tensor, sampled: bool
+    ) -> None:
+        """`tokens` are the target's best at each position. `vocabulary` is sorted."""
+        rows = torch.searchsorted(vocabulary, tokens).clamp_(max=len(vocabulary) - 1)
+        probabilities = probabilities * (vocabulary[rows] == tokens)
+        self._rows: Tensor | slice = slice(None)
+        self._shift = probabilities.new_zeros(len(vocabulary))
+        if sampled and len(vocabulary) > 2 * (_SCORED + _DRAWN):
+            order = self._shift.index_add(0, rows.flatten(), probabilities.flatten()).argsort(
+                descending=True
+            )
+            rest = order[_SCORED:][torch.randperm(len(order) - _SCORED)[:_DRAWN]]
+            self._rows = torch.cat([order[:_SCORED], rest])
+            ranks = order.argsort()[rows]
+            rows, probabilities = ranks.clamp(max=_SCORED), probabilities * (ranks < _SCORED)
+            self._shift = self._shift[self._rows]
+            self._shift[_SCORED:] = math.log((len(order) - _SCORED) / _DRAWN)
+        self._columns, self._probabilities, self._vocabulary = (
+            rows,
+            probabilities,
+            vocabulary[self._rows],
+        )
 
-    def loss(self, states: Tensor, indices: Tensor, actual: Tensor) -> Loss:
-        """`states` are what a head gives its output matrix."""
-        logits = functional.linear(states, self._output, self._shift)
+    def loss(self, states: Tensor, output: Tensor, indices: Tensor, actual: Tensor) -> Loss:
+        """`output` is a head's output matrix, and `states` are what the head gives it."""
+        logits = functional.linear(states, output[self._rows], self._shift)
         return self.loss_of_logits(logits, indices, actual)
 
     def loss_of_logits(self, logits: Tensor, indices: Tensor, actual: Tensor) -> Loss:
-        loss = functional.cross_entropy(
-            logits.float(), self._probabilities[indices], reduction="sum"
-        )
+        logprobs = logits.float().log_softmax(-1).gather(1, self._columns[indices])
+        loss = -(logprobs * self._probabilities[indices]).sum()
         right = self._vocabulary[logits.argmax(-1)] == actual
         hits = torch.stack([right.sum(), actual.new_tensor(len(actual))])
         return Loss(loss / max(len(logits), 1), hits)
@@ -108,15 +124,15 @@ def by_position(losses: Sequence[Loss]) -> Loss:
     return Loss(loss, torch.stack([result.hits for result in losses]))
 
 
-def typical_sizes(sample: Sequence[Example]) -> Tensor:
+def sampled_states(sample: Sequence[Example]) -> Tensor:
+    """[layers, tokens, hidden size], along the answers."""
+    return torch.cat([example.states[:, example.answer - 1 :] for example in sample], 1)
+
+
+def typical_sizes(states: Tensor) -> Tensor:
     """[layers, hidden size]: the root mean square of each of the target's channels. They differ by
     orders of magnitude, so heads are trained on scaled states, and saved with the scales inside."""
-    sizes = (
-        torch.cat([example.states[:, example.answer - 1 :] for example in sample], 1)
-        .square()
-        .mean(1)
-        .sqrt()
-    )
+    sizes = states.square().mean(1).sqrt()
     return sizes.maximum(sizes.median(1, keepdim=True).values / 4 + 1e-8)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _MOMENTUM, _MEMORY, _WEIGHT_DECAY = 0.9, 0.98, 0.03
-_WIDEST = 4096  # a basis for inputs wider than this costs too much, so the outputs get one
+_WIDEST = 1024  # a basis for inputs wider than this costs too much, so the outputs get one
 _SAMPLE_EVERY, _ROTATE_EVERY = 3, 24  # steps
 
 
@@ -31,6 +31,8 @@ class Soap(torch.optim.Optimizer):
                     weight -= group["lr"] * _adam(state, gradient)
                     continue
                 flip = weight.shape[1] > max(_WIDEST, weight.shape[0])
+                if "basis" in state:  # a checkpoint's may have been chosen by another bound
+                    flip = len(state["basis"]) != weight.shape[1]
                 gradient = gradient.T if flip else gradient
                 _follow_basis(state, gradient)
                 change = _adam(state, gradient @ state["basis"]) @ state["basis"].T

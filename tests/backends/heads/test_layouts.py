@@ -104,6 +104,20 @@ def test_a_head_for_another_target(layout, change, message, tmp_path):
         LLM(write_model(tmp_path / "target", **change), draft=tmp_path / "head")
 
 
+def test_states_of_the_wrong_shape(deep, tmp_path):
+    eagle3(tmp_path)
+    head = LLM(deep, draft=tmp_path)._runtime.engine.drafters[0].model
+    for shape, from_target in [
+        ((1, 71), False),
+        ((2, 72), False),
+        ((1, 72), True),
+        ((0, 72), False),
+    ]:
+        states = np.zeros(shape, np.float32)
+        with pytest.raises(ValueError, match="one state"):
+            head.forward([SequenceInput(head.new_cache(), [1], [-1], [], states, from_target)])
+
+
 def test_a_head_for_a_deeper_target(target, tmp_path):
     LAYOUTS["other layers"](tmp_path)
     with pytest.raises(ModelError, match="reads layers 1, 7 and the target has 2"):
@@ -136,7 +150,8 @@ def test_tensors_are_never_guessed_at(spoil, message, deep, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"speculators_model_type": "dflash"}, "kind dflash"),
+        ({"speculators_model_type": "peagle"}, "kind peagle"),
+        ({"speculators_model_type": "dflash2"}, "DFlash 2"),
         ({"draftline_format_version": 99}, "later draftline"),
     ],
 )

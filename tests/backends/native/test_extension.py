@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from support.tiny import VOCAB, load, write_model
 
-from draftline.backends.model import SequenceInput
+from draftline.backends.model import Resumption, SequenceInput
 from draftline.backends.native import _kernels, backend
 
 NUMBERS = st.lists(
@@ -114,7 +114,8 @@ def test_bad_weights():
         mlp = _kernels.Mlp(linear(8, 4), linear(hidden, inner), _kernels.Activation.silu)
         mixer, *rest = (_kernels.Block(norm(4), part, norm(post_norm)) for part in (attention, mlp))
         tokens = _kernels.TokenInput(matrix(8, 4), 1)
-        spec = _kernels.ModelSpec(tokens, [_kernels.Layer(mixer, rest)], norm(4), matrix(8, 4))
+        output = _kernels.OutputStage(matrix(8, 4))
+        spec = _kernels.ModelSpec(tokens, [_kernels.Layer(mixer, rest)], norm(4), output)
         _kernels.Model(spec, "portable", _kernels.Pool(1))
 
     model()
@@ -166,10 +167,29 @@ def test_kernels_that_disagree_with_the_portable_ones_are_passed_over(monkeypatc
     assert caplog.text.count("wrong results") == len(usable) - 1
 
 
+@given(
+    indices=NUMBERS,
+    parents=NUMBERS,
+    layer=st.integers(-1, 3),
+    rows=st.integers(0, 3),
+    bands=NUMBERS,
+)
+def test_any_resumption_or_bands_are_run_or_refused(model, indices, parents, layer, rows, bands):
+    cache = model.new_cache()
+    model.without([2, 3]).forward([SequenceInput(cache, [1, 2, 3], [-1, 0, 0], [])])
+    resumption = Resumption(layer, indices, np.ones((rows, 72), np.float32))
+    try:
+        given = {"resumption": resumption, "bands": np.array(bands, np.int32)}
+        model.forward(
+            [SequenceInput(cache, [1] * len(parents), parents, range(len(parents)), **given)]
+        )
+    except (ValueError, TypeError, OverflowError):
+        assert cache.pending == 3
+    cache.truncate(0)
+    np.testing.assert_array_equal(logits(model, cache), logits(model))
+
+
 def test_bad_hidden_states_and_blocks(model):
-    for inputs in (np.zeros((1, 71), np.float32), np.zeros((2, 72), np.float32)):
-        with pytest.raises(ValueError, match="one state"):
-            model.forward([SequenceInput(model.new_cache(), [1], [-1], [], inputs)])
     with pytest.raises(ValueError, match="for heads"):
         model.forward(
             [SequenceInput(model.new_cache(), [1], [-1], [], np.zeros((1, 72), np.float32))]

@@ -2,12 +2,25 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 BAND: int
 PAGE_SLOTS: int
+
+SequenceTuple: TypeAlias = tuple[
+    object,
+    Sequence[int],
+    Sequence[int],
+    Sequence[int],
+    NDArray[np.float32] | None,
+    bool,
+    Sequence[int],
+    NDArray[np.int32] | None,
+]
+"""The fields of SequenceInput in `csrc/runtime/pass.h`."""
 
 def instruction_sets() -> list[str]: ...
 def agrees_with_portable(instruction_set: str, /) -> bool: ...
@@ -82,6 +95,7 @@ class Attention(Sublayer):
         kv_layer: int = -1,
         scale_growth: float = 0,
         scale_period: int = 1,
+        bidirectional: bool = False,
     ) -> None: ...
 
 class Convolution:
@@ -159,7 +173,12 @@ class TokenInput:
     def __init__(self, embedding: Matrix, scale: float) -> None: ...
 
 class ProjectedInput(TokenInput):
-    def __init__(self, tokens: TokenInput, projection: Linear) -> None: ...
+    def __init__(
+        self, tokens: TokenInput, projection: Linear, embedding_norm: Norm, hidden_norm: Norm
+    ) -> None: ...
+
+class ContextInput(TokenInput):
+    def __init__(self, tokens: TokenInput) -> None: ...
 
 class ConcatenatedInput(TokenInput):
     def __init__(
@@ -175,15 +194,48 @@ class PerLayerInput(TokenInput):
         self, tokens: TokenInput, table: Matrix, projection: Linear, norm: Norm
     ) -> None: ...
 
+class OutputStage:
+    def __init__(
+        self,
+        matrix: Matrix,
+        scale: float = 1,
+        cap: float = 0,
+        token_ids: NDArray[np.int32] | None = None,
+        vocab_size: int = 0,
+        centroids: Linear | None = None,
+        top_clusters: int = 0,
+    ) -> None: ...
+
+class Readout:
+    def __init__(
+        self, blocks: Sequence[Linear], output: OutputStage, instruction_set: str, pool: Pool
+    ) -> None: ...
+    def __call__(
+        self, states: NDArray[np.float32], bands: NDArray[np.int32] | None = None
+    ) -> NDArray[np.float32]: ...
+
+class Fusion:
+    def __init__(
+        self, layer_norms: Sequence[Norm], joint_norm: Norm, projection: Linear, post_norm: Norm
+    ) -> None: ...
+
+class HeadSpec:
+    def __init__(
+        self,
+        fusion: Fusion | None = None,
+        normed_state: bool = False,
+        state_projection: Linear | None = None,
+        cache_of: Model | None = None,
+    ) -> None: ...
+
 class ModelSpec:
     def __init__(
         self,
         input: TokenInput,
         layers: Sequence[Layer],
         final_norm: Norm,
-        output: Matrix,
-        logit_scale: float = 1,
-        logit_cap: float = 0,
+        output: OutputStage,
+        head: HeadSpec = ...,
     ) -> None: ...
 
 class KvCache:
@@ -217,9 +269,9 @@ class Model:
     def new_cache(self) -> KvCache: ...
     def forward(
         self,
-        batch: Sequence[
-            tuple[object, Sequence[int], Sequence[int], Sequence[int], NDArray[np.float32] | None]
-        ],
+        batch: Sequence[SequenceTuple],
         hidden_layers: Sequence[int],
         skipped_blocks: Sequence[int] = (),
-    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]: ...
+        resume_layer: int = 0,
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.float32]]:
+        """The logits, the hidden layers, and a head's next states."""

@@ -9,6 +9,7 @@ from draftline.backends.native import _kernels
 from draftline.backends.native.layout import Layout, Segment
 from draftline.checkpoint.tensors import Tensor
 from draftline.models import spec
+from draftline.models.heads.spec import FeatureFusion
 
 Matrices = Mapping[Segment, _kernels.Matrix]
 
@@ -26,22 +27,52 @@ class Assembler:
         self._layout, self._matrices = layout, matrices
         self._ropes: dict[spec.Rope, _kernels.Rope] = {}  # layers that share one share its angles
 
-    def model(self) -> _kernels.ModelSpec:
+    def model(self, output: _kernels.OutputStage, head: _kernels.HeadSpec) -> _kernels.ModelSpec:
         model = self._layout.spec
+        layers = [self._layer(layer) for layer in model.layers]
         return _kernels.ModelSpec(
-            input=self._input(model.input),
-            layers=[self._layer(layer) for layer in model.layers],
-            final_norm=self._norm(model.final_norm),
-            output=self._matrices[self._layout.output],
-            logit_scale=model.logit_scale,
-            logit_cap=model.logit_cap,
+            self._input(model.input), layers, self._norm(model.final_norm), output, head
+        )
+
+    def output(self, token_ids: NDArray[np.int64] | None) -> _kernels.OutputStage:
+        model, head = self._layout.spec, self._layout.head
+        clusters = head.clusters if head else None
+        return _kernels.OutputStage(
+            self._matrices[self._layout.output],
+            model.logit_scale,
+            model.logit_cap,
+            None if token_ids is None else token_ids.astype(np.int32),
+            model.input.embedding.shape[0],
+            self._linear(clusters.centroids) if clusters else None,
+            clusters.top_k if clusters else 0,
+        )
+
+    def head(self, target: _kernels.Model | None) -> _kernels.HeadSpec:
+        if not (head := self._layout.head):
+            return _kernels.HeadSpec()
+        return _kernels.HeadSpec(
+            self._fusion(head.fusion) if head.fusion else None,
+            head.normed_state,
+            self._linear(head.state_projection) if head.state_projection else None,
+            target if head.reads_target_cache else None,
+        )
+
+    def _fusion(self, fusion: FeatureFusion) -> _kernels.Fusion:
+        return _kernels.Fusion(
+            [*map(self._norm, fusion.layer_norms)],
+            self._norm(fusion.joint_norm),
+            self._linear(fusion.projection),
+            self._norm(fusion.post_norm),
         )
 
     def _input(self, stage: spec.TokenInput) -> _kernels.TokenInput:
         tokens = _kernels.TokenInput(self._matrices[self._layout.embedding], stage.scale)
         match stage:
             case spec.ProjectedInput():
-                return _kernels.ProjectedInput(tokens, self._linear(stage.projection))
+                norms = self._norm(stage.embedding_norm), self._norm(stage.hidden_norm)
+                return _kernels.ProjectedInput(tokens, self._linear(stage.projection), *norms)
+            case spec.ContextInput():
+                return _kernels.ContextInput(tokens)
             case spec.ConcatenatedInput():
                 norms = self._norm(stage.embedding_norm), self._norm(stage.hidden_norm)
                 return _kernels.ConcatenatedInput(tokens, *norms, stage.norm_before_residual)
@@ -105,6 +136,7 @@ class Assembler:
             kv_layer=-1 if attention.kv_layer is None else attention.kv_layer,
             scale_growth=attention.scale_growth,
             scale_period=attention.scale_period,
+            bidirectional=attention.bidirectional,
         )
 
     def _delta_net(self, net: spec.DeltaNet) -> _kernels.DeltaNet:

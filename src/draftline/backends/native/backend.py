@@ -7,13 +7,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from draftline.backends import machine
 from draftline.backends.model import ModelInfo, States
 from draftline.backends.native import _kernels
 from draftline.backends.native.assembly import Assembler, Matrices, linear_of
 from draftline.backends.native.fit import check_fit, too_large
-from draftline.backends.native.heads import NativeEagle, NativeMedusa
 from draftline.backends.native.layout import WEIGHT_FORMATS, Layout, Role, Segment, segment_of
+from draftline.backends.native.medusa import NativeMedusa
 from draftline.backends.native.model import NativeModel
 from draftline.backends.native.packing import pack
 from draftline.backends.native.prefix_store import NativePrefixStore
@@ -21,8 +24,9 @@ from draftline.checkpoint.protocol import Checkpoint
 from draftline.checkpoint.tensors import Tensor
 from draftline.errors import ModelError, UsageError
 from draftline.logger import log
-from draftline.models.heads.eagle import Eagle
 from draftline.models.heads.medusa import Medusa
+from draftline.models.heads.mtp import TransformersMtp
+from draftline.models.heads.spec import DecoderHead
 from draftline.models.registry import bind, read_spec
 
 _USUAL_RECORDS = 16  # of recent and pending tokens, that a decoding sequence holds
@@ -50,23 +54,18 @@ class NativeBackend:
         spec = read_spec(checkpoint.config)
         layout = Layout(spec, bind(spec, checkpoint.tensors()), weights)
         check_fit(checkpoint.name, layout)
-        return self._assemble(checkpoint.name, layout, {})
+        return self._assemble(checkpoint.name, layout)
 
     def load_int4_copy(self, checkpoint: Checkpoint, target: NativeModel) -> NativeModel:
         return self.load(checkpoint, "int4")
 
-    def load_eagle(self, name: str, head: Eagle, target: NativeModel, weights: str) -> NativeEagle:
-        layout = Layout(head.spec.decoder, head.tensors, weights, target.layout)
-        decoder = self._assemble(name, layout, target.matrices)
-        info, projection = decoder.info, None
-        if fusion := head.spec.fusion:
-            segment = segment_of(head.tensors[fusion.projection.name], weights, Role.OUTPUT)
-            projection = self._projection(segment, None, self._matrices(name, [segment], {}))
-            info = replace(info, own_bytes=info.own_bytes + segment.nbytes)
-        vectors = {
-            key: tensor.read_f32() for key, tensor in head.tensors.items() if len(tensor.shape) == 1
-        }
-        return NativeEagle(head.spec, info, decoder, projection, vectors)
+    def load_head(
+        self, name: str, head: DecoderHead | TransformersMtp, target: NativeModel, weights: str
+    ) -> NativeModel:
+        if isinstance(head, TransformersMtp):
+            raise ModelError("this family's MTP head runs on PyTorch alone; use that back end")
+        layout = Layout(head.spec, head.tensors, weights, target.layout)
+        return self._assemble(name, layout, target, head.vocabulary)
 
     def load_medusa(
         self, name: str, head: Medusa, target: NativeModel, weights: str
@@ -83,13 +82,26 @@ class NativeBackend:
             pass_bytes=sum(segment.nbytes for segment in segments),
             own_bytes=_new_bytes(matrices, target.matrices),
         )
-        projections = [[self._projection(*link, matrices) for link in chain] for chain in chains]
-        return NativeMedusa(projections, info)
+        token_ids = None if head.vocabulary is None else head.vocabulary.astype(np.int32)
+        readouts = [
+            _kernels.Readout(
+                [linear_of([block], [bias] if bias else [], matrices) for block, bias in blocks],
+                _kernels.OutputStage(matrices[output], 1, 0, token_ids, info.vocab_size),
+                self.instruction_set,
+                self._pool,
+            )
+            for *blocks, (output, _) in chains
+        ]
+        return NativeMedusa(readouts, info)
 
     def tables(self, model: NativeModel) -> tuple[States, States]:
         embedding, output = model.layout.embedding, model.layout.output
         values = embedding.tensors[0].read_f32()
         return values, values if output == embedding else output.tensors[0].read_f32()
+
+    def logits_of(self, model: NativeModel, final_states: States) -> States:
+        output = Assembler(model.layout, model.matrices).output(None)
+        return _kernels.Readout([], output, self.instruction_set, self._pool)(final_states)
 
     def prefix_store(self, model: NativeModel, folder: Path, limit: int) -> NativePrefixStore:
         return NativePrefixStore(model, self.instruction_set, folder, limit)
@@ -97,14 +109,23 @@ class NativeBackend:
     def describe(self, model: NativeModel) -> dict[str, Any]:
         return {"backend": "native", "kernels": self.instruction_set, "threads": self.threads}
 
-    def _assemble(self, name: str, layout: Layout, shared: Matrices) -> NativeModel:
+    def _assemble(
+        self,
+        name: str,
+        layout: Layout,
+        target: NativeModel | None = None,
+        token_ids: NDArray[np.int64] | None = None,
+    ) -> NativeModel:
+        """The last two are for a head."""
+        shared = target.matrices if target else {}
         matrices = self._matrices(name, layout.segments(), shared)
-        network = _kernels.Model(
-            Assembler(layout, matrices).model(), self.instruction_set, self._pool
-        )
+        assembler = Assembler(layout, matrices)
+        head = assembler.head(target.network if target else None)
+        spec = assembler.model(assembler.output(token_ids), head)
+        network = _kernels.Model(spec, self.instruction_set, self._pool)
         sizes, empty = layout.sizes(), network.new_cache()
         info = ModelInfo(
-            vocab_size=layout.output.outputs,
+            vocab_size=layout.embedding.outputs,
             context_length=layout.spec.context_length,
             layers=len(layout.spec.layers),
             hidden_size=layout.spec.hidden_size,
@@ -115,15 +136,10 @@ class NativeBackend:
             prefill_chunk=96 if sizes["expert_density"] == 1 else 256,  # which experts share out
             page_size=_kernels.PAGE_SLOTS,
             free_tokens=8 if "avx512" in self.instruction_set else 5,  # the planner learns the rest
+            supports_resumption=not empty.record_bytes,
             batch_invariant=True,
         )
         return NativeModel(info, layout, matrices, network)
-
-    def _projection(
-        self, segment: Segment, bias: Tensor | None, matrices: Matrices
-    ) -> _kernels.Projection:
-        linear = linear_of([segment], [bias] if bias else [], matrices)
-        return _kernels.Projection(linear, self.instruction_set, self._pool)
 
     def _matrices(self, name: str, segments: Sequence[Segment], shared: Matrices) -> Matrices:
         """Those in `shared`, and whichever of `segments` it lacks."""

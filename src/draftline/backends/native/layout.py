@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from draftline.backends.native import _kernels
 from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor
+from draftline.models.heads.spec import HeadSpec
 from draftline.models.spec import (
     Attention,
     DeltaNet,
@@ -102,7 +103,7 @@ def _joined(segments: Iterable[Segment]) -> list[Segment]:
     ]
 
 
-def _roles(spec: ModelSpec) -> dict[Weight, Role]:
+def _roles(spec: ModelSpec, outside_layers: object) -> dict[Weight, Role]:
     """Of the matrices that are not usual."""
     sensitive = [
         part.qkv.weights[-1] for part in parts_of(spec, Attention) if part.kv_layer is None
@@ -111,7 +112,7 @@ def _roles(spec: ModelSpec) -> dict[Weight, Role]:
     gates = [moe.router.weights[0] for moe in parts_of(spec, Moe)]
     gates += [mlp.gate_up.weights[-1] for mlp in parts_of(spec, Mlp) if mlp.gated]
     gates += [weight for net in parts_of(spec, DeltaNet) for weight in net.input.weights[-2:]]
-    inputs = [weight for linear in parts_of(spec.input, Linear) for weight in linear.weights]
+    inputs = [weight for linear in parts_of(outside_layers, Linear) for weight in linear.weights]
     by_role = {Role.SENSITIVE: sensitive, Role.GATE: gates, Role.OUTPUT: inputs}
     return {weight: role for role, weights in by_role.items() for weight in weights}
 
@@ -126,26 +127,33 @@ def _blocks_of(layer: Layer, index: int, skipped_blocks: Container[int]) -> Iter
 class Layout:
     def __init__(
         self,
-        spec: ModelSpec,
+        spec: ModelSpec | HeadSpec,
         tensors: Mapping[str, Tensor],
         weights: str,
         target: "Layout | None" = None,
     ) -> None:
         """A head that has no embedding or output matrix among `tensors` uses its `target`'s."""
-        self.spec, self.tensors = spec, tensors
-        roles = _roles(spec)
+        self.head: HeadSpec | None = None
+        self._outside_layers: tuple[object, ...] = ()
+        if isinstance(spec, HeadSpec):
+            self._outside_layers = spec.fusion, spec.state_projection, spec.clusters
+            self.head, spec = spec, spec.decoder
+        self.spec: ModelSpec = spec
+        self.tensors = tensors
+        self._outside_layers += (spec.input,)
+        roles = _roles(spec, self._outside_layers)
         self.linears: dict[Linear, list[Segment]] = {
             linear: _joined(
                 segment_of(tensors[weight.name], weights, roles.get(weight, Role.USUAL))
                 for weight in linear.weights
             )
-            for linear in parts_of(spec, Linear)
+            for linear in parts_of(self.head or spec, Linear)
         }
 
         def table(name: str, shared: Segment | None) -> Segment:
             if shared and name not in tensors:
                 return shared
-            is_output = tensors[name] == tensors.get(spec.output.name)
+            is_output = tensors[name] == tensors.get(self.spec.output.name)
             return segment_of(tensors[name], weights, Role.OUTPUT if is_output else Role.USUAL)
 
         self.embedding: Segment = table(
@@ -158,13 +166,18 @@ class Layout:
 
     def segments(self) -> list[Segment]:
         """In the order that a pass reads them. Tied tables are the same segment twice."""
-        return [*self._segments(self.spec), self.output, self.embedding, *self.per_layer_tables]
+        return [
+            *self._segments(self.head or self.spec),
+            self.output,
+            self.embedding,
+            *self.per_layer_tables,
+        ]
 
     def sizes(self, skipped_blocks: Container[int] = ()) -> dict[str, Any]:
         """The fields of ModelInfo that say what a pass costs."""
         layers = enumerate(self.spec.layers)
         blocks = (block for at, layer in layers for block in _blocks_of(layer, at, skipped_blocks))
-        parts = self.spec.input, *blocks
+        parts = *self._outside_layers, *blocks
         density = max((moe.top_k / moe.count for moe in parts_of(parts, Moe)), default=1)
         shares = [(part, density if part.experts > 1 else 1) for part in self._segments(parts)]
         return {

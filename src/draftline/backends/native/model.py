@@ -1,4 +1,4 @@
-"""The Model protocol on the native kernels."""
+"""The Model and HeadModel protocols on the native kernels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,18 +15,18 @@ class NativeModel:
     info: ModelInfo
     layout: Layout
     matrices: Mapping[Segment, _kernels.Matrix]
-    _network: _kernels.Model
+    network: _kernels.Model
     _skipped: tuple[int, ...] = ()
 
     @property
     def kv_bytes(self) -> int:
-        return self._network.kv_bytes
+        return self.network.kv_bytes
 
     def free_memory(self) -> int:
         return machine.free_memory()
 
     def new_cache(self) -> Cache:
-        return self._network.new_cache()
+        return self.network.new_cache()
 
     def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "NativeModel":
         info = replace(self.info, **self.layout.sizes(blocks), own_bytes=0)
@@ -35,20 +35,31 @@ class NativeModel:
     def forward(
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
     ) -> list[Output]:
+        resume_layer = max((seq.resumption.layer for seq in batch if seq.resumption), default=0)
         try:
-            logits, hidden = self._network.forward(
-                [
-                    (seq.cache, seq.tokens, seq.parents, seq.logits_indices, seq.hidden_states)
-                    for seq in batch
-                ],
-                hidden_layers,
-                self._skipped,
+            logits, hidden, states = self.network.forward(
+                [*map(_as_tuple, batch)], hidden_layers, self._skipped, resume_layer
             )
         except MemoryError as error:
             raise ModelError("no memory is left for the KV cache; use a shorter text") from error
         outputs = []
         for seq in batch:
-            logits_rows, count = len(seq.logits_indices), len(seq.tokens)
-            outputs.append(Output(logits[:logits_rows], hidden[:, :count]))
-            logits, hidden = logits[logits_rows:], hidden[:, count:]
+            rows, count = len(seq.logits_indices), len(seq.tokens)
+            own = states[None, :rows] if self.layout.head else hidden[:, :count]
+            outputs.append(Output(logits[:rows], own))
+            logits, hidden, states = logits[rows:], hidden[:, count:], states[rows:]
         return outputs
+
+
+def _as_tuple(seq: SequenceInput) -> "_kernels.SequenceTuple":
+    resumption = seq.resumption
+    return (
+        seq.cache,
+        seq.tokens,
+        seq.parents,
+        seq.logits_indices,
+        resumption.states if resumption else seq.hidden_states,
+        seq.from_target,
+        resumption.pending_indices if resumption else (),
+        seq.bands,
+    )

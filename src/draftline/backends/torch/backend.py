@@ -13,18 +13,25 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import logging as transformers_logging
 
 from draftline.backends import machine
+from draftline.backends.model import HeadModel, States
 from draftline.backends.torch.capabilities import adapt
 from draftline.backends.torch.chains import ChainModel
-from draftline.backends.torch.heads import TorchEagle, TorchMedusa
+from draftline.backends.torch.heads import TorchAssistant, TorchBlockHead, TorchHead
 from draftline.backends.torch.int4 import int4_copy
+from draftline.backends.torch.medusa import TorchMedusa
+from draftline.backends.torch.network import Network
+from draftline.backends.torch.transformers_mtp import TransformersMtpHead
 from draftline.backends.torch.trees import TreeModel
 from draftline.checkpoint.adapter import Adapter
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.errors import ModelError, UsageError, one_line
 from draftline.extras import INSTALL_TORCH
 from draftline.logger import log, report_loading
-from draftline.models.heads.eagle import Eagle
 from draftline.models.heads.medusa import Medusa
+from draftline.models.heads.mtp import TransformersMtp
+from draftline.models.heads.spec import DecoderHead
+from draftline.models.spec import ContextInput
+from draftline.sampling.arrays import Array
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -121,15 +128,31 @@ class TorchBackend:
     def load_int4_copy(self, checkpoint: Checkpoint, target: TorchModel) -> TorchModel:
         return adapt(int4_copy(target.network), checkpoint.name)
 
-    def load_eagle(self, name: str, head: Eagle, target: TorchModel, weights: str) -> TorchEagle:
+    def load_head(
+        self, name: str, head: DecoderHead | TransformersMtp, target: TorchModel, weights: str
+    ) -> HeadModel:
         """A head takes its target's dtype."""
-        return TorchEagle(head, target.network)
+        if isinstance(head, TransformersMtp):
+            return TransformersMtpHead(_load_mtp(target.network), target.network, target.info)
+        if isinstance(head.spec.decoder.input, ContextInput):
+            return TorchBlockHead(head, target.network)
+        if not head.spec.reads_target_cache:
+            return TorchHead(head, target.network)
+        if not isinstance(target, TreeModel):
+            raise ModelError(
+                f"{target.network.name} keeps its cache in its own way, so {name} cannot read it; "
+                "load the model with sdpa or eager attention, or use another draft"
+            )
+        return TorchAssistant(head, target.network, target.pool)
 
     def load_medusa(self, name: str, head: Medusa, target: TorchModel, weights: str) -> TorchMedusa:
         return TorchMedusa(head, target.network, target.info)
 
     def tables(self, model: TorchModel) -> tuple[torch.Tensor, torch.Tensor]:
         return model.network.tables()
+
+    def logits_of(self, model: TorchModel, final_states: States) -> Array:
+        return model.network.logits_of(final_states)
 
     def prefix_store(self, model: object, folder: Path, limit: int) -> NoReturn:
         raise UsageError(
@@ -194,6 +217,19 @@ def _merged(module: Any, adapter: Adapter) -> Any:
         raise ModelError(
             f"cannot merge the adapter {adapter.name} ({one_line(error)}); "
             + (INSTALL_TORCH if isinstance(error, ImportError) else remedy)
+        ) from error
+
+
+def _load_mtp(target: Network) -> Any:
+    try:
+        from transformers.modeling_layers import MtpModel
+
+        with quietly():
+            return MtpModel.from_pretrained(target.base, device_map={"": target.device})
+    except Exception as error:  # from transformers, or the model's own code
+        raise ModelError(
+            f"transformers cannot load the MTP head of {target.name} ({one_line(error)}); "
+            "use another draft"
         ) from error
 
 

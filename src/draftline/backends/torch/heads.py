@@ -1,47 +1,50 @@
-"""EAGLE and Medusa heads beside a target that runs on PyTorch. They run without CUDA graphs."""
+"""Decoder heads beside a target that runs on PyTorch. They run without CUDA graphs."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
-import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from draftline.backends.model import ModelInfo, Output, SequenceInput, States
-from draftline.backends.torch.eagle import EagleNetwork
+from draftline.backends.model import ModelInfo, Output, SequenceInput
+from draftline.backends.torch.head_network import HeadNetwork
+from draftline.backends.torch.head_output import HeadOutput
 from draftline.backends.torch.network import AttentionSpan, Network
 from draftline.backends.torch.padding import Padded, Shape, pad
 from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
-from draftline.checkpoint.tensors import Tensor
-from draftline.models.heads.eagle import Eagle, attention_of
-from draftline.models.heads.medusa import Medusa
-from draftline.sampling.arrays import Array, to_device
+from draftline.models.heads.spec import DecoderHead, attention_of
+from draftline.sampling.arrays import to_device
 
 
-class TorchEagle:
-    def __init__(self, head: Eagle, target: Network) -> None:
-        decoder, self._target = head.spec.decoder, target
-        weights = {name: _beside(target, tensor) for name, tensor in head.tensors.items()}
+class TorchHead:
+    """EAGLE, MTP or an early exit's adapter."""
+
+    def __init__(self, head: DecoderHead, target: Network) -> None:
+        self._spec, decoder, self._target = head.spec, head.spec.decoder, target
+        weights = {name: target.load(tensor) for name, tensor in head.tensors.items()}
         names = decoder.input.embedding.name, decoder.output.name
-        self._embedding, self._output = (
+        self._embedding, output = (
             weights.pop(name) if name in weights else shared.to(target.device)
             for name, shared in zip(names, target.tables(), strict=True)
         )
-        self._network = EagleNetwork(head.spec, weights)
-        mixers = [attention_of(layer) for layer in decoder.layers]
-        self._spans = [AttentionSpan("attention", mixer.window) for mixer in mixers]
+        self._output = HeadOutput(
+            output, head.vocabulary, head.spec.vocab_size, decoder.logit_scale, decoder.logit_cap
+        )
+        self._network = HeadNetwork(head.spec, weights)
+        self._mixers = [attention_of(layer) for layer in decoder.layers]
         size, parameters = target.dtype.itemsize, sum(weight.numel() for weight in weights.values())
+        stored = (mixer for mixer in self._mixers if mixer.kv_layer is None)
         self.info = ModelInfo(
-            vocab_size=len(self._output),
+            vocab_size=head.spec.vocab_size,
             context_length=decoder.context_length,
-            layers=len(mixers),
+            layers=len(self._mixers),
             hidden_size=decoder.hidden_size,
-            pass_bytes=(parameters + self._output.numel()) * size,
+            pass_bytes=(parameters + output.numel()) * size,
             parameters=parameters,
             own_bytes=sum(math.prod(tensor.shape) for tensor in head.tensors.values()) * size,
-            kv_bytes_per_token=sum(2 * mixer.kv_heads * mixer.head_dim * size for mixer in mixers),
+            kv_bytes_per_token=sum(2 * mixer.kv_heads * mixer.head_dim * size for mixer in stored),
             prefill_chunk=512,
         )
         self._pool = SlotPool(256, self.info.kv_bytes_per_token)
@@ -53,86 +56,131 @@ class TorchEagle:
     def new_cache(self) -> SlotCache:
         return SlotCache(self._pool)
 
-    def fuse(self, features: States) -> States:
-        with self._target.running():
-            return self._network.fuse(_to(self._target, features)).float().cpu().numpy()
-
     def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
         with self._target.running():
-            if (needed := sum(len(seq.tokens) for seq in batch)) > self._pool.free:
-                self._pool.grow(needed)
-            sequences = []
-            for seq in batch:
-                assert isinstance(seq.cache, SlotCache)
-                seq.cache.append(seq.parents)
-                sequences.append((seq.cache, seq.tokens))
-            longest = max(len(seq.tokens) for seq in batch)
-            shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
-            if self._target.pads_to_buckets:
-                shape = shape.bucket()
-            inputs = np.zeros((shape.batch, shape.tokens, self.info.hidden_size), np.float32)
-            for index, seq in enumerate(batch):
-                inputs[index, : len(seq.tokens)] = seq.hidden_states
-            arrays = pad(sequences, shape, self._spans)
-            padded = Padded(*(to_device(array, self._target.device) for array in arrays))
-            tokens, positions, _ = padded.inputs
-            states, normed = self._network.step(
-                self._embedding[tokens],
-                _to(self._target, inputs),
-                positions,
-                partial(self._attend, padded),
-            )
-            return [
-                self._target.output(
-                    functional.linear(normed[index, [*seq.logits_indices]], self._output),
-                    states[index, [*seq.logits_indices]][None],
-                )
-                for index, seq in enumerate(batch)
-            ]
+            results = zip(batch, self._run(batch), strict=True)
+            return [self._results(seq, *result) for seq, result in results]
+
+    def _run(self, batch: Sequence[SequenceInput]) -> list[tuple[Tensor, Tensor]]:
+        """For each sequence, the states and the normed outputs of its tokens with logits."""
+        padded = append_padded(self._pool, batch, self._spans, self._target)
+        tokens, positions, _ = padded.inputs
+        inputs = stack_padded([*map(self._inputs, batch)], tokens)
+        attend = partial(self._attend, padded)
+        states, normed = self._network.step(self._embedding[tokens], inputs, positions, attend)
+        indices = ([*seq.logits_indices] for seq in batch)
+        return [(states[row, at], normed[row, at]) for row, at in enumerate(indices)]
+
+    @property
+    def _spans(self) -> list[AttentionSpan]:
+        return [AttentionSpan("attention", mixer.window) for mixer in self._mixers]
+
+    def _inputs(self, seq: SequenceInput) -> Tensor:
+        assert seq.hidden_states is not None
+        states = self._target.tensor_of(seq.hidden_states)
+        return self._network.fuse(states) if seq.from_target else states
+
+    def _results(self, seq: SequenceInput, states: Tensor, normed: Tensor) -> Output:
+        if clusters := self._spec.clusters:
+            (scores,) = self._network.linear(clusters.centroids, normed)
+            logits = self._output.logits_of_clusters(normed, scores, clusters.top_k)
+        else:
+            logits = self._output.logits(normed, seq.bands)
+        return self._target.output(logits, states[None])
 
     def _attend(
-        self, padded: Padded[torch.Tensor], layer: int, queries: torch.Tensor, *new: torch.Tensor
-    ) -> torch.Tensor:
+        self, padded: Padded[Tensor], layer: int, queries: Tensor, new: list[Tensor]
+    ) -> Tensor:
+        """The queries are those of the last tokens."""
         access = SlotAccess(self._pool, padded.inputs[2], padded.reads)
         keys, values = access.update(new[0], new[1], layer)
-        mask = torch.where(padded.visible[layer], 0, torch.finfo(queries.dtype).min / 2)
+        visible = padded.visible[layer][:, :, new[0].shape[2] - queries.shape[2] :]
+        if self._mixers[layer].bidirectional:
+            visible = visible.cummax(
+                -1
+            ).values  # from the start of each one's window, with no padding
         return functional.scaled_dot_product_attention(
-            queries, keys, values, mask.to(queries.dtype), enable_gqa=True
+            queries, keys, values, additive_mask(visible, queries.dtype), enable_gqa=True
         )
 
 
-class TorchMedusa:
-    def __init__(self, head: Medusa, target: Network, info: ModelInfo) -> None:
-        self._target, self.heads = target, len(head.heads)
-        load = cache(partial(_beside, target))
-        self._blocks = [
-            [(load(weight), load(bias) if bias else None) for weight, bias in branch.blocks]
-            for branch in head.heads
-        ]
-        self._outputs = [
-            load(branch.output) if branch.output else target.tables()[1].to(target.device)
-            for branch in head.heads
-        ]
-        blocks = sum(weight.nbytes for chain in self._blocks for weight, _ in chain)
-        outputs = sum(
-            load(tensor).nbytes for tensor in {branch.output for branch in head.heads} if tensor
+class TorchBlockHead(TorchHead):
+    """DFlash. Sequences run one at a time, since each has its own amount of new context."""
+
+    def _run(self, batch: Sequence[SequenceInput]) -> list[tuple[Tensor, Tensor]]:
+        return [*map(self._run_one, batch)]
+
+    def _run_one(self, seq: SequenceInput) -> tuple[Tensor, Tensor]:
+        padded = append_padded(self._pool, [seq], self._spans, self._target, buckets=False)
+        (tokens, positions, _), context = padded.inputs, self._inputs(seq)
+        embeddings, attend = (
+            self._embedding[tokens[:, len(context) :]],
+            partial(self._attend, padded),
         )
-        read = blocks + sum(output.nbytes for output in self._outputs)
-        self.info = replace(info, pass_bytes=read, own_bytes=blocks + outputs)
-
-    def logits(self, state: States, head: int) -> Array:
-        with self._target.running():
-            hidden = _to(self._target, state[None])
-            for weight, bias in self._blocks[head]:
-                hidden = hidden + functional.silu(functional.linear(hidden, weight, bias))
-            logits = functional.linear(hidden, self._outputs[head])
-            return self._target.output(logits, None).logits[0]
+        states, normed = self._network.step(embeddings, context[None], positions, attend)
+        at = [index - len(context) for index in seq.logits_indices]
+        return states[0, at], normed[0, at]
 
 
-def _to(target: Network, array: States) -> torch.Tensor:
-    tensor: torch.Tensor = to_device(array, target.device).to(target.dtype)
-    return tensor
+class TorchAssistant(TorchHead):
+    """Gemma 4's. It reads the keys and values in its target's pool."""
+
+    def __init__(self, head: DecoderHead, target: Network, pool: SlotPool) -> None:
+        super().__init__(head, target)
+        self._target_pool = pool
+
+    def _run(self, batch: Sequence[SequenceInput]) -> list[tuple[Tensor, Tensor]]:
+        return [*map(self._run_one, batch)]
+
+    def _run_one(self, seq: SequenceInput) -> tuple[Tensor, Tensor]:
+        assert isinstance(seq.cache, SlotCache)
+        device, length = self._target.device, seq.cache.length
+        slots = torch.tensor(seq.cache.slots[:length], device=device)
+
+        def attend(layer: int, queries: Tensor, _: list[Tensor]) -> Tensor:
+            mixer = self._mixers[layer]
+            assert mixer.kv_layer is not None
+            keys, values = (
+                stored[slots[-mixer.window :].to(stored.device)].to(device).transpose(0, 1)[None]
+                for stored in self._target_pool.layers[mixer.kv_layer]
+            )
+            return functional.scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
+
+        tokens = torch.tensor([seq.tokens], device=device)
+        inputs = self._embedding[tokens], self._inputs(seq)[None], torch.full_like(tokens, length)
+        states, normed = self._network.step(*inputs, attend)
+        return states[0, [*seq.logits_indices]], normed[0, [*seq.logits_indices]]
 
 
-def _beside(target: Network, tensor: Tensor) -> torch.Tensor:
-    return torch.from_numpy(tensor.read_f32()).to(target.device, target.dtype)
+def append_padded(
+    pool: SlotPool,
+    batch: Sequence[SequenceInput],
+    spans: Sequence[AttentionSpan],
+    target: Network,
+    buckets: bool = True,
+) -> Padded[Tensor]:
+    """Adds the tokens to their caches, and lays them out on the target's device."""
+    if (needed := sum(len(seq.tokens) for seq in batch)) > pool.free:
+        pool.grow(needed)
+    sequences = []
+    for seq in batch:
+        assert isinstance(seq.cache, SlotCache)
+        seq.cache.append(seq.parents)
+        sequences.append((seq.cache, seq.tokens))
+    longest = max(len(seq.tokens) for seq in batch)
+    shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
+    if buckets and target.pads_to_buckets:
+        shape = shape.bucket()
+    return Padded(*(to_device(array, target.device) for array in pad(sequences, shape, spans)))
+
+
+def stack_padded(states: Sequence[Tensor], tokens: Tensor) -> Tensor:
+    """Each sequence's states, with zeros wherever `tokens` has padding."""
+    stacked = states[0].new_zeros((*tokens.shape, states[0].shape[-1]))
+    for row, own in zip(stacked, states, strict=False):
+        row[: len(own)] = own
+    return stacked
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, 0, torch.finfo(dtype).min / 2).to(dtype)

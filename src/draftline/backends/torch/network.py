@@ -11,9 +11,11 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from draftline.backends import machine
-from draftline.backends.model import ModelInfo, Output
+from draftline.backends.model import ModelInfo, Output, States
 from draftline.checkpoint.in_memory import unwrap
+from draftline.checkpoint.tensors import Tensor
 from draftline.errors import DraftlineError, ModelError, one_line
+from draftline.sampling.arrays import Array, to_device
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _UNBOUNDED = 1 << 20  # the context of a model that states none
@@ -64,6 +66,25 @@ class Network:
             )
         return self._embedding.detach(), output.detach()
 
+    def load(self, tensor: Tensor) -> torch.Tensor:
+        """A head's, on the model's device and in its dtype."""
+        return torch.from_numpy(tensor.read_f32()).to(self.device, self.dtype)
+
+    def tensor_of(self, states: Array) -> torch.Tensor:
+        tensor: torch.Tensor = to_device(states, self.device).to(self.dtype)
+        return tensor
+
+    def logits_of(self, final_states: States) -> Array:
+        """With the scales and the cap that transformers' configs have keys for."""
+        with self.running():
+            output = self.tables()[1]
+            logits = (self.tensor_of(final_states).to(output.device) @ output.T).float()
+            logits *= getattr(self.config, "logit_scale", None) or 1
+            logits /= getattr(self.config, "logits_scaling", None) or 1
+            if cap := getattr(self.config, "final_logit_softcapping", None):
+                logits = cap * (logits / cap).tanh()
+            return logits[:, : len(self._embedding)]
+
     def spans(self) -> list[AttentionSpan] | None:
         """One for each type of layer, or None if some layer keeps more than keys and values."""
         if getattr(self.base, "_is_stateful", False) or not self.cache_name:
@@ -72,6 +93,8 @@ class Network:
             layers = DynamicCache(config=self.base.config).layers
         except Exception:  # the model has a kind of cache of its own
             return None
+        while layers and type(layers[-1]).__name__ == "DummyLayer":  # it reads an earlier layer's
+            layers.pop()
         if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
             return None
         types = getattr(self.config, "layer_types", None)

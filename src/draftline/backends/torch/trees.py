@@ -21,7 +21,7 @@ class TreeModel:
     def __init__(self, network: Network, info: ModelInfo, spans: Sequence[AttentionSpan]) -> None:
         self.info, self.network, self._spans = info, network, spans
         # On a GPU, growing means capturing every graph again.
-        self._pool = SlotPool(
+        self.pool = SlotPool(
             4096 if network.device.type == "cuda" else 256, info.kv_bytes_per_token
         )
         self.graphs: Graphs | None = None
@@ -31,13 +31,13 @@ class TreeModel:
 
     @property
     def kv_bytes(self) -> int:
-        return self._pool.used_bytes
+        return self.pool.used_bytes
 
     def free_memory(self) -> int:
         return self.network.free_memory()
 
     def new_cache(self) -> SlotCache:
-        return SlotCache(self._pool)
+        return SlotCache(self.pool)
 
     def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "TreeModel":
         part, modules = copy(self), blocks_of(self.network, self.info.layers)
@@ -59,10 +59,10 @@ class TreeModel:
         groups = [short, *([index] for index in range(len(batch)) if index not in short)]
         outputs: dict[int, Output] = {}
         with self.network.running():
-            if (needed := sum(len(seq.tokens) for seq in batch)) > self._pool.free:
+            if (needed := sum(len(seq.tokens) for seq in batch)) > self.pool.free:
                 if self.graphs:
                     self.graphs.forget()
-                self._pool.grow(needed)
+                self.pool.grow(needed)
             for group in filter(None, groups):
                 results = self._run([batch[index] for index in group], tuple(hidden_layers))
                 outputs |= zip(group, results, strict=True)
@@ -134,7 +134,7 @@ class TreeModel:
         with zeroed(self.skipped):
             return self.network.call(
                 tokens,
-                SlotAccess(self._pool, writes, padded.reads),
+                SlotAccess(self.pool, writes, padded.reads),
                 first_column,
                 hidden_layers,
                 position_ids=positions,

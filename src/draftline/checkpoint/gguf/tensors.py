@@ -41,6 +41,14 @@ _IN_LAYER = {
         f"ffn_{name}_exps": f"mlp.experts.{name}_proj" for name in ("gate", "up", "gate_up", "down")
     },
 }
+_MTP = {
+    "nextn.eh_proj": "mtp.fc",
+    "nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "mtp.norm",
+    "nextn.embed_tokens": "mtp.embed_tokens",
+    "nextn.shared_head_head": "mtp.lm_head",
+}
 
 
 @dataclass(frozen=True)
@@ -129,7 +137,8 @@ def as_in_transformers(
         part, _, kind = local.rpartition(".")
         new = names.get(local) or (f"{names[part]}.{kind}" if part in names else None)
         if layer and depth and int(layer) >= depth:
-            new = f"mtp.{name}"
+            in_layer = f"mtp.layers.{int(layer) - depth}.{new or local}"
+            new = f"{_MTP[part]}.{kind}" if part in _MTP and int(layer) == depth else in_layer
         elif layer and new:
             new = f"model.layers.{layer}.{new}"
         elif not (new or "").startswith(("model.", "lm_head.")):

@@ -15,6 +15,7 @@ from draftline.errors import UsageError
 from draftline.spec_decode.base import BaseSession
 from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession, PendingPass
 from draftline.spec_decode.protocol import DraftContext, Path
+from draftline.text.tokenizer import Tokenizer
 
 # Of a long prompt the draft prefills the instruction at its head and the question at its tail.
 # Lookup covers what is copied from the middle. In simulation, prefilling all of it costs 2 to 6% on
@@ -46,8 +47,10 @@ class ModelDrafter(NetworkDrafter[Model]):
     prefix_cache: PrefixCache[_DraftCache]
     max_backlog = _HEAD + _TAIL
 
-    def __init__(self, name: str, revision: str | None, model: Model) -> None:
-        super().__init__(name, revision, model)
+    def __init__(
+        self, name: str, revision: str | None, model: Model, tokenizer: Tokenizer | None = None
+    ) -> None:
+        super().__init__(name, revision, model, tokenizer)
         self.prefix_cache = PrefixCache()
 
     def start(self, context: DraftContext) -> BaseSession:
@@ -57,12 +60,14 @@ class ModelDrafter(NetworkDrafter[Model]):
 def load_quantised_copy(name: str, target: Target) -> ModelDrafter:
     if name != "self:int4":
         raise UsageError(f"there is no draft {name}; the quantised copy is self:int4")
-    return ModelDrafter(name, None, target.selector.load_int4_copy(target))
+    return ModelDrafter(
+        name, None, target.selector.load_int4_copy(target), target.checkpoint.tokenizer
+    )
 
 
 class ModelSession(NetworkSession):
     def __init__(self, drafter: ModelDrafter, prompt: Sequence[int], salt: str) -> None:
-        super().__init__(drafter)
+        super().__init__(drafter, prompt)
         self._model, self._prefix_cache = drafter.model, drafter.prefix_cache
         self._tokens, self._salt = list(prompt), salt
         earlier, shared = self._prefix_cache.find(salt, prompt)
@@ -101,7 +106,7 @@ class ModelSession(NetworkSession):
             self._computed.cache.keep([*range(len(self._chain)), *kept])
             self._computed.indices += self._chain
             self._computed.indices += range(len(self._tokens), len(self._tokens) + len(kept))
-            self._slots, self._logits = {}, {}
+        super().observe(tokens)
         self._tokens += tokens
 
     def close(self) -> None:

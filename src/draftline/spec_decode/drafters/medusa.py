@@ -7,26 +7,23 @@ whatever lies between. The planner makes a tree of their candidates.
 from collections.abc import Sequence
 
 from draftline.backends.selection import Target
-from draftline.checkpoint.protocol import Checkpoint
 from draftline.models.heads.medusa import Medusa
 from draftline.models.heads.target import FINAL
 from draftline.sampling.arrays import Array
 from draftline.spec_decode.base import BaseDrafter, BaseSession
-from draftline.spec_decode.drafters.network import to_full_vocabulary
+from draftline.spec_decode.drafters.vocabulary_subset import VocabularySubset, frequent_bands
 from draftline.spec_decode.protocol import DraftContext, Path
 
 
 class MedusaDrafter(BaseDrafter):
     hidden_layers = (FINAL,)
 
-    def __init__(self, checkpoint: Checkpoint, head: Medusa, target: Target) -> None:
-        self.name, self.revision, weights = (
-            checkpoint.name,
-            checkpoint.revision,
-            target.selector.draft_weights,
-        )
-        self.model = target.backend.load_medusa(self.name, head, target.model, weights)
-        self.info, self.vocabulary = self.model.info, head.vocabulary
+    def __init__(self, name: str, revision: str | None, head: Medusa, target: Target) -> None:
+        self.name, self.revision, weights = name, revision, target.selector.draft_weights
+        self.model = target.backend.load_medusa(name, head, target.model, weights)
+        self.info, self.frequent_bands = self.model.info, None
+        if head.vocabulary is None:
+            self.frequent_bands = frequent_bands(target.checkpoint.tokenizer, self.info.vocab_size)
 
     def start(self, context: DraftContext) -> "MedusaSession":
         return MedusaSession(self, context)
@@ -34,19 +31,18 @@ class MedusaDrafter(BaseDrafter):
 
 class MedusaSession(BaseSession):
     def __init__(self, drafter: MedusaDrafter, context: DraftContext) -> None:
-        self._model, self._vocabulary = drafter.model, drafter.vocabulary
-        self._context, self._logits = context, dict[int, Array]()
+        self._model, self._context, self._logits = drafter.model, context, dict[int, Array]()
+        self._subset = VocabularySubset(drafter.frequent_bands, context.vocab_size, context.prompt)
 
     def propose(self, paths: Sequence[Path]) -> list[Array]:
         return [self._at(len(path)) if len(path) < self._model.heads else () for path in paths]
 
     def observe(self, tokens: Sequence[int]) -> None:
         self._logits = {}
+        self._subset.observe(tokens)
 
     def _at(self, depth: int) -> Array:
         if depth not in self._logits:
-            logits = self._model.logits(self._context.hidden_states(FINAL)[-1], depth)
-            (self._logits[depth],) = to_full_vocabulary(
-                logits[None], self._vocabulary, self._context.vocab_size
-            )
+            state = self._context.hidden_states(FINAL)[-1]
+            self._logits[depth] = self._model.logits(state, depth, self._subset.bands)
         return self._logits[depth]

@@ -2,17 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Generic, Protocol, TypeVar
+from dataclasses import replace
+from typing import Any, Generic, Protocol, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from draftline.backends.model import CacheOwner, ModelInfo, Output, SequenceInput
-from draftline.sampling.arrays import Array, library_of, to_device_of
+from draftline.backends.model import CacheOwner, ModelInfo, Output, SequenceInput, States
+from draftline.sampling.arrays import Array
 from draftline.spec_decode.base import BaseDrafter, BaseSession
+from draftline.spec_decode.drafters.vocabulary_subset import VocabularySubset, frequent_bands
 from draftline.spec_decode.protocol import Path
-
-_MASKED_LOGIT = -1e9
+from draftline.text.tokenizer import Tokenizer
 
 PendingPass = tuple[SequenceInput, list[Path]]
 """A session's part in a pass, and the path that each row of its logits is for."""
@@ -29,8 +27,14 @@ class NetworkDrafter(BaseDrafter, Generic[Network]):
     batches = True
     max_backlog = 2**30
 
-    def __init__(self, name: str, revision: str | None, model: Network) -> None:
+    def __init__(
+        self, name: str, revision: str | None, model: Network, tokenizer: Tokenizer | None = None
+    ) -> None:
+        """With its `tokenizer`, it scores only part of a large vocabulary."""
         self.name, self.revision, self.model, self.info = name, revision, model, model.info
+        self.frequent_bands = (
+            frequent_bands(tokenizer, model.info.vocab_size) if tokenizer else None
+        )
 
     def share_of(self, target: ModelInfo) -> tuple[float, float]:
         info = self.model.info
@@ -44,30 +48,48 @@ class NetworkDrafter(BaseDrafter, Generic[Network]):
         while batch := [
             (session, *part) for session, paths in queries if (part := session.next_pass(paths))
         ]:
-            outputs = self.model.forward([seq for _, seq, _ in batch])
-            for (session, _, paths), output in zip(batch, outputs, strict=True):
+            inputs = [
+                replace(seq, bands=session.subset.bands) if self.frequent_bands else seq
+                for session, seq, _ in batch
+            ]
+            for (session, _, paths), output in zip(batch, self._forward(inputs), strict=True):
                 session.observe_output(paths, output)
+
+    def _forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
+        return self.model.forward(batch)
 
 
 class NetworkSession(BaseSession):
     """It prefills only when asked to propose, so it costs nothing while unused."""
 
-    def __init__(self, drafter: BaseDrafter) -> None:
+    def __init__(self, drafter: NetworkDrafter[Any], prompt: Sequence[int]) -> None:
         self._prepare = drafter.prepare
+        self.subset = VocabularySubset(
+            drafter.frequent_bands, drafter.model.info.vocab_size, prompt
+        )
         self._slots: dict[Path, int] = {}  # among the cache's pending tokens
         self._logits: dict[Path, Array] = {}
+        self.states: dict[Path, States] = {}
+        """The hidden layer that its passes give, if they give one."""
 
     def propose(self, paths: Sequence[Path]) -> list[Array]:
         """Logits, or nothing for a path that runs past the end of the context."""
         self._prepare([(self, paths)])
         return [self._logits.get(path, ()) for path in paths]
 
+    def observe(self, tokens: Sequence[int]) -> None:
+        self._slots, self._logits, self.states = {}, {}, {}
+        self.subset.observe(tokens)
+
     @abstractmethod
     def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
         """The next tokens that `paths` need computed, which it notes in `_slots`."""
 
     def observe_output(self, paths: Sequence[Path], output: Output) -> None:
-        self._logits.update(zip(paths, output.logits, strict=True))
+        if len(output.logits):
+            self._logits.update(zip(paths, output.logits, strict=True))
+        if len(output.hidden):
+            self.states.update(zip(paths, output.hidden[0], strict=True))
 
     def _uncomputed(self, paths: Iterable[Path], max_depth: int) -> list[Path]:
         """What has no slot yet on the way to `paths`, parents first."""
@@ -76,19 +98,11 @@ class NetworkSession(BaseSession):
         )
         return [path for path in dict.fromkeys(prefixes) if path not in self._slots]
 
+    def _next_level(self, paths: Iterable[Path]) -> list[Path]:
+        """Where a token needs its parent's state, a pass takes one level of the tree."""
+        return [path for path in self._uncomputed(paths, 2**30) if path[:-1] in self.states]
+
     def _assign_slots(self, paths: Sequence[Path], first: int) -> tuple[list[int], list[int]]:
         """From `first` on. Returns the paths' last tokens, and their parents' slots."""
         self._slots.update((path, slot) for slot, path in enumerate(paths, first))
         return [path[-1] for path in paths], [self._slots[path[:-1]] for path in paths]
-
-
-def to_full_vocabulary(logits: Array, vocabulary: NDArray[np.int64] | None, size: int) -> Array:
-    """Scatters rows of logits over a head's reduced vocabulary into the target's."""
-    if vocabulary is None:
-        return logits
-    xp = library_of(logits)
-    full = xp.full((len(logits), size), _MASKED_LOGIT, dtype=xp.float32, device=logits.device)
-    token_ids = to_device_of(logits, vocabulary)
-    for row, values in zip(full, logits, strict=True):
-        row[token_ids] = values
-    return full

@@ -92,6 +92,10 @@ class Candidates:
             if drafter not in node.queried and len(node.path) <= max_depth
         ]
 
+    def has_block_of(self, drafter: int) -> bool:
+        """Whether that is a block drafter which has already made this step's block."""
+        return drafter in self.root.queried and self.sessions[drafter].drafter.block_size > 0
+
     def query(
         self, drafter: int, nodes: Sequence[Node], max_pinned: int, floor: float = 0
     ) -> list[float]:

@@ -237,12 +237,20 @@ class Planner(Policy):
         """Of the queries that one call would serve, those to make."""
         stats, (first, first_nodes, *_) = self._stats[drafter], queries[0]
         min_time = stats.call_cost + first.sessions[drafter].backlog * stats.prefill_cost
-        if min_time < constants.FREE_CALL:
-            queries = [
-                _Query(candidates, [node for node in nodes if node.path_probability > threshold])
-                for candidates, nodes, *_ in queries
-            ]
-            return [query for query in queries if query.nodes]
+        likely = [
+            _Query(candidates, [node for node in nodes if node.path_probability > threshold])
+            for candidates, nodes, *_ in queries
+            if min_time < constants.FREE_CALL or candidates.has_block_of(drafter)
+        ]
+        if free := [query for query in likely if query.nodes]:
+            return free
+        if len(likely) == len(queries):
+            return []
+        if first.sessions[drafter].drafter.block_size:
+            roots = (
+                query.candidates for query in queries if not query.candidates.has_block_of(drafter)
+            )
+            queries = [_Query(candidates, [candidates.root]) for candidates in roots]
 
         queries = [self._appraise(step, drafter, query, goodput, threshold) for query in queries]
         queries = [query for query in queries if query.expected_gain > goodput * query.prefill_time]
@@ -262,6 +270,12 @@ class Planner(Policy):
         probabilities, gains = stats.expected_probabilities(), {}
         cheapness = max(1 - constants.LOOKAHEAD_COST * goodput * stats.call_cost, 0)
         lookahead = 1 + constants.LOOKAHEAD * cheapness
+        if block_size := candidates.sessions[drafter].drafter.block_size:
+            runs = [
+                sum(probability**depth for depth in range(block_size))
+                for probability in probabilities
+            ]
+            lookahead = sum(runs) / len(runs)
         for node in query.nodes:
             if node.path_probability > threshold:
                 gain = lookahead * _expected_gain(node, probabilities, threshold)
@@ -284,6 +298,7 @@ class Planner(Policy):
             for query in queries
         ]
         backlog, start = sum(session.backlog for session, _ in sessions), self._clock()
+        is_free = all(query.candidates.has_block_of(drafter) for query in queries)
         if len(queries) > 1:
             prepare_together(sessions)
         best, is_spare = [], self._network_is_enough and drafter in self._learners
@@ -297,7 +312,8 @@ class Planner(Policy):
             sum(len(query.nodes) for query in queries),
             (self._clock() - start) / step.unit,
         )
-        self._stats[drafter].observe_call(paths, backlog, time, best)
+        if not is_free:
+            self._stats[drafter].observe_call(paths, backlog, time, best)
         if backlog > constants.LONG_PREFILL:
             step.prefill_time += time
 

@@ -1,0 +1,80 @@
+"""What the drafters that run a head on the target's hidden states have in common.
+
+A head's cache is made from the target's true states alone. So it is a function of the text,
+whatever was drafted, cached or preempted on the way, and later requests can share it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from draftline.backends.model import COMMITTED, Cache, HeadModel, SequenceInput, States
+from draftline.backends.prefix_cache import Prefix, PrefixCache
+from draftline.backends.selection import Target
+from draftline.models.heads.mtp import TransformersMtp
+from draftline.models.heads.spec import DecoderHead
+from draftline.models.heads.target import FINAL
+from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession
+from draftline.spec_decode.protocol import DraftContext
+
+_USUAL_BACKLOG = 16  # the few tokens that each step leaves are part of an ordinary call
+
+
+class HeadDrafter(NetworkDrafter[HeadModel]):
+    prefix_cache: PrefixCache[Cache]
+
+    def __init__(
+        self, name: str, revision: str | None, head: DecoderHead | TransformersMtp, target: Target
+    ) -> None:
+        model = target.backend.load_head(name, head, target.model, target.selector.draft_weights)
+        has_own_vocabulary = isinstance(head, DecoderHead) and head.vocabulary is not None
+        super().__init__(
+            name, revision, model, None if has_own_vocabulary else target.checkpoint.tokenizer
+        )
+        self.hidden_layers = head.spec.target_layers if isinstance(head, DecoderHead) else (FINAL,)
+        self.prefix_cache = PrefixCache()
+
+
+class HeadSession(NetworkSession):
+    _token_offset = 0
+    """Position i of its cache joins the target's state there with token i + this."""
+
+    def __init__(self, drafter: HeadDrafter, context: DraftContext) -> None:
+        super().__init__(drafter, context.prompt)
+        self._drafter, self._model, self._context = drafter, drafter.model, context
+        self._tokens = list(context.prompt)
+        earlier, shared = drafter.prefix_cache.find(context.cache_salt, context.prompt)
+        self._cache = earlier.fork(shared - 1) if earlier else drafter.model.new_cache()
+
+    @property
+    def backlog(self) -> int:
+        return self._uncached if self._uncached > _USUAL_BACKLOG and not self._slots else 0
+
+    def observe(self, tokens: Sequence[int]) -> None:
+        super().observe(tokens)
+        self._tokens += tokens
+
+    def close(self) -> None:
+        self._cache.truncate(self._cache.length)
+        text = self._tokens[: self._cache.length + 1]
+        self._drafter.prefix_cache.put(Prefix(self._context.cache_salt, text, self._cache))
+
+    @property
+    def _uncached(self) -> int:
+        """Positions whose states the target has given, and that its cache lacks."""
+        return len(self._tokens) - 1 - self._cache.length
+
+    def _prefill(self) -> None:
+        """Commits all but the last chunk of them."""
+        while self._uncached > (chunk := self._model.info.prefill_chunk):
+            tokens, features = self._next_positions(chunk)
+            parents = range(COMMITTED, chunk - 1)
+            self._model.forward([SequenceInput(self._cache, tokens, parents, (), features, True)])
+            self._cache.keep(range(chunk))
+
+    def _next_positions(self, count: int) -> tuple[list[int], States]:
+        """Their tokens, and the target's states."""
+        first, of_layer = self._cache.length, self._context.hidden_states
+        parts = [of_layer(layer)[first : first + count] for layer in self._drafter.hidden_layers]
+        first += self._token_offset
+        return self._tokens[first : first + count], np.concatenate(parts, axis=1)
