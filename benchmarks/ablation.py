@@ -171,7 +171,7 @@ class SimulatedModel:
         for row, index in zip(logits, seq.logits_indices, strict=True):
             tokens, values = self._top_logits(cache, cache.paths[first + index])
             row[tokens] = values
-        return Output(logits, None)
+        return Output(logits, np.empty((0, 0, 0)))
 
 
 class DraftLogits:

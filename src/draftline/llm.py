@@ -26,9 +26,9 @@ class LLM:
             adapter, or a transformers model that is already loaded.
         revision: A branch, tag or commit on the Hub. `ID@revision` says the same, also for a draft.
         lora: The folder or Hub id of a PEFT adapter, which is merged into the model.
-        draft: A smaller model; an EAGLE or Medusa head; "lookup"; "learned"; "skip", "exit:N" or
-            "self:int4"; a `Drafter`, or "module:Class"; a list of these; or None. "auto" is lookup
-            and learned, plus the target's sibling or else a small model of another family.
+        draft: A smaller model; a head; "mtp"; "lookup"; "learned"; "skip", "exit:N" or "self:int4";
+            a `Drafter`, or "module:Class"; a list of these; or None. "auto" is lookup and learned,
+            plus the target's own head, or its sibling, or else a small model of another family.
         draft_tokens: "auto" lets the planner size each draft. A number gives a fixed chain.
         tree_nodes: Gives a tree of this many drafted tokens instead.
         weights: The target's precision: "stored", "f32", "f16", "bf16", "int8", "w8a8" or "int4".

@@ -94,7 +94,9 @@ class Runtime:
         selector = BackendSelector(
             **{field.name: getattr(args, field.name) for field in fields(BackendSelector)}
         )
-        target = selector.load_target(args.model, args.revision, args.tokenizer, args.lora)
+        target = selector.load_target(
+            args.model, args.revision, args.tokenizer, args.lora, fastest=purpose == "training"
+        )
         drafters = load_drafters(
             args.draft, target, memory=memory, purpose=purpose, heads=not folder
         )

@@ -71,7 +71,7 @@ def knowing(text, token_bytes, vocab_size):
             cached = token_bytes.of([*seq.cache.tokens, *seq.cache.paths[first + index]])
             if text.startswith(cached) and (rest := text[len(cached) :]):
                 row[usual.get(len(cached), token_bytes.split(rest[:30], cached[-4:])[0])] = 30
-        return [Output(logits, None)]
+        return [Output(logits, np.empty((0, 0, 0)))]
 
     model.forward = forward
     return model

@@ -7,7 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 from support.scripted import Scripted
-from support.tiny import write_model
+from support.tiny import TEMPLATE, write_model
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftline import LLM, UsageError
@@ -295,3 +295,18 @@ def test_what_smollm3_needs_to_see_of_its_own_calls(tmp_path):
     history = [*ASK, result.message, {"role": "tool", "content": "5"}]
     prompt = prompt_of(model, history, tools=TOOLS).text
     assert f"<think>\nDark.\n</think>\n{call}" in prompt and "<tool_response>\n5\n" in prompt
+
+
+def test_an_impossible_schema_loosens_its_own_tool_alone(tmp_path):
+    def tool(name, schema, **more):
+        parameters = {"type": "object", "properties": {"x": schema}, "required": ["x"]}
+        return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+    model, impossible = Scripted(tmp_path, TEMPLATE), {"$ref": "#/nowhere"}
+    tools = [tool("odd", impossible), tool("sound", {"const": 1})]
+    for name, expected in (("odd", 7), ("sound", 1)):
+        written = model.inputs.prompts.format.calls.write([Call(name, {"x": 7})])
+        result = model.chat(written, ASK, tools=tools)
+        assert result.tool_calls[0].arguments == {"x": expected}
+    with pytest.raises(UsageError, match="schema"):
+        model.chat("", ASK, tools=[tool("odd", impossible, strict=True)])

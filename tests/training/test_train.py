@@ -120,6 +120,21 @@ def shapes_in(folder):
         return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
 
 
+@pytest.mark.parametrize(("flags", "format"), [([], "w8a8"), (["--weights", "stored"], "f32")])
+def test_answers_are_in_an_integer_format_unless_another_is_named(
+    flags, format, train, tmp_path, monkeypatch
+):
+    formats, forward = set(), NativeModel.forward
+
+    def noting(self, *given):
+        formats.add(self.layout.output.format)
+        return forward(self, *given)
+
+    monkeypatch.setattr(NativeModel, "forward", noting)
+    assert train("medusa", tmp_path, "--epochs", 0.001, *flags) == 0
+    assert formats == {format}
+
+
 def test_the_width_grows_with_the_text():
     widths = [width_for(tokens, 2048) for tokens in (100, 400_000, 10**6, 10**7)]
     assert widths == sorted(set(widths)) and widths[-1] == 2048 and width_for(100, 48) == 48

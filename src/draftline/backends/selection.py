@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from draftline.backends.torch.backend import TorchBackend
 
 _DTYPES = {"auto": "stored", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_FOR_BATCHES = "w8a8"
 _NATIVE_ONLY = set(WEIGHT_FORMATS) - set(_DTYPES.values())
 
 
@@ -86,8 +87,15 @@ class BackendSelector:
         )
 
     def load_target(
-        self, model: Any, revision: str | None, tokenizer: Any, lora: Any = None
+        self,
+        model: Any,
+        revision: str | None,
+        tokenizer: Any,
+        lora: Any = None,
+        *,
+        fastest: bool = False,
     ) -> Target:
+        """With `fastest`, stored floats become the format that is quickest for a large batch."""
         if is_module(model):
             if lora is not None:
                 raise UsageError("lora is for a model that is not loaded yet; pass the PEFT model")
@@ -130,6 +138,9 @@ class BackendSelector:
             self.device = "cpu"  # for its drafts
         _ = checkpoint.chat_template, checkpoint.eos_token_ids  # any fault shows before a download
         weights = self.weights if self.dtype == "auto" else _DTYPES[self.dtype]
+        if fastest and _FOR_BATCHES in backend.weight_formats and not checkpoint.is_quantised:
+            log.info("running the target in %s; --weights chooses another format", _FOR_BATCHES)
+            weights = _FOR_BATCHES
         return Target(checkpoint, backend.load(checkpoint, weights), backend, self)
 
     def load_draft(self, checkpoint: Checkpoint, target: Target) -> Model:

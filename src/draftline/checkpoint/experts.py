@@ -20,7 +20,8 @@ _RENAMES = {
 _EXPERTS = re.compile(rf"(.*layers\.\d+\.)(?:{_MODULE}\.)?experts\.(.+)")
 _ONE_EXPERT = re.compile(r"(\d{1,4})\.(\w+)\.weight")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_MAX_EXPERTS = 4096
+
+MAX_EXPERTS = 4096  # as in the extension
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ def _stacks(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _unstacked(tensor: Tensor) -> list[StoredTensor]:
-    is_stack = len(tensor.shape) > 1 and 0 < tensor.shape[0] <= _MAX_EXPERTS
+    is_stack = len(tensor.shape) > 1 and 0 < tensor.shape[0] <= MAX_EXPERTS
     if isinstance(tensor, StoredTensor) and is_stack and tensor.is_readable:
         return tensor.unstacked()
     return []

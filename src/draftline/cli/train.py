@@ -1,5 +1,6 @@
 """`draftline train`"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from draftline.logger import log
 def train(
     kind: Annotated[str, typer.Argument(help="eagle3, medusa, exit or draft.")],
     *,
+    context: typer.Context,
     prompts: Annotated[Path, typer.Option(help="Prompts like those that the model will get.")],
     out: Annotated[Path, typer.Option(help="A folder for the drafter.")],
     model: flags.TargetFlags,
@@ -53,6 +55,8 @@ def train(
         from draftline.training.job import TrainingJob
     except (ImportError, OSError) as error:
         raise ModelError(f"training needs PyTorch ({one_line(error)}); {INSTALL_TORCH}") from error
+    source = context.get_parameter_source("weights")
+    is_format_named = source is not None and source.name != "DEFAULT"
     TrainingJob(
         kind=kind,
         prompts=rows,
@@ -65,4 +69,4 @@ def train(
         max_tokens=max_tokens,
         raw=raw,
         target=model.arguments(),
-    ).run(model.load)
+    ).run(partial(model.load, "answers" if is_format_named else "training"))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 
 from draftline.errors import UsageError
@@ -10,7 +11,7 @@ from draftline.sampling.chat_grammar import chat_grammar
 from draftline.sampling.grammar import Grammar, Grammars, json_rule
 from draftline.sampling.params import SamplingParams
 from draftline.text.chat_prompt import ChatPrompt
-from draftline.text.conversation import Conversation
+from draftline.text.conversation import Conversation, Function
 from draftline.text.formats.registry import ChatFormat
 from draftline.text.formats.rules import Rules, literal
 from draftline.text.token_bytes import TokenBytes
@@ -41,16 +42,27 @@ class Constraints:
         content, functions = _content_rule(params), conversation.callable
         lark = partial(chat_grammar, self._format, prompt, conversation, content)
         if content or conversation.tool_choice == "required":
-            return self._for_chat.compile(lark(), eos_ids), None
+            return self._for_chat.compile(lark(functions), eos_ids), None
         if not functions:
             return None, None
         holds = not self._format.has_own_calls or any(function.strict for function in functions)
-        with suppress(
-            UsageError
-        ):  # a schema that was not asked to be enforced need not be possible
-            grammar = self._for_chat.compile(lark(warns=holds), eos_ids)
+        with suppress(UsageError):
+            grammar = self._for_chat.compile(lark(functions, warns=holds), eos_ids)
             return (grammar, None) if holds else (None, grammar)
-        return (self._for_chat.compile(lark(loose=True), eos_ids) if holds else None), None
+        if not holds:
+            return None, None
+
+        def possible(function: Function) -> Function:
+            """A schema that was not asked to be enforced need not be possible."""
+            try:
+                self._for_chat.compile(lark([function], warns=False), eos_ids)
+            except UsageError:
+                if function.strict:
+                    raise
+                return _with_names_alone(function)
+            return function
+
+        return self._for_chat.compile(lark([*map(possible, functions)]), eos_ids), None
 
     @cached_property
     def _for_text(self) -> Grammars:
@@ -61,6 +73,14 @@ class Constraints:
         if not self.markers:
             return self._for_text
         return Grammars(TokenBytes(self._tokenizer, self.markers.values()), self._vocab_size)
+
+
+def _with_names_alone(function: Function) -> Function:
+    properties = function.schema.get("properties")
+    names = properties if isinstance(properties, dict) else ()
+    return replace(
+        function, parameters={"type": "object", "properties": {name: {} for name in names}}
+    )
 
 
 def _content_rule(params: SamplingParams) -> Callable[[Rules], str] | None:

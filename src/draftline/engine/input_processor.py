@@ -116,6 +116,7 @@ class InputProcessor:
         checks.token_ids("logit_bias", list(params.logit_bias or ()), size)
         prediction = self._prediction(params)
         maskable = [token for token in shared.eos_ids if token < size]
+        is_fresh = shared.chat and shared.chat.state != "content"
         for prompt in prompts:
             seen = np.unique(prompt) if params.repetition_penalty != 1 else ()
             for choice in range(choices):
@@ -123,7 +124,6 @@ class InputProcessor:
                     given.copy() if given and requests else given
                     for given in (shared.grammar, shared.hint)
                 )
-                is_fresh = shared.chat and shared.chat.state != "content"
                 detokenizer = Detokenizer(
                     self.tokenizer,
                     () if is_fresh else prompt,

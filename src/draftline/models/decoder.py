@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from draftline.checkpoint.config import Config
+from draftline.checkpoint.experts import MAX_EXPERTS
 from draftline.models.rope import read_rope
 from draftline.models.spec import (
     Activation,
@@ -26,7 +27,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-_MAX_TAPS, _MAX_EXPERTS = 8, 4096  # as in the extension
+_MAX_TAPS = 8  # as in the extension
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,8 +191,8 @@ class Decoder:
         """Its tensors have the names that `stack_experts` gives."""
         config = self.config
         count_key = "num_local_experts" if "num_local_experts" in config else "num_experts"
-        if (count := config.count(count_key)) > _MAX_EXPERTS:
-            raise config.invalid(count_key, f"at most {_MAX_EXPERTS}")
+        if (count := config.count(count_key)) > MAX_EXPERTS:
+            raise config.invalid(count_key, f"at most {MAX_EXPERTS}")
         if config.count(top_k_key) > count:
             raise config.invalid(top_k_key, f"at most {count_key}, {count}")
         return Moe(

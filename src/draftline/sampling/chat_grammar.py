@@ -7,7 +7,7 @@ from draftline.sampling.grammar import json_rule
 from draftline.text.chat_prompt import ChatPrompt
 from draftline.text.conversation import Conversation, Function
 from draftline.text.formats.registry import ChatFormat
-from draftline.text.formats.rules import ANY_TEXT, Rules, Schema, literal
+from draftline.text.formats.rules import ANY_TEXT, Rules, literal
 
 
 def chat_grammar(
@@ -15,20 +15,21 @@ def chat_grammar(
     prompt: ChatPrompt,
     conversation: Conversation,
     content: Callable[[Rules], str] | None,
+    functions: Sequence[Function],
     *,
-    loose: bool = False,
     warns: bool = True,
 ) -> str:
-    """`content` gives the rule for an answer that is no call, which otherwise is free. If `loose`,
-    only strict functions' arguments are held to their schemas."""
+    """`content` gives the rule for an answer that is no call, which otherwise is free. `functions`
+    are those that may be called."""
     rules, reasoning = Rules(partial(json_rule, warns=warns), warns=warns), format.reasoning
     answers = [f"{literal(reasoning.before_content)} {content(rules)}"] if content else []
-    if functions := conversation.callable:
+    if functions:
         # A model that knows no syntax does not know when to stop calling, either.
         is_forced = conversation.tool_choice == "required"
         several = not conversation.has_one_call and (format.has_own_calls or not is_forced)
         syntax = format.calls
-        call = rules.add(_any_call(format, functions, rules, loose))
+        each_call = (syntax.rule(function.name, function.schema, rules) for function in functions)
+        call = rules.add(" | ".join(map(rules.add, each_call)))
         body = rules.add(f"{syntax.block_rule(call, several)} {literal(syntax.closer)}")
         block = body if syntax.bare else f"{literal(syntax.openers[0])} {body}"
         more = f" ({literal(syntax.separator)} {block})*" if several and syntax.repeats else ""
@@ -51,15 +52,3 @@ def chat_grammar(
     if is_free:  # then reasoning is text like any other, and a call within it is held too
         return rules.grammar(answer)
     return rules.grammar(f"({literal(reasoning.opener)} {thought})? {answer}")
-
-
-def _any_call(format: ChatFormat, functions: Sequence[Function], rules: Rules, loose: bool) -> str:
-    def schema_of(function: Function) -> Schema:
-        if function.strict or not loose:
-            return function.schema
-        properties = function.schema.get("properties")
-        names = properties if isinstance(properties, dict) else ()
-        return {"type": "object", "properties": {name: {} for name in names}}
-
-    calls = (format.calls.rule(function.name, schema_of(function), rules) for function in functions)
-    return " | ".join(map(rules.add, calls))

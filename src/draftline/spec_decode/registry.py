@@ -34,9 +34,10 @@ from draftline.spec_decode.siblings import draft_models_for, share_vocabulary, s
 _One = str | os.PathLike[str] | Drafter
 Draft = _One | Sequence[_One] | None
 
-Purpose = Literal["answers", "server", "measurement"]
+Purpose = Literal["answers", "server", "measurement", "training"]
 """A server's `auto` leaves out `learned`, so that no client is drafted for from another's text. A
-measurement only reads its memory file, so that it can be repeated."""
+measurement only reads its memory file, so that it can be repeated. For training, the target is
+loaded in its fastest format."""
 
 IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
 

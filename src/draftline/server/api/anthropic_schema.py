@@ -6,10 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from draftline.server.api.adapter import Json, check_schemas
-from draftline.server.api.openai_schema import Effort
 from draftline.server.api.schema import Body, FunctionName, Items, Model, Stops
 from draftline.server.errors import ApiError
-from draftline.text.conversation import Conversation, Function
+from draftline.text.conversation import Conversation, Effort, Function
 
 
 class TextBlock(Model):

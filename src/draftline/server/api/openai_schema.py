@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, Field
 
 from draftline.server.api.adapter import MAX_ANSWERS
 from draftline.server.api.schema import Body, FunctionName, Items, Model, Stop, Stops
+from draftline.text.conversation import Effort
 
 _MAX_BIASES = 4096
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 _Pattern = Annotated[str, Field(max_length=10_000)]
 _Choices = Annotated[Items[Stop], Field(min_length=1, max_length=1000)]

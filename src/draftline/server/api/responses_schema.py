@@ -8,10 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from draftline.server.api.adapter import Json, check_arguments, check_schemas
-from draftline.server.api.openai_schema import Effort
 from draftline.server.api.schema import Body, FunctionName, Items, Model
 from draftline.server.errors import ApiError
-from draftline.text.conversation import Conversation, Function
+from draftline.text.conversation import Conversation, Effort, Function
 
 _FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 

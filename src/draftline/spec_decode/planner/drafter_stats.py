@@ -50,6 +50,11 @@ class DrafterStats:
             call = cost / (1 + constants.FURTHER_PATH * (paths + backlog - 1))
             self.call_cost, self._timed = _follow(self.call_cost * self._timed, call), True
 
+    def change_unit(self, ratio: float) -> None:
+        """A one-token pass takes `ratio` times as long as was thought when it was timed."""
+        if self._timed:
+            self.call_cost /= ratio
+
     def observe_step(self, time: float, hit: bool | None) -> None:
         """`hit` is whether it proposed the next token, or None if it was not asked."""
         self._probe_budget += constants.PROBE_SHARE * time

@@ -120,7 +120,7 @@ class Planner(Policy):
         self._saving = constants.FIRST_SAVING
         self._learning_debt = 0.0  # seconds
         self._learners = {index for index, drafter in enumerate(drafters) if drafter.learns}
-        self._network_is_enough = False
+        self._network_is_enough, self._is_first_step = False, True
 
     def draft(self, batch: Sequence[DraftRequest], tokens: int) -> list[Plan]:
         costs, self._step = self._passes.relative[tokens - 1 :], None
@@ -167,6 +167,10 @@ class Planner(Policy):
         step, self._step = self._step, None
         if step is None:
             return
+        if self._is_first_step:  # whose unit was a guess, from the time of a prefill
+            for stats in self._stats.values():
+                stats.change_unit(self._passes.one_token_seconds / step.unit)
+            self._is_first_step = False
         time = max(seconds / step.unit - step.prefill_time, step.costs[0])
         accepted = sum(len(tokens) - 1 for _, tokens in outcomes)
         step.recent.observe(step.tokens + accepted, time)
