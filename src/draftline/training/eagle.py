@@ -17,6 +17,7 @@ from torch.nn import functional
 from draftline.backends.torch.head_network import HeadNetwork
 from draftline.checkpoint.config import Config
 from draftline.models.heads.eagle import eagle3_spec, usual_layers
+from draftline.models.heads.spec import attention_of
 from draftline.training import learner
 from draftline.training.examples import Example
 from draftline.training.learner import Learner, Loss, SoftTargets, Teacher
@@ -24,7 +25,12 @@ from draftline.training.soap import Soap
 from draftline.training.subspace import logit_factors, principal_directions, projected
 
 _STEPS = 3
-_DIRECTIONS, _WHITENING, _DROPOUT, _RATE = 1, 1, 0.0, 2.5e-3
+_RATE = 2e-3
+# For a narrow head:
+_DIRECTIONS = 2  # of each of the target's states, as a multiple of the head's width
+_DROPOUT = 0.1  # of those
+_SELF_ATTENDING = 0.75  # of its attention heads, at the start
+_REGRESSION = 2  # the weight of its squared error in the target's final state
 # A training checkpoint stores weights by position, so this order is part of its format.
 _CHECKPOINT_ORDER = (
     "fc.weight",
@@ -45,7 +51,8 @@ class _Packed(NamedTuple):
     features: Tensor
     tokens: Tensor
     positions: Tensor
-    best_tokens: Tensor  # the target's, for the token that is predicted
+    final: Tensor  # the target's state that gives the token that is predicted
+    best_tokens: Tensor
     probabilities: Tensor
     actual: Tensor
     left: Tensor  # tokens after it in its text
@@ -89,10 +96,11 @@ class _Unrolled:
 
 class EagleLearner(Learner):
     sizes: Tensor
-    # These three are a narrow head's alone.
+    # These four are a narrow head's alone.
     feature_directions: Tensor  # [layers, directions, the target's size]
     embedding_directions: Tensor
     output_directions: Tensor
+    final_directions: Tensor
 
     steps, token_offset = _STEPS, 1
     """Position i joins the target's state there with token i + this, and predicts the next."""
@@ -118,6 +126,8 @@ class EagleLearner(Learner):
             else torch.full(shapes[name], 0.5 if name == "norm.weight" else 1.0)
             for name in _CHECKPOINT_ORDER
         )
+        if self._is_narrow and self.token_offset:
+            self._attend_to_own_token()
 
     @staticmethod
     def layers_of(teacher: Teacher) -> tuple[int, ...]:
@@ -170,16 +180,25 @@ class EagleLearner(Learner):
             tensors["embed_tokens.weight"] = self._embedding
         learner.save_head(folder, self._config, tensors)
 
+    @torch.no_grad()
+    def _attend_to_own_token(self) -> None:
+        """The newest token reaches the layer only through attention, which is slow to learn that.
+        So most heads start with equal queries and keys, and with its embedding for their values."""
+        weights = dict(zip(_CHECKPOINT_ORDER, self.weights, strict=True))
+        query, key, value = (weights[f"layers.0.self_attn.{name}_proj.weight"] for name in "qkv")
+        attention = attention_of(self._spec.decoder.layers[0])
+        rows = int(_SELF_ATTENDING * attention.heads) * attention.head_dim
+        query[:rows] = key[:rows] = 2.2 * key[:rows]  # so that a token scores itself at about 10
+        value[:rows] = torch.eye(rows, value.shape[1])
+
     def _project(self, states: Tensor, width: int) -> None:
         """They are buffers, so that a checkpoint and every process have the same ones."""
         features = []
         for own, sizes in zip(states[: self._layers], self.sizes, strict=False):
             directions, lengths = principal_directions(
-                own / sizes, min(int(_DIRECTIONS * width), len(sizes))
+                own / sizes, min(_DIRECTIONS * width, len(sizes))
             )
-            scales = lengths**-_WHITENING
-            scales /= (scales * lengths).square().mean().sqrt()
-            features.append(scales[:, None] * directions / sizes)
+            features.append(directions / lengths[:, None] / sizes)
         self.register_buffer("feature_directions", torch.stack(features))
         embedding, output = (
             table[self._vocabulary].float()
@@ -187,7 +206,9 @@ class EagleLearner(Learner):
         )
         directions, lengths = principal_directions(functional.normalize(embedding), width)
         self.register_buffer("embedding_directions", directions / lengths[:, None])
-        self.register_buffer("output_directions", logit_factors(output, states[-1], width)[0])
+        for_rows, for_states = logit_factors(output, states[-1], width)
+        self.register_buffer("output_directions", for_rows)
+        self.register_buffer("final_directions", for_states)
 
     @cached_property
     def _embedding(self) -> Tensor:
@@ -211,14 +232,17 @@ class EagleLearner(Learner):
         for example in examples:
             index = torch.arange(len(example.tokens) - 1 - offset, device=example.tokens.device)
             features = example.states[: self._layers, : len(index)]
+            final = example.states[-1, offset:]
             if self._is_narrow:
                 features = features @ self.feature_directions.mT
+                final = final @ self.final_directions.T
             features = functional.dropout(features, _DROPOUT, self.training and self._is_narrow)
             parts.append(
                 _Packed(
                     features.transpose(0, 1).flatten(1),
                     example.tokens[offset:-1],
                     start + index,
+                    final,
                     example.best_tokens[offset:],
                     example.probabilities[offset:],
                     example.tokens[offset + 1 :],
@@ -248,7 +272,12 @@ class EagleLearner(Learner):
                 at = attend.starts + step
                 inputs = embeddings[None, at], states[:, kept], packed.positions[None, at]
                 states, normed = network.step(*inputs, attend)
-            losses.append(targets.loss(normed[0], self._output, place[at], packed.actual[at]))
+            loss, hits = targets.loss(normed[0], self._output, place[at], packed.actual[at])
+            if self._is_narrow and len(at):
+                loss = loss + _REGRESSION * functional.mse_loss(
+                    normed[0].float(), packed.final[at].float()
+                )
+            losses.append(Loss(loss, hits))
         return learner.by_position(losses)
 
 
@@ -259,6 +288,7 @@ def layer_config(teacher: Teacher, hidden: int, draft_vocab_size: int) -> dict[s
     heads = next(
         count for count in range(heads, 0, -1) if hidden % count == 0
     )  # as LlamaConfig demands
+    groups = (4, 3, 2, 1) if hidden == target_size else (1,)
     layer = {
         "model_type": "llama",
         "vocab_size": size,
@@ -266,7 +296,7 @@ def layer_config(teacher: Teacher, hidden: int, draft_vocab_size: int) -> dict[s
         "intermediate_size": -(-hidden // 24) * 64,
         "num_hidden_layers": 1,
         "num_attention_heads": heads,
-        "num_key_value_heads": heads // next(group for group in (4, 3, 2, 1) if heads % group == 0),
+        "num_key_value_heads": heads // next(group for group in groups if heads % group == 0),
         "head_dim": head_dim,
         "hidden_act": "silu",
         "max_position_embeddings": teacher.context_length,

@@ -21,7 +21,7 @@ from draftline.training.soap import Soap
 from draftline.training.subspace import logit_factors, principal_directions, projected
 
 _HEADS, _BLOCKS, _NARROW_BLOCKS = 3, 3, 2
-_RATE = 2e-3
+_RATE = 1.5e-3
 
 
 class _Head(torch.nn.Module):
