@@ -87,10 +87,10 @@ def test_the_host_waits_once_for_each_pass(start, target, draft, options):
 def test_graphs_outlast_a_growing_cache(start, folder):
     save(folder, {"max_position_embeddings": 8192})
     plain, llm = on_torch(folder, draft=None), start(folder, draft_tokens=2)
-    capacity = llm._runtime.engine.target._pool.capacity
+    capacity = llm._runtime.engine.target.pool.capacity
     for prompt in ("ab", "abc" * (capacity // 3 - 2), "abc" * 170):
         assert llm.generate(prompt, max_tokens=12) == plain.generate(prompt, max_tokens=12)
-    assert llm._runtime.engine.target._pool.capacity > capacity
+    assert llm._runtime.engine.target.pool.capacity > capacity
     assert llm.describe()["cuda_graphs"]
 
 
@@ -179,7 +179,7 @@ def test_a_short_request_records_nothing_new_and_slots_are_conserved(target):
     assert model.kv_bytes == 7 * model.info.kv_bytes_per_token
     del cache
     assert model.kv_bytes == 0
-    assert sorted(model._pool._free) == list(range(1, model._pool.capacity))
+    assert sorted(model.pool._free) == list(range(1, model.pool.capacity))
 
 
 @needs_gpu

@@ -12,13 +12,13 @@ from draftline.backends.model import ModelInfo, Output, SequenceInput
 from draftline.backends.torch.head_network import HeadNetwork
 from draftline.backends.torch.head_output import HeadOutput
 from draftline.backends.torch.network import AttentionSpan, Network
-from draftline.backends.torch.padding import Padded, Shape, pad
-from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
+from draftline.backends.torch.padding import Padded, append, pad
+from draftline.backends.torch.slots import PoolOwner, SlotAccess, SlotCache, SlotPool
 from draftline.models.heads.spec import DecoderHead, attention_of
 from draftline.sampling.arrays import to_device
 
 
-class TorchHead:
+class TorchHead(PoolOwner):
     """EAGLE, MTP or an early exit's adapter."""
 
     def __init__(self, head: DecoderHead, target: Network) -> None:
@@ -47,14 +47,7 @@ class TorchHead:
             kv_bytes_per_token=sum(2 * mixer.kv_heads * mixer.head_dim * size for mixer in stored),
             prefill_chunk=512,
         )
-        self._pool = SlotPool(256, self.info.kv_bytes_per_token)
-
-    @property
-    def kv_bytes(self) -> int:
-        return self._pool.used_bytes
-
-    def new_cache(self) -> SlotCache:
-        return SlotCache(self._pool)
+        self.pool = SlotPool(256, self.info.kv_bytes_per_token)
 
     def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
         with self._target.running():
@@ -63,7 +56,7 @@ class TorchHead:
 
     def _run(self, batch: Sequence[SequenceInput]) -> list[tuple[Tensor, Tensor]]:
         """For each sequence, the states and the normed outputs of its tokens with logits."""
-        padded = append_padded(self._pool, batch, self._spans, self._target)
+        padded = append_padded(self.pool, batch, self._spans, self._target)
         tokens, positions, _ = padded.inputs
         inputs = stack_padded([*map(self._inputs, batch)], tokens)
         attend = partial(self._attend, padded)
@@ -92,7 +85,7 @@ class TorchHead:
         self, padded: Padded[Tensor], layer: int, queries: Tensor, new: list[Tensor]
     ) -> Tensor:
         """The queries are those of the last tokens."""
-        access = SlotAccess(self._pool, padded.inputs[2], padded.reads)
+        access = SlotAccess(self.pool, padded.inputs[2], padded.reads)
         keys, values = access.update(new[0], new[1], layer)
         visible = padded.visible[layer][:, :, new[0].shape[2] - queries.shape[2] :]
         if self._mixers[layer].bidirectional:
@@ -111,7 +104,7 @@ class TorchBlockHead(TorchHead):
         return [*map(self._run_one, batch)]
 
     def _run_one(self, seq: SequenceInput) -> tuple[Tensor, Tensor]:
-        padded = append_padded(self._pool, [seq], self._spans, self._target, buckets=False)
+        padded = append_padded(self.pool, [seq], self._spans, self._target, buckets=False)
         (tokens, positions, _), context = padded.inputs, self._inputs(seq)
         embeddings, attend = (
             self._embedding[tokens[:, len(context) :]],
@@ -162,16 +155,10 @@ def append_padded(
     """Adds the tokens to their caches, and lays them out on the target's device."""
     if (needed := sum(len(seq.tokens) for seq in batch)) > pool.free:
         pool.grow(needed)
-    sequences = []
-    for seq in batch:
-        assert isinstance(seq.cache, SlotCache)
-        seq.cache.append(seq.parents)
-        sequences.append((seq.cache, seq.tokens))
-    longest = max(len(seq.tokens) for seq in batch)
-    shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
+    shape = append(batch)
     if buckets and target.pads_to_buckets:
         shape = shape.bucket()
-    return Padded(*(to_device(array, target.device) for array in pad(sequences, shape, spans)))
+    return Padded(*(to_device(array, target.device) for array in pad(batch, shape, spans)))
 
 
 def stack_padded(states: Sequence[Tensor], tokens: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """Lays out the tokens of several sequences as the padded arrays that one pass takes."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.backends.model import COMMITTED
+from draftline.backends.model import COMMITTED, SequenceInput
 from draftline.backends.torch.network import AttentionSpan
 from draftline.backends.torch.slots import SPARE, SlotCache
 
@@ -35,15 +35,25 @@ class Padded(NamedTuple, Generic[Table]):
     visible: Table  # [span, batch, 1, tokens, context]
 
 
+def append(batch: Sequence[SequenceInput]) -> Shape:
+    """Adds the tokens to their caches. Returns the least shape that holds them."""
+    caches = [cast(SlotCache, seq.cache) for seq in batch]
+    for cache, seq in zip(caches, batch, strict=True):
+        cache.append(seq.parents)
+    longest = max(len(seq.tokens) for seq in batch)
+    return Shape(len(batch), longest, max(len(cache.slots) for cache in caches))
+
+
 def pad(
-    batch: Sequence[tuple[SlotCache, Sequence[int]]], shape: Shape, spans: Sequence[AttentionSpan]
+    batch: Sequence[SequenceInput], shape: Shape, spans: Sequence[AttentionSpan]
 ) -> Padded[NDArray[np.generic]]:
     """Each sequence's tokens are the last of its cache's pending tokens."""
     inputs = np.zeros((3, shape.batch, shape.tokens), np.int64)
     inputs[2] = SPARE
     reads = np.full((shape.batch, shape.context), SPARE, np.int64)
     visible = np.zeros((len(spans), shape.batch, 1, shape.tokens, shape.context), bool)
-    for index, (cache, tokens) in enumerate(batch):
+    for index, seq in enumerate(batch):
+        cache, tokens = cast(SlotCache, seq.cache), seq.tokens
         count, context = len(tokens), len(cache.slots)
         positions, ancestors = _trace(cache)
         inputs[:, index, :count] = tokens, positions[-count:], cache.slots[-count:]

@@ -111,6 +111,19 @@ class SlotCache:
         self.length, self.parents = length, []
 
 
+class PoolOwner:
+    """A model whose caches are slots of its own pool."""
+
+    pool: SlotPool
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.pool.used_bytes
+
+    def new_cache(self) -> SlotCache:
+        return SlotCache(self.pool)
+
+
 # What both kinds of PyTorch cache demand of their arguments. The extension checks its own.
 
 

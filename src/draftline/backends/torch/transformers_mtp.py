@@ -8,10 +8,10 @@ from draftline.backends.model import ModelInfo, Output, SequenceInput
 from draftline.backends.torch.head_output import HeadOutput
 from draftline.backends.torch.heads import additive_mask, append_padded, stack_padded
 from draftline.backends.torch.network import AttentionSpan, Network
-from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
+from draftline.backends.torch.slots import PoolOwner, SlotAccess, SlotPool
 
 
-class TransformersMtpHead:
+class TransformersMtpHead(PoolOwner):
     def __init__(self, module: Any, target: Network, info: ModelInfo) -> None:
         """`module` is an `MtpModel`. Its first layer is used at every depth."""
         self._module, self._target = module.eval(), target
@@ -27,19 +27,12 @@ class TransformersMtpHead:
             kv_bytes_per_token=info.kv_bytes_per_token // info.layers,
             state_bytes=0,
         )
-        self._pool = SlotPool(256, self.info.kv_bytes_per_token)
-
-    @property
-    def kv_bytes(self) -> int:
-        return self._pool.used_bytes
-
-    def new_cache(self) -> SlotCache:
-        return SlotCache(self._pool)
+        self.pool = SlotPool(256, self.info.kv_bytes_per_token)
 
     def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
         module, target = self._module, self._target
         with target.running():
-            padded = append_padded(self._pool, batch, [AttentionSpan("attention", 0)], target)
+            padded = append_padded(self.pool, batch, [AttentionSpan("attention", 0)], target)
             tokens, positions, writes = padded.inputs
             embeddings = module.embed_tokens(tokens)
             states = module.layers[0](
@@ -48,7 +41,7 @@ class TransformersMtpHead:
                 position_embeddings=module.rotary_emb(embeddings, position_ids=positions),
                 attention_mask=additive_mask(padded.visible[0], target.dtype),
                 position_ids=positions,
-                cache=SlotAccess(self._pool, writes, padded.reads),
+                cache=SlotAccess(self.pool, writes, padded.reads),
             )
             chosen = (row[[*seq.logits_indices]] for row, seq in zip(states, batch, strict=False))
             return [

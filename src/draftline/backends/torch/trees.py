@@ -11,13 +11,13 @@ import torch
 from draftline.backends.model import COMMITTED, ModelInfo, Output, SequenceInput
 from draftline.backends.torch.graphs import MAX_GRAPH_TOKENS, Graphs, Inputs
 from draftline.backends.torch.network import AttentionSpan, Computed, Network
-from draftline.backends.torch.padding import Padded, Shape, pad
+from draftline.backends.torch.padding import Padded, append, pad
 from draftline.backends.torch.skipped_blocks import blocks_of, zeroed
-from draftline.backends.torch.slots import SlotAccess, SlotCache, SlotPool
+from draftline.backends.torch.slots import PoolOwner, SlotAccess, SlotPool
 from draftline.sampling.arrays import to_device
 
 
-class TreeModel:
+class TreeModel(PoolOwner):
     def __init__(self, network: Network, info: ModelInfo, spans: Sequence[AttentionSpan]) -> None:
         self.info, self.network, self._spans = info, network, spans
         # On a GPU, growing means capturing every graph again.
@@ -29,15 +29,8 @@ class TreeModel:
         self.skipped: dict[int, Any] = {}
         """The modules of the blocks that it leaves out."""
 
-    @property
-    def kv_bytes(self) -> int:
-        return self.pool.used_bytes
-
     def free_memory(self) -> int:
         return self.network.free_memory()
-
-    def new_cache(self) -> SlotCache:
-        return SlotCache(self.pool)
 
     def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "TreeModel":
         part, modules = copy(self), blocks_of(self.network, self.info.layers)
@@ -92,19 +85,13 @@ class TreeModel:
         return bool(error < (1e-4 if self.network.dtype.itemsize >= 4 else 0.1))
 
     def _run(self, batch: Sequence[SequenceInput], hidden_layers: tuple[int, ...]) -> list[Output]:
-        sequences = []
-        for seq in batch:
-            assert isinstance(seq.cache, SlotCache)
-            seq.cache.append(seq.parents)
-            sequences.append((seq.cache, seq.tokens))
-        longest = max(len(seq.tokens) for seq in batch)
-        shape = Shape(len(batch), longest, max(len(cache.slots) for cache, _ in sequences))
+        shape = append(batch)
         graphs = (
             self.graphs if self.graphs and self.graphs.can_run(shape) and not self.eager else None
         )
         if graphs or self.network.pads_to_buckets:
             shape = shape.bucket()
-        padded = pad(sequences, shape, self._spans)
+        padded = pad(batch, shape, self._spans)
         inputs = Padded(*(to_device(array, self.network.device) for array in padded))
         if graphs:
             first, work = 0, partial(self._compute, first_column=0, hidden_layers=hidden_layers)
@@ -112,7 +99,7 @@ class TreeModel:
         else:
             first = min(
                 (seq.logits_indices[0] for seq in batch if seq.logits_indices),
-                default=longest - 1,
+                default=max(len(seq.tokens) for seq in batch) - 1,
             )
             computed = self._compute(inputs, first, hidden_layers)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from draftline.backends.model import CacheOwner, ModelInfo, Output, SequenceInput, States
+from draftline.backends.model import BAND, CacheOwner, ModelInfo, Output, SequenceInput, States
 from draftline.sampling.arrays import Array
 from draftline.spec_decode.base import BaseDrafter, BaseSession
 from draftline.spec_decode.drafters.vocabulary_subset import VocabularySubset, frequent_bands
@@ -37,8 +37,11 @@ class NetworkDrafter(BaseDrafter, Generic[Network]):
         )
 
     def share_of(self, target: ModelInfo) -> tuple[float, float]:
-        info = self.model.info
-        return info.pass_bytes / target.pass_bytes, info.parameters / target.parameters
+        info, traffic = self.model.info, self.model.info.pass_bytes / target.pass_bytes
+        if self.frequent_bands:
+            scored = info.parameters + len(self.frequent_bands) * BAND * info.hidden_size
+            traffic *= scored / (info.parameters + info.vocab_size * info.hidden_size)
+        return traffic, info.parameters / target.parameters
 
     @property
     def kv_bytes(self) -> int:

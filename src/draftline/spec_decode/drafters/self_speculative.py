@@ -20,7 +20,7 @@ from draftline.spec_decode.protocol import Path
 class SelfSpeculativeDrafter(NetworkDrafter[Model]):
     max_backlog = 0
     exit_layer = 0
-    """If not 0, it runs the layers before this one and no others."""
+    """If not 0, it runs the layers before this one, and keeps the states that they give."""
     with_logits = True
 
     def start(self, context: EngineContext) -> "SelfSpeculativeSession":
@@ -59,7 +59,9 @@ def first_layers(
     drafter = SelfSpeculativeDrafter(
         name, None, model, target.checkpoint.tokenizer if with_logits else None
     )
-    drafter.exit_layer, drafter.with_logits = count, with_logits
+    drafter.with_logits = with_logits
+    if model.info.supports_resumption or not with_logits:  # else nothing would read its states
+        drafter.exit_layer = count
     return drafter
 
 
