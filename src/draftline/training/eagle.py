@@ -105,15 +105,14 @@ class EagleLearner(Learner):
     steps, token_offset = _STEPS, 1
     """Position i joins the target's state there with token i + this, and predicts the next."""
 
-    def __init__(
-        self, teacher: Teacher, vocabulary: Tensor, sample: Sequence[Example], width: int
-    ) -> None:
+    def __init__(self, teacher: Teacher, vocabulary: Tensor, states: Tensor, width: int) -> None:
+        """`states` are a sample of the target's."""
         super().__init__()
         self._teacher, self._vocabulary = teacher, vocabulary
         self._config = self.config_for(teacher, width, len(vocabulary))
         layers = self.layers_of(teacher)
         self._spec = eagle3_spec(Config(teacher.name, self._config), layers)
-        states, self._layers = learner.sampled_states(sample), len(layers)
+        self._layers = len(layers)
         self.register_buffer("sizes", learner.typical_sizes(states))
         shapes = {weight.name: weight.shape for weight in self._spec.own_weights()}
         self._is_narrow = width < teacher.embedding.shape[1]
@@ -201,7 +200,7 @@ class EagleLearner(Learner):
             features.append(directions / lengths[:, None] / sizes)
         self.register_buffer("feature_directions", torch.stack(features))
         embedding, output = (
-            table[self._vocabulary].float()
+            table[self._vocabulary].float().cpu()
             for table in (self._teacher.embedding, self._teacher.output)
         )
         directions, lengths = principal_directions(functional.normalize(embedding), width)

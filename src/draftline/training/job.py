@@ -39,7 +39,7 @@ from draftline.training.distillation import DraftLearner
 from draftline.training.eagle import EagleLearner
 from draftline.training.early_exit import ExitLearner
 from draftline.training.examples import Example, Text, common_tokens
-from draftline.training.learner import Learner, Teacher
+from draftline.training.learner import Learner, Teacher, sampled_states
 from draftline.training.loop import Loop
 from draftline.training.medusa import MedusaLearner
 from draftline.training.states import States
@@ -47,7 +47,6 @@ from draftline.training.subspace import width_for
 
 _ANSWERING_SHARE = 0.5  # of the time, at most
 _FEWEST_TEXTS, _SHORTEST_ANSWER, _MAX_HELD_OUT = 4, 2, 48
-_SAMPLE_TEXTS = 96  # from which a head takes the sizes and directions of the target's states
 _HEADS: Mapping[str, type[EagleLearner | MedusaLearner]] = {
     "eagle3": EagleLearner,
     "medusa": MedusaLearner,
@@ -166,7 +165,7 @@ class TrainingJob:
         self, teacher: Teacher, texts: list[Text], example_of: Callable[[Text], Example], width: int
     ) -> Learner:
         vocabulary = torch.from_numpy(common_tokens(texts, len(teacher.output)))
-        sample = [example_of(text) for text in texts[:_SAMPLE_TEXTS]]
+        sample = sampled_states(map(example_of, texts))
         return _HEADS[self.kind](teacher, vocabulary.to(self._accelerator.device), sample, width)
 
     def _placement(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from draftline.models.heads.registry import FORMAT_VERSION
 from draftline.storage import replacing, write_text
 from draftline.training.examples import Example
 
+_SAMPLE_TOKENS = 18_000
 _SCORED, _DRAWN = 1024, 512  # tokens in a batch's softmax: the target's favourites, and a sample
 
 DECAY = 0.8
@@ -124,9 +125,15 @@ def by_position(losses: Sequence[Loss]) -> Loss:
     return Loss(loss, torch.stack([result.hits for result in losses]))
 
 
-def sampled_states(sample: Sequence[Example]) -> Tensor:
-    """[layers, tokens, hidden size], along the answers."""
-    return torch.cat([example.states[:, example.answer - 1 :] for example in sample], 1)
+def sampled_states(examples: Iterable[Example]) -> Tensor:
+    """[layers, tokens, hidden size], along as many answers as it takes. A head takes the sizes and
+    directions of the target's states from them, on the CPU, where there is room."""
+    parts, rows = [], 0
+    for example in examples:
+        parts.append(example.states[:, example.answer - 1 :].to("cpu", copy=True))
+        if (rows := rows + parts[-1].shape[1]) >= _SAMPLE_TOKENS:
+            break
+    return torch.cat(parts, 1)
 
 
 def typical_sizes(states: Tensor) -> Tensor:

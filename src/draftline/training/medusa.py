@@ -40,19 +40,20 @@ class MedusaLearner(Learner):
     state_directions: Tensor
     output_directions: Tensor
 
-    def __init__(
-        self, teacher: Teacher, vocabulary: Tensor, sample: Sequence[Example], width: int
-    ) -> None:
+    def __init__(self, teacher: Teacher, vocabulary: Tensor, states: Tensor, width: int) -> None:
+        """`states` are a sample of the target's."""
         super().__init__()
         self._teacher, self._vocabulary = teacher, vocabulary
-        final = learner.sampled_states(sample)[-1]
+        final = states[-1]
         self.register_buffer("sizes", learner.typical_sizes(final[None])[0])
         self._is_narrow, mixer = width < len(self.sizes), torch.eye(width)
         if self._is_narrow:
             self.register_buffer(
                 "state_directions", principal_directions(final / self.sizes, width)[0]
             )
-            for_rows, for_states = logit_factors(teacher.output[vocabulary].float(), final, width)
+            for_rows, for_states = logit_factors(
+                teacher.output[vocabulary].float().cpu(), final, width
+            )
             self.register_buffer("output_directions", for_rows / self.sizes.median())
             mixer = for_states * self.sizes
         self._heads = [

@@ -19,10 +19,11 @@ def width_for(tokens: int, hidden_size: int) -> int:
 
 
 def principal_directions(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """[count, columns] with the largest first, and the root mean square of the rows along each."""
+    """[count, columns] with the largest first, and the root mean square of the rows along each.
+    That has a floor, since a small sample leaves some directions out."""
     squares, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
-    squares = squares.flip(0)[:count]
-    return directions.flip(1).T[:count].contiguous(), squares.maximum(squares[0] * 1e-6).sqrt()
+    lengths = squares.flip(0)[:count].clamp(min=0).sqrt()
+    return directions.flip(1).T[:count].contiguous(), lengths.maximum(lengths.mean() / 4 + 1e-12)
 
 
 def logit_factors(output: Tensor, final: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -30,7 +31,7 @@ def logit_factors(output: Tensor, final: Tensor, width: int) -> tuple[Tensor, Te
     whose products give the logits with the least squared error. The second leaves these states with
     a root mean square of about 1."""
     directions, sizes = principal_directions(final, final.shape[1])
-    sizes = sizes + sizes.median() / 4  # a small sample leaves some directions out
+    sizes = sizes + sizes.median() / 4
     centred = output - output.mean(0)  # a softmax does not see the mean
     kept, _ = principal_directions(centred @ directions.T * sizes, width)
     return kept * sizes @ directions, kept / sizes @ directions

@@ -15,6 +15,7 @@ from support.tiny import VOCAB, edit_json, write_family
 
 from draftline import LLM, ModelError
 from draftline.backends.model import prefill
+from draftline.backends.torch.network import Network
 from draftline.sampling.arrays import to_host
 from draftline.spec_decode import siblings
 from draftline.spec_decode.base import EngineContext
@@ -184,6 +185,17 @@ def test_auto_goes_on_without_a_damaged_head(tmp_path, caplog):
     save_file(tensors, tmp_path / "model.safetensors")
     assert names_of(LLM(tmp_path)) == ["lookup", "learned"]
     assert "mtp.norm.weight is missing" in caplog.text
+
+
+def test_auto_goes_on_without_a_head_that_does_not_fit(tmp_path, caplog, monkeypatch):
+    def load(self, tensor):
+        raise torch.OutOfMemoryError
+
+    reference.save(tmp_path, CASES["qwen3.5"])
+    qwen_mtp(tmp_path, CASES["qwen3.5"])
+    monkeypatch.setattr(Network, "load", load)
+    assert names_of(LLM(tmp_path, backend="torch")) == ["lookup", "learned"]
+    assert "does not fit in memory" in caplog.text
 
 
 def test_auto_finds_the_assistant(tmp_path, monkeypatch):

@@ -132,6 +132,16 @@ class TorchBackend:
         self, name: str, head: DecoderHead | TransformersMtp, target: TorchModel, weights: str
     ) -> HeadModel:
         """A head takes its target's dtype."""
+        try:
+            return self._head(name, head, target)
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise ModelError(
+                f"the head {name} does not fit in memory beside its target; use another draft"
+            ) from error
+
+    def _head(
+        self, name: str, head: DecoderHead | TransformersMtp, target: TorchModel
+    ) -> HeadModel:
         if isinstance(head, TransformersMtp):
             return TransformersMtpHead(_load_mtp(target.network), target.network, target.info)
         if isinstance(head.spec.decoder.input, ContextInput):

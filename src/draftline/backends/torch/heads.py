@@ -23,11 +23,12 @@ class TorchHead(PoolOwner):
 
     def __init__(self, head: DecoderHead, target: Network) -> None:
         self._spec, decoder, self._target = head.spec, head.spec.decoder, target
+        tables = target.tables()
         weights = {name: target.load(tensor) for name, tensor in head.tensors.items()}
         names = decoder.input.embedding.name, decoder.output.name
         self._embedding, output = (
             weights.pop(name) if name in weights else shared.to(target.device)
-            for name, shared in zip(names, target.tables(), strict=True)
+            for name, shared in zip(names, tables, strict=True)
         )
         self._output = HeadOutput(
             output, head.vocabulary, head.spec.vocab_size, decoder.logit_scale, decoder.logit_cap
