@@ -82,6 +82,7 @@ def accepted(place, draft):
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "medusa", "exit", "draft"])
+@pytest.mark.simulation
 def test_acceptance_rises(kind, place, train, tmp_path, caplog):
     assert train(kind, tmp_path / "untrained", "--epochs", 0.001) == 0
     with caplog.at_level(logging.INFO):
@@ -103,6 +104,7 @@ def test_acceptance_rises(kind, place, train, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "medusa", "exit"])
+@pytest.mark.simulation
 def test_a_narrow_head_drafts_as_it_did_in_training(
     kind, place, train, tmp_path, caplog, monkeypatch
 ):
@@ -183,6 +185,7 @@ def test_answers_are_shared_and_the_disk_is_bounded(place, train, tmp_path, capl
     assert 50e3 < sum(path.stat().st_size for path in tmp_path.glob("data/*/*/*")) < 102e3
 
 
+@pytest.mark.simulation
 def test_it_goes_on_after_a_kill(place, train, tmp_path, caplog):
     flags, path = ["--epochs", 16, "--minutes", 0.2], tmp_path / "checkpoint.pt"
     command = [sys.executable, "-m", "draftline", *arguments(place, "medusa", tmp_path)]
@@ -219,6 +222,7 @@ def test_a_run_that_goes_on_ends_as_one_that_never_stopped(place, train, tmp_pat
     assert whole == broken
 
 
+@pytest.mark.simulation
 def test_two_processes(place, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

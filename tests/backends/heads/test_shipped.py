@@ -129,6 +129,7 @@ def toy_texts(count, length, seed):
     return torch.from_numpy(texts)
 
 
+@pytest.mark.simulation
 def test_acceptance_is_what_it_was_in_training(tmp_path):
     changes = CASES["qwen3.5"] | {"num_hidden_layers": 2, "full_attention_interval": 2}
     module, layer = reference.save(tmp_path, changes), shipped_heads.mtp_layer(changes)
