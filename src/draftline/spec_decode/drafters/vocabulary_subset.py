@@ -1,4 +1,4 @@
-"""Which tokens a drafter scores, where its output matrix would be most of its time.
+"""Which tokens a drafter scores, where its output matrix would be much of its time.
 
 It scores the frequent ones (as in FR-Spec, Zhao et al. 2025), and those that the request has shown.
 A tokenizer numbers its merges by frequency, so the frequent ones are its first.
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from draftline.backends.model import BAND
 from draftline.text.tokenizer import Tokenizer
 
-_FREQUENT = 32_768
-_LARGE_VOCABULARY = 2 * _FREQUENT
+_FREQUENT_SHARE, _MAX_FREQUENT = 1 / 4, 32_768
+_LARGE_VOCABULARY = 40_000
 _MAX_OWN_BANDS, _PROMPT_TAIL = 256, 2048
 # Text that keeps leaving the subset, as most languages but English do, gets the whole vocabulary.
 _MAX_MISSES, _MISS_RATE = 0.15, 1 / 64
@@ -28,7 +28,8 @@ def frequent_bands(tokenizer: Tokenizer, vocab_size: int) -> frozenset[int] | No
     if vocab_size <= _LARGE_VOCABULARY:
         return None
     characters = (token for text in string.printable for token in tokenizer.encode(text))
-    tokens = {*range(0, _FREQUENT, BAND), *characters, *tokenizer.added_ids()}
+    frequent = min(int(_FREQUENT_SHARE * vocab_size), _MAX_FREQUENT)
+    tokens = {*range(0, frequent, BAND), *characters, *tokenizer.added_ids()}
     return frozenset(token // BAND for token in tokens if token < vocab_size)
 
 
