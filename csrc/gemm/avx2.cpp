@@ -9,12 +9,13 @@ namespace {
 using Floats = __m256;
 using Ints = int32_t __attribute__((vector_size(32)));
 
-constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
+constexpr int kTilePanels = 1, kWidePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
 constexpr int kFloatPlanesUnrolled = kPlanes;
 constexpr bool kFetchThroughL2 = false;
 
 INLINE Floats splat_part(float value) { return _mm256_set1_ps(value); }
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats accumulate_part(Floats a, Floats b, Floats sum) { return fma_part(a, b, sum); }
 INLINE Floats max_part(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats min_part(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 
@@ -46,63 +47,30 @@ INLINE Ints look_up(const uint8_t* table, Ints bytes) {
 
 #include "kernels/lanes.h"
 
-INLINE __m256i splat_word(const void* from) {
-    return _mm256_set1_epi32(read<int32_t>(from));
-}
+INLINE Bits byte_products(Bits weights, Bits inputs) { return Bits(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))); }
+INLINE Bits pair_products(Bits first, Bits second) { return Bits(_mm256_madd_epi16(__m256i(first), __m256i(second))); }
 
-// Integer sums may be reassociated, and GCC then holds every product of a block at once and
-// spills. This hides the sum from it.
-INLINE void pin(__m256i& sum) { asm("" : "+x"(sum)); }
+#include "biased_sum.h"
+#include "narrow.h"
 
 // int8 weights times int16 inputs. vpmaddwd takes as many multiply slots as the usual vpmaddubsw
 // and vpmaddwd pair, needs no sign trick, and keeps 8 more bits of each input. Zen 3 does
 // these multiplies and adds at most 1.6 times as fast as FMAs, before any scale.
 struct Int8Dot {
-    struct Weights { __m256i low, high; };
-    __m256i low, high;
+    using Weights = Quads;
+    Quads sum;
 
     static INLINE Weights load(const int8_t (*pairs)[2]) {
-        auto* from = reinterpret_cast<const __m128i*>(pairs);
-        return {_mm256_cvtepi8_epi16(_mm_loadu_si128(from)),
-                _mm256_cvtepi8_epi16(_mm_loadu_si128(from + 1))};
+        Weights weights;
+        FOR_PARTS weights.parts[part] = Bits(_mm256_cvtepi8_epi16(read<__m128i>(pairs + part * kWidth)));
+        return weights;
     }
-    INLINE void start() { low = high = _mm256_setzero_si256(); }
+    INLINE void start() { sum = {}; }
     INLINE void add(const Weights& weights, const int16_t* pair) {
-        __m256i input = splat_word(pair);
-        low = _mm256_add_epi32(low, _mm256_madd_epi16(weights.low, input));
-        pin(low);
-        high = _mm256_add_epi32(high, _mm256_madd_epi16(weights.high, input));
-        pin(high);
+        Bits input = splat_word(read<int32_t>(pair));
+        FOR_PARTS sum.parts[part] = add_words(sum.parts[part], pair_products(weights.parts[part], input));
     }
-    INLINE Lanes total() const { return {{_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)}}; }
-};
-
-// A group's products, summed in 16 bits for each half: two instructions for 32 of them. A half ends
-// in range once its offset is counted, however it wraps on the way; see Bound. A wide sum, in 32
-// bits, takes a third instruction.
-template <int Zero, bool Wide>
-struct ByteDot {
-    using Weights = Quads;
-    __m256i sums[kParts];
-
-    static INLINE Weights load(const Quads& quads) { return quads; }
-    INLINE void start(const InputGroup& group) {
-        FOR_PARTS sums[part] = Wide ? splat_word(&group.offset) : splat_word(group.half_offsets);
-    }
-    INLINE void add(const Weights& weights, const int8_t* quad) {
-        __m256i input = splat_word(quad);
-        FOR_PARTS {
-            __m256i pairs = _mm256_maddubs_epi16(__m256i(weights.parts[part]), input);
-            sums[part] = Wide ? _mm256_add_epi32(sums[part], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-                              : _mm256_add_epi16(sums[part], pairs);
-            pin(sums[part]);
-        }
-    }
-    // The instruction that adds the halves multiplies by the step for nothing.
-    INLINE Lanes total(const InputStep& step) const {
-        LANEWISE(Wide ? _mm256_cvtepi32_ps(sums[part]) * step.whole
-                      : _mm256_cvtepi32_ps(_mm256_madd_epi16(sums[part], splat_word(step.halves))));
-    }
+    INLINE Lanes total() const { LANEWISE(__builtin_convertvector(Ints(sum.parts[part]), Floats)); }
 };
 
 #include "kernels/body.h"

@@ -16,14 +16,19 @@ using Floats = __m512;
 using Ints = int32_t __attribute__((vector_size(64)));
 
 // A vector holds a whole panel, so it takes two to give each input that is loaded two products.
-constexpr int kTilePanels = 2;
-// 12 rows take 24 of the 32 registers. The integer formats need a second set of sums for a block.
+constexpr int kTilePanels = 2, kWidePanels = 4;
+// 12 rows take 24 of the 32 registers. Formats with a scale for each block need a second set of sums.
 constexpr int kFloatTileRows = 12, kIntegerTileRows = 8;
 // With all of a block unrolled, tall float tiles run 5 to 10% slower on Zen 5.
 constexpr int kFloatPlanesUnrolled = 1;
 
 INLINE Floats splat_part(float value) { return _mm512_set1_ps(value); }
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+// Left to itself, GCC 12 picks a form that overwrites a factor, and then moves the sums back.
+INLINE Floats accumulate_part(Floats a, Floats b, Floats sum) {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
 INLINE Floats max_part(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats min_part(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 
@@ -49,8 +54,7 @@ INLINE Ints look_up(const uint8_t* table, Ints bytes) {
 }
 
 #include "kernels/lanes.h"
-
-INLINE __m512i splat_word(const void* from) { return _mm512_set1_epi32(read<int32_t>(from)); }
+#include "biased_sum.h"
 
 INLINE void add_pair_products(__m512i& sum, __m512i weights, __m512i inputs);
 
@@ -60,7 +64,9 @@ struct Int8Dot {
 
     static INLINE Weights load(const int8_t (*pairs)[2]) { return _mm512_cvtepi8_epi16(read<__m256i>(pairs)); }
     INLINE void start() { sum = _mm512_setzero_si512(); }
-    INLINE void add(const Weights& weights, const int16_t* pair) { add_pair_products(sum, weights, splat_word(pair)); }
+    INLINE void add(const Weights& weights, const int16_t* pair) {
+        add_pair_products(sum, weights, _mm512_set1_epi32(read<int32_t>(pair)));
+    }
     INLINE Lanes total() const { return {{_mm512_cvtepi32_ps(sum)}}; }
 };
 

@@ -4,21 +4,29 @@
 namespace draftline {
 namespace {
 
+constexpr bool kNarrowSums = false;
+
 INLINE void add_pair_products(__m512i& sum, __m512i weights, __m512i inputs) {
     sum = _mm512_dpwssd_epi32(sum, weights, inputs);
 }
 
 template <int Zero, bool Wide>
-struct ByteDot {
-    using Weights = __m512i;
-    __m512i sum;
+struct ByteDot : BiasedSum<Zero> {
+    using Weights = Bits;
+    using BiasedSum<Zero>::sum;
 
-    static INLINE Weights load(const Quads& quads) { return __m512i(quads.parts[0]); }
-    INLINE void start(const InputGroup& group) { sum = _mm512_set1_epi32(Zero ? group.offset : 0); }
-    INLINE void add(const Weights& weights, const int8_t* quad) {
-        sum = _mm512_dpbusd_epi32(sum, weights, splat_word(quad));
+    // GCC would load them again for each row.
+    static INLINE Weights load(const Quads& quads) {
+        Bits weights = quads.parts[0];
+        asm("" : "+v"(weights));
+        return weights;
     }
-    INLINE Lanes total(const InputStep& step) const { return {{_mm512_cvtepi32_ps(sum) * step.whole}}; }
+    // With the intrinsic, GCC 12 copies each sum to another register and back.
+    INLINE void add(Weights weights, const int8_t* quad) {
+        Bits result = sum.parts[0];
+        asm("vpdpbusd %2, %1, %0" : "+v"(result) : "v"(weights), "v"(splat_word(read<int32_t>(quad))));
+        sum.parts[0] = result;
+    }
 };
 
 }  // namespace

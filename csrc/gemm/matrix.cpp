@@ -12,8 +12,8 @@ size_t block_count(const Gemm& gemm, int outputs, int inputs) {
     constexpr int kLargest = 1 << 24;
     require(outputs > 0 && inputs > 0 && outputs <= kLargest && inputs <= kLargest,
             "a matrix's sides must be from 1 to 2^24");
-    require(gemm.span == kBlock || inputs % gemm.span == 0, "this format's rows must be whole spans");
-    return round_up(outputs, kBand) / kPanel * (round_up(inputs, kBlock) / kBlock);
+    require(gemm.pack || inputs % gemm.span == 0, "this format's rows must be whole spans");
+    return round_up(outputs, kBand) / kPanel * (round_up(inputs, gemm.span) / kBlock);
 }
 
 // The odd number of spare cache lines keeps the planes in different cache sets.
@@ -34,7 +34,7 @@ Matrix::Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs, int expe
       experts_(experts),
       storage_(arena.allocate(bytes_for(gemm, outputs, inputs, experts))) {
     size_t plane = plane_bytes(gemm, experts * block_count(gemm, outputs, inputs));
-    view_ = {int(round_up(inputs, kBlock)), plane, storage_.get(), storage_.get() + gemm.planes * plane};
+    view_ = {int(round_up(inputs, gemm.span)), plane, storage_.get(), storage_.get() + gemm.planes * plane};
 }
 
 MatrixView Matrix::view(int expert) const {

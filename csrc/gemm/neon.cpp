@@ -7,9 +7,9 @@ namespace draftline {
 namespace {
 
 // 6 rows x 4 vectors of sums, 4 of weights and 1 of an input fill 29 of the 32 registers.
-constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
+constexpr int kTilePanels = 1, kWidePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
 constexpr int kFloatPlanesUnrolled = kPlanes;
-constexpr bool kFetchThroughL2 = false;
+constexpr bool kFetchThroughL2 = false, kNarrowSums = false;
 
 #include "kernels/floats128.h"
 #include "kernels/lanes.h"
@@ -45,20 +45,23 @@ struct Int8Dot {
 // sdot takes signed bytes, so 8-bit levels lose their 128 as they are loaded, and need no offset.
 template <int Zero, bool Wide>
 struct ByteDot {
+    using Step = float;
     struct Weights { int8x16_t parts[kParts]; };
     int32x4_t sums[kParts];
 
+    static INLINE Step step_of(float step) { return step; }
+    static INLINE int32_t start_of(int first, int second) { return -Zero * (first + second); }
     static INLINE Weights load(const Quads& quads) {
         Weights weights;
         FOR_PARTS weights.parts[part] = int8x16_t(quads.parts[part] ^ (Zero == 128 ? 0x80808080u : 0));
         return weights;
     }
-    INLINE void start(const InputGroup& group) { FOR_PARTS sums[part] = vdupq_n_s32(Zero % 128 ? group.offset : 0); }
+    INLINE void start(int32_t word) { FOR_PARTS sums[part] = vdupq_n_s32(Zero % 128 ? word : 0); }
     INLINE void add(const Weights& weights, const int8_t* quad) {
         int8x16_t input = vreinterpretq_s8_s32(vdupq_n_s32(read<int32_t>(quad)));
         FOR_PARTS sums[part] = vdotq_s32(sums[part], weights.parts[part], input);
     }
-    INLINE Lanes total(const InputStep& step) const { LANEWISE(vmulq_n_f32(vcvtq_f32_s32(sums[part]), step.whole)); }
+    INLINE Lanes total(Step step) const { LANEWISE(vmulq_n_f32(vcvtq_f32_s32(sums[part]), step)); }
 };
 
 #include "kernels/body.h"

@@ -59,7 +59,8 @@ void pack(const MatrixView& matrix, int panel, const void* source, Dtype dtype, 
     size_t item = dtype == Dtype::f32 ? 4 : 2;
     float rows[kPanel][kBlock] = {}, weights[F::kSpan][kPanel];
     for (int first = 0; first < matrix.inputs; first += F::kSpan) {
-        for (int k = first; k < first + F::kSpan; k += kBlock) {
+        __builtin_memset(weights, 0, width - first < F::kSpan ? sizeof weights : 0);
+        for (int k = first; k < lesser(first + F::kSpan, width); k += kBlock) {
             for (int o = 0; o < outputs; o++)
                 widen(static_cast<const uint8_t*>(source) + (size_t(o) * width + k) * item, dtype, lesser(kBlock, width - k),
                       rows[o]);

@@ -8,14 +8,15 @@
 namespace draftline {
 namespace {
 
-constexpr int kTilePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
+// Taller tiles would not fit x86-64's 16 registers, and with wide ones they take minutes to compile.
+constexpr int kTilePanels = 1, kWidePanels = 0, kFloatTileRows = 3, kIntegerTileRows = 3;
 constexpr int kFloatPlanesUnrolled = kPlanes;
-constexpr bool kFetchThroughL2 = false;
+constexpr bool kFetchThroughL2 = false, kNarrowSums = false;
 
 #include "kernels/floats128.h"
 #include "kernels/lanes.h"
 
-// The integer products run on the float units. They stay exact: a block's sum is below 2^24 for
+// The integer products run on the float units. They stay exact: a span's sum is below 2^24 for
 // byte levels, and for int8 the two products of a pair are, before they are added as integers.
 struct Int8Dot {
     struct Weights { Lanes even, odd; };
@@ -45,20 +46,23 @@ struct Int8Dot {
 
 template <int Zero, bool Wide>
 struct ByteDot {
+    using Step = float;
     struct Weights { Lanes inputs[4]; };
     Lanes sum;
 
+    static INLINE Step step_of(float step) { return step; }
+    static INLINE int32_t start_of(int first, int second) { return -Zero * (first + second); }
     static INLINE Weights load(const Quads& quads) {
         Weights weights;
         FOR_PARTS UNROLL for (int i = 0; i < 4; i++)
             weights.inputs[i].parts[part] = __builtin_convertvector(Ints(quads.parts[part] >> 8 * i & 255), Floats);
         return weights;
     }
-    INLINE void start(const InputGroup& group) { sum = splat(float(group.offset)); }
+    INLINE void start(int32_t word) { sum = splat(float(word)); }
     INLINE void add(const Weights& weights, const int8_t* quad) {
         UNROLL for (int i = 0; i < 4; i++) sum = fma(weights.inputs[i], splat(quad[i]), sum);
     }
-    INLINE Lanes total(const InputStep& step) const { return sum * splat(step.whole); }
+    INLINE Lanes total(Step step) const { return sum * splat(step); }
 };
 
 #include "kernels/body.h"

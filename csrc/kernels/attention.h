@@ -47,7 +47,7 @@ void run(Sweep sweep) {
             FOR_PANELS {
                 if (p % 2 == 0) fetch(sweep.ahead, p * kPanel * sizeof(uint16_t));
                 Lanes entry = load_f16(cached + p * sweep.panel_stride);
-                FOR_ROWS sums[r][p] = fma(entry, splat(sweep.rows[r * sweep.row_stride + step]), sums[r][p]);
+                FOR_ROWS sums[r][p] = accumulate(entry, splat(sweep.rows[r * sweep.row_stride + step]), sums[r][p]);
             }
             sweep.ahead += P * kPanel;
         }
@@ -56,6 +56,13 @@ void run(Sweep sweep) {
         sweep.out += P * kPanel;
     }
     if constexpr (P > 1) run<R, 1>(sweep);
+}
+
+// The first tile brings the page into cache for the second.
+INLINE void run_tiles(Sweep sweep, int count) {
+    int height = count > kTileRows ? (count + 1) / 2 : count;
+    for (int row = 0; row < count; row += height, sweep.rows += height * sweep.row_stride, sweep.out += height * sweep.out_stride)
+        with_rows(lesser(height, count - row), [&](auto r) { run<r.value>(sweep); });
 }
 
 // scores[query][slot] for the panels that hold slots [first, last). Meanwhile it fetches the next
@@ -68,13 +75,13 @@ void score(const HeadView& head, const float* vectors, int count, int first, int
                     (end - slot + kPanel - 1) / kPanel, head.dim,
                     vectors, size_t(head.padded_dim), scores + slot, stride, false,
                     end < last ? keys_of(head, page + 1) : value_of(head, first / kPageSlots * kPageSlots)};
-        with_rows(count, [&](auto r) { run<r.value>(sweep); });
+        run_tiles(sweep, count);
         slot = end;
     }
 }
 
 // sums[query] += weights[query][i] * (the value in slot first + i), for slots [first, last).
-void accumulate(const HeadView& head, const float* weights, size_t stride, int count, int first,
+void add_values(const HeadView& head, const float* weights, size_t stride, int count, int first,
                 int last, float* sums) {
     for (int slot = first; slot < last;) {
         int end = lesser(last, (slot / kPageSlots + 1) * kPageSlots);
@@ -82,18 +89,18 @@ void accumulate(const HeadView& head, const float* weights, size_t stride, int c
                     head.padded_dim / kPanel, end - slot,
                     weights + slot - first, stride, sums, size_t(head.padded_dim), true,
                     value_of(head, end < last ? end : slot)};
-        with_rows(count, [&](auto r) { run<r.value>(sweep); });
+        run_tiles(sweep, count);
         slot = end;
     }
 }
 
 // The same for one query and positions [first, last), wherever they lie.
-void accumulate_path(const HeadView& head, const SlotPath& path, const float* weights,
-                        int first, int last, float* sums) {
-    accumulate(head, weights + first, 0, 1, first, lesser(last, path.straight), sums);
+void add_path_values(const HeadView& head, const SlotPath& path, const float* weights,
+                     int first, int last, float* sums) {
+    add_values(head, weights + first, 0, 1, first, lesser(last, path.straight), sums);
     for (int position = greater(first, path.straight); position < last; position++) {
         int slot = path.branch[position - path.straight];
-        accumulate(head, weights + position, 0, 1, slot, slot + 1, sums);
+        add_values(head, weights + position, 0, 1, slot, slot + 1, sums);
     }
 }
 
@@ -114,7 +121,7 @@ float exponentiate(float* scores, int count, float sink) {
 
 void attend(const HeadView& head, const Query* queries, int count, int window, float* scratch) {
     // Query q sees positions [firsts[q], its own]. All see [shared_first, shared_last), in place.
-    int firsts[kTileRows];
+    int firsts[kSharedQueries];
     int first_slot = INT32_MAX, last_slot = 0, shared_first = 0, shared_last = INT32_MAX;
     float* vectors = scratch;
     for (int q = 0; q < count; q++) {
@@ -128,27 +135,27 @@ void attend(const HeadView& head, const Query* queries, int count, int window, f
     }
     if (shared_last <= shared_first) shared_first = shared_last = 0;
 
-    float* scores = scratch + kTileRows * head.padded_dim;
+    float* scores = scratch + kSharedQueries * head.padded_dim;
     size_t stride = size_t(last_slot + kPanel - 1) / kPanel * kPanel;
     score(head, vectors, count, first_slot, last_slot, scores, stride);
 
     float* sums = vectors;
     __builtin_memset(sums, 0, count * head.padded_dim * sizeof(float));
-    float totals[kTileRows];
+    float totals[kSharedQueries];
     for (int q = 0; q < count; q++) {
         const SlotPath& path = *queries[q].path;
         float* row = scores + q * stride;
         for (int position = greater(firsts[q], path.straight); position <= path.position; position++)
             row[position] = row[path.branch[position - path.straight]];
         totals[q] = exponentiate(row + firsts[q], path.position + 1 - firsts[q], queries[q].sink);
-        accumulate_path(head, path, row, firsts[q], shared_first, sums + q * head.padded_dim);
+        add_path_values(head, path, row, firsts[q], shared_first, sums + q * head.padded_dim);
     }
-    accumulate(head, scores + shared_first, stride, count, shared_first, shared_last, sums);
+    add_values(head, scores + shared_first, stride, count, shared_first, shared_last, sums);
     for (int q = 0; q < count; q++) {
         const SlotPath& path = *queries[q].path;
         float* sum = sums + q * head.padded_dim;
-        accumulate_path(head, path, scores + q * stride, greater(firsts[q], shared_last),
-                           path.position + 1, sum);
+        add_path_values(head, path, scores + q * stride, greater(firsts[q], shared_last),
+                        path.position + 1, sum);
         for (int i = 0; i < head.dim; i += kPanel)
             store_first(queries[q].out + i, head.dim - i, load(sum + i) / splat(totals[q]));
     }

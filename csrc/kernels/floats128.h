@@ -36,7 +36,7 @@ INLINE void store_f16_part(uint16_t* to, Floats value) {
 
 #else
 
-using Halves = uint16_t __attribute__((vector_size(8)));
+using F16s = uint16_t __attribute__((vector_size(8)));
 
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -52,7 +52,7 @@ constexpr int32_t kRebias = (127 - 15) << 23;
 constexpr int32_t kSign = INT32_MIN;
 
 INLINE Floats load_f16_part(const uint16_t* from) {
-    Ints half = __builtin_convertvector(read<Halves>(from), Ints);
+    Ints half = __builtin_convertvector(read<F16s>(from), Ints);
     Ints size = half & 0x7fff;
     Ints normal = ((size << 13) + kRebias) | ((size >= 0x7c00) & 0x7f800000);
     Ints subnormal = Ints(__builtin_convertvector(size, Floats) * 0x1p-24f);
@@ -67,7 +67,9 @@ INLINE void store_f16_part(uint16_t* to, Floats value) {
     Ints subnormal = Ints(Floats(size) + 0.5f) - Ints(splat_part(0.5f));
     Ints half = select(Floats(size) < 0x1p-14f, subnormal, normal);
     half = select(size > 0x7f800000, Ints{} + 0x7e00, half) | ((Ints(value) < 0) & 0x8000);
-    write(to, __builtin_convertvector(half, Halves));
+    write(to, __builtin_convertvector(half, F16s));
 }
 
 #endif
+
+INLINE Floats accumulate_part(Floats a, Floats b, Floats sum) { return fma_part(a, b, sum); }

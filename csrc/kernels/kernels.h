@@ -20,11 +20,14 @@ constexpr int kPanel = 16;
 constexpr int kBand = 2 * kPanel;
 // Inputs are padded to a multiple of kBlock. The integer formats have one scale for each block.
 constexpr int kBlock = 32;
-// GGUF's K-quants pack this many inputs together, and are not padded.
+// GGUF's K-quants pack this many inputs together. Inputs are padded to whole spans too.
 constexpr int kLongestSpan = 256;
-// The tallest tile of queries. On AVX2, 6 rows x 2 vectors of sums, 2 of keys and 1 of a query fill
-// 15 of the 16 registers.
+// On AVX2, 6 rows x 2 vectors of sums, 2 of weights or keys and 1 of an input fill 15 of the 16 registers.
 constexpr int kTileRows = 6;
+// From this many rows a product expands its weights once for all of them, two bands at a time.
+constexpr int kManyRows = 30;
+// The most queries that share one read of a head's keys and values. Their scores should fit in L2.
+constexpr int kSharedQueries = 2 * kTileRows;
 // The KV cache grows by pages of this many slots.
 constexpr int kPageSlots = 64;
 
@@ -34,22 +37,9 @@ constexpr int kPageSlots = 64;
 constexpr int kPlanes = 4;
 constexpr int kSlice = kBlock / kPlanes;
 
-// What a block of 8-bit activations shares, and what each group of 16 or 32 within it does. Each
-// instruction set reads one form of step and offset.
-struct InputStep {
-    float whole;         // a whole number
-    int16_t halves[2];   // the same, twice
-};
-
-struct InputGroup {
-    int32_t offset;            // cancels the weights' zero level
-    int16_t half_offsets[2];   // each half's share of the offset, modulo 2^16
-    float sum;                 // of the values, times the step
-};
-
 // The order of the blocks is up to the kernels that packed them.
 struct MatrixView {
-    int inputs;   // a multiple of kBlock
+    int inputs;   // whole spans
     size_t plane_bytes;
     uint8_t* planes;   // [plane][block] slices
     uint8_t* scales;   // for each span of each panel, in the integer formats
@@ -147,8 +137,8 @@ struct Kernels {
     void (*rotate)(float* head, const float* cos, const float* sin, int pairs);
 
     void (*store_kv)(const HeadView&, int slot, const float* key, const float* value);
-    // Attends up to kTileRows queries to one head. `window` is 0 for none. `scratch` holds
-    // kTileRows * (padded_dim + slots) floats, with slots rounded up to whole pages.
+    // Attends up to kSharedQueries queries to one head. `window` is 0 for none. `scratch` holds
+    // kSharedQueries * (padded_dim + slots) floats, with slots rounded up to whole pages.
     void (*attend)(const HeadView&, const Query*, int count, int window, float* scratch);
     void (*delta_rule)(const DeltaStep&);
 };

@@ -34,6 +34,11 @@ INLINE Lanes fma(Lanes a, Lanes b, Lanes c) {
     LANEWISE(fma_part(a.parts[part], b.parts[part], c.parts[part]));
 }
 
+// The same, for the sums of a tile, which are to stay in their registers.
+INLINE Lanes accumulate(Lanes a, Lanes b, Lanes sum) {
+    LANEWISE(accumulate_part(a.parts[part], b.parts[part], sum.parts[part]));
+}
+
 // a > b ? yes : no
 INLINE Lanes where_greater(Lanes a, Lanes b, Lanes yes, Lanes no) {
     Lanes result;
@@ -72,6 +77,18 @@ using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
 struct Quads {
     Bits parts[kParts];
 };
+
+// The same bits as 16-bit numbers, and one such number for each word.
+using Halves = uint16_t __attribute__((vector_size(sizeof(Floats))));
+using HalfBits = uint16_t __attribute__((vector_size(sizeof(Floats) / 2)));
+
+INLINE Bits splat_word(int32_t word) { return Bits{} + uint32_t(word); }
+
+INLINE Quads splat_quads(int32_t word) {
+    Quads quads;
+    FOR_PARTS quads.parts[part] = splat_word(word);
+    return quads;
+}
 
 // In bf16 the panels of a tile share their slices, so that a shift and a mask widen one load into
 // two vectors. For each input, a 32-bit word holds an output of the tile's first half in its low

@@ -57,6 +57,9 @@ INLINE void with_rows(int rows, Visit visit) {
     visit(Count<N>{});
 }
 
+// Two 16-bit numbers, modulo 2^16.
+INLINE int32_t halves_of(int first, int second) { return int32_t(uint32_t(first & 0xffff) | uint32_t(second) << 16); }
+
 INLINE int lesser(int a, int b) { return a < b ? a : b; }
 INLINE int greater(int a, int b) { return a > b ? a : b; }
 

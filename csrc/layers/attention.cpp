@@ -8,11 +8,11 @@ namespace {
 
 // The queries that read one KV head are numbered by live token, then by head within the group.
 // Returns where each tile of them starts, and the end. No tile spans two sequences.
-std::vector<int> query_tiles(const std::vector<Token*>& live, int group) {
+std::vector<int> query_tiles(const std::vector<Token*>& live, int group, int tallest) {
     std::vector<int> starts{0};
     for (size_t first = 0, last = 0; first < live.size(); first = last) {
         while (last < live.size() && live[last]->cache == live[first]->cache) last++;
-        int64_t queries = int64_t(last - first) * group, tiles = (queries + kTileRows - 1) / kTileRows;
+        int64_t queries = int64_t(last - first) * group, tiles = (queries + tallest - 1) / tallest;
         for (int t = 1; t <= tiles; t++) starts.push_back(int(first * group + queries * t / tiles));
     }
     return starts;
@@ -47,7 +47,7 @@ StateShape Attention::state_shape(const CacheLayout& earlier) const {
 void Attention::reserve(PassSizes& sizes) const {
     ProjectedSublayer::reserve(sizes);
     sizes.reserve_token_scratch(output_.inputs());
-    sizes.reserve_thread_scratch(kTileRows * round_up(config_.head_dim, kPanel), kTileRows);
+    sizes.reserve_thread_scratch(kSharedQueries * round_up(config_.head_dim, kPanel), kSharedQueries);
     if (config_.rope) sizes.reserve_rotation(*config_.rope);
 }
 
@@ -99,11 +99,13 @@ void Attention::store_kv(Pass& pass, int layer) const {
 void Attention::attend(Pass& pass, int layer) const {
     const std::vector<Token*>& live = pass.live();
     int group = config_.heads / config_.kv_heads, dim = config_.head_dim;
-    std::vector<int> starts = query_tiles(live, group);
+    // With few KV heads and many threads, shorter tiles give each thread a task.
+    int64_t per_thread = (int64_t(live.size()) * config_.heads - 1) / pass.pool().threads() + 1;
+    std::vector<int> starts = query_tiles(live, group, int(std::clamp<int64_t>(per_thread, 1, kSharedQueries)));
     int tiles = int(starts.size()) - 1;
     pass.pool().run(config_.kv_heads * tiles, [&](int task, int thread) {
         int kv_head = task / tiles, first = starts[task % tiles], count = starts[task % tiles + 1] - first;
-        Query queries[kTileRows];
+        Query queries[kSharedQueries];
         for (int q = 0; q < count; q++) {
             const Token& token = *live[(first + q) / group];
             int head = kv_head * group + (first + q) % group;

@@ -8,8 +8,6 @@
 namespace draftline {
 
 Linear::Linear(std::vector<std::shared_ptr<Matrix>> matrices, Vector bias) : bias_(std::move(bias)) {
-    // Narrow bands are grouped into tasks of about this many inputs: a microsecond or two.
-    constexpr int kTaskInputs = 2048;
     require(!matrices.empty() && matrices.size() <= 64, "a linear layer takes from 1 to 64 matrices");
     for (const auto& matrix : matrices) {
         require(matrix && matrix->inputs() == matrices[0]->inputs(), "fused matrices must have the same inputs");
@@ -17,20 +15,19 @@ Linear::Linear(std::vector<std::shared_ptr<Matrix>> matrices, Vector bias) : bia
         size_t row_bytes = matrix->view().inputs / kBlock * matrix->gemm().activation_block_bytes + sizeof(float);
         activation_bytes_ = std::max(activation_bytes_, round_up(row_bytes, 64) | 64);   // an odd number of lines
         auto& formats = activation_formats_;
-        size_t format = std::find(formats.begin(), formats.end(), matrix->gemm().prepare) - formats.begin();
-        if (format == formats.size()) formats.push_back(matrix->gemm().prepare);
-        segments_.push_back({matrix, format, outputs_, padded_outputs_, tasks_});
-        task_bands_ = std::max(1, kTaskInputs / matrix->inputs());
+        ActivationFormat own{matrix->gemm().prepare, matrix->view().inputs};
+        size_t format = std::find(formats.begin(), formats.end(), own) - formats.begin();
+        if (format == formats.size()) formats.push_back(own);
+        segments_.push_back({matrix, format, outputs_, padded_outputs_});
         outputs_ += matrix->outputs();
         padded_outputs_ += size_t(matrix->bands()) * kBand;
-        tasks_ += (matrix->bands() + task_bands_ - 1) / task_bands_;
     }
     require(bias_.empty() || bias_.size() == size_t(experts()) * outputs_, "the bias does not fit the matrix");
 }
 
 void Linear::prepare(const float* row, uint8_t* prepared) const {
-    for (Prepare convert : activation_formats_) {
-        convert(row, inputs(), segments_[0].matrix->view().inputs, prepared);
+    for (const ActivationFormat& format : activation_formats_) {
+        format.prepare(row, inputs(), format.padded_inputs, prepared);
         prepared += activation_bytes_;
     }
 }
@@ -40,21 +37,35 @@ void Linear::prepare_rows(Pool& pool, const float* values, int rows, Scratch<uin
     pool.run(rows, [&](int row, int) { prepare(values + size_t(row) * inputs(), prepared.data() + row * prepared_bytes()); });
 }
 
+// Narrow bands are grouped into tasks of a microsecond or two, but not at the cost of an idle thread.
+// Many rows need bands in pairs, and are shared out too if the pairs are few.
+Linear::Split Linear::split_for(int threads, const RowGroup* groups, int count) const {
+    constexpr int kTaskInputs = 2048;
+    int rows = std::max_element(groups, groups + count, [](auto& one, auto& other) { return one.rows < other.rows; })->rows;
+    int64_t bands = int64_t(padded_outputs_ / kBand) * count;
+    if (rows < kManyRows) return {int(std::max<int64_t>(std::min<int64_t>(kTaskInputs / inputs(), bands / threads), 1)), 1};
+    return {2, int(std::clamp<int64_t>(8 * threads / bands, 1, rows / kManyRows))};
+}
+
 void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out,
                       size_t out_stride) const {
     if (count == 0) return;
     size_t stride = prepared_bytes();
-    pool.run(count * tasks_, [&](int index, int) {
-        const RowGroup& group = groups[index / tasks_];
-        int task = index % tasks_;
-        const Segment* segment = &segments_.back();
-        while (segment->first_task > task) segment--;
+    Split split = split_for(pool.threads(), groups, count);
+    auto tasks_of = [&](const Segment& segment) { return (segment.matrix->bands() + split.bands - 1) / split.bands; };
+    int tasks = 0;
+    for (const Segment& segment : segments_) tasks += tasks_of(segment);
+    pool.run(count * split.row_parts * tasks, [&](int index, int) {
+        int task = index % tasks, part = index / tasks % split.row_parts;
+        const RowGroup& group = groups[index / tasks / split.row_parts];
+        const Segment* segment = segments_.data();
+        while (task >= tasks_of(*segment)) task -= tasks_of(*segment++);
         const Matrix& matrix = *segment->matrix;
-        int first = (task - segment->first_task) * task_bands_;
-        uint8_t* rows = prepared + group.first * stride + segment->activation_format * activation_bytes_;
-        matrix.gemm().multiply(matrix.view(group.expert), first, std::min(matrix.bands(), first + task_bands_),
-                               {group.rows, stride, rows},
-                               out + group.first * out_stride + segment->padded_first_output, out_stride);
+        int first = group.first + group.rows * part / split.row_parts;
+        int rows = group.first + group.rows * (part + 1) / split.row_parts - first;
+        uint8_t* inputs = prepared + first * stride + segment->activation_format * activation_bytes_;
+        matrix.gemm().multiply(matrix.view(group.expert), task * split.bands, std::min(matrix.bands(), (task + 1) * split.bands),
+                               {rows, stride, inputs}, out + first * out_stride + segment->padded_first_output, out_stride);
     });
     // A segment that ends inside a band leaves a gap before the next. In real models only small ones follow.
     float* end = out + (groups[count - 1].first + groups[count - 1].rows) * out_stride;

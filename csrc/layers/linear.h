@@ -54,20 +54,30 @@ public:
     }
 
 private:
-    using Prepare = decltype(Gemm::prepare);
+    struct ActivationFormat {
+        decltype(Gemm::prepare) prepare;
+        int padded_inputs;
+
+        bool operator==(const ActivationFormat& other) const { return prepare == other.prepare && padded_inputs == other.padded_inputs; }
+    };
 
     struct Segment {
         std::shared_ptr<Matrix> matrix;
         size_t activation_format;   // an index
         int first_output;
         size_t padded_first_output;
-        int first_task;
     };
 
+    struct Split {
+        int bands, row_parts;   // a task's bands, and the tasks that share out a group's rows
+    };
+
+    Split split_for(int threads, const RowGroup* groups, int count) const;
+
     std::vector<Segment> segments_;
-    std::vector<Prepare> activation_formats_;
+    std::vector<ActivationFormat> activation_formats_;
     Vector bias_;
-    int outputs_ = 0, tasks_ = 0, task_bands_ = 0;
+    int outputs_ = 0;
     size_t padded_outputs_ = 0, activation_bytes_ = 0;
 };
 

@@ -7,6 +7,12 @@ float nan_unless_finite(const float* row, int width) {
     return sum_of(poison);
 }
 
+// What a format with a scale for the row does to each result. The scale follows the row's blocks.
+template <size_t BlockBytes>
+INLINE Lanes scaled_by_row(Lanes sums, const uint8_t* row, int padded) {
+    return sums * splat(read<float>(row + padded / kBlock * BlockBytes));
+}
+
 struct F32Activations {
     static constexpr int kBits = 32;
     static constexpr size_t kBlockBytes = kBlock * sizeof(float);
@@ -14,6 +20,8 @@ struct F32Activations {
     static void prepare(const float* row, int width, int padded, uint8_t* out) {
         for (int i = 0; i < padded; i += kPanel) store(reinterpret_cast<float*>(out) + i, load_first(row + i, width - i));
     }
+
+    static INLINE Lanes finish(Lanes sums, const uint8_t*, int) { return sums; }
 };
 
 // int16 values with one scale for the row, stored after them.
@@ -34,52 +42,58 @@ struct Int16Activations {
         }
         write(values + padded, scale + nan_unless_finite(row, width));
     }
+
+    static INLINE Lanes finish(Lanes sums, const uint8_t* row, int padded) { return scaled_by_row<kBlockBytes>(sums, row, padded); }
 };
 
 // Without VNNI, a group's products are summed in 16 bits, in two halves: one has the first two of
-// every four inputs, and the other the last two. Levels of up to 6 bits always fit. For 8 bits the
+// every four inputs, and the other the last two. Levels of up to 6 bits always fit a group. For 8 bits the
 // inputs are bounded, on every instruction set so that all give the same result.
 enum class Bound {
     none,
     pairs,    // 255 times the sum of a pair fits, and products are then summed in 32 bits
-    length,   // that too, and a half fits
 };
 
-// For Bound::length, weights and inputs are both scaled so that a half's Euclidean length is at most
-// this. Rounding 16 values adds at most 2, and by Cauchy-Schwarz the sum is then within 181^2 = 32761.
-constexpr float kLongestHalf = 179;
+struct HalfSums {
+    int first, second;
+};
+
+template <int Count>
+INLINE HalfSums half_sums(const int32_t* levels) {
+    int32_t sums[4] = {};
+    for (int j = 0; j < Count; j += 4)
+        for (int k = 0; k < 4; k++) sums[k] += levels[j + k];
+    return {sums[0] + sums[1], sums[2] + sums[3]};
+}
 
 constexpr int kLargestStep = 32767;
-// A row's largest input, in units of its scale. A half of 16 such inputs then needs a step of
-// 4 * 44 / kLongestHalf of the largest, and nothing needs more.
+// A row's largest input, in units of its scale. A pair of such inputs then needs a step of
+// 2 * 44 / 127 of the largest, and nothing needs more.
 constexpr float kLargestInput = 44.0f * kLargestStep;
 
 template <Bound kBound>
 INLINE float least_step(Lanes low, Lanes high) {
     if constexpr (kBound == Bound::none) return max_of(max(abs(low), abs(high))) / 127;
-    float values[kBlock], pairs[kPanel], squares[kPanel];
+    float values[kBlock], pairs[kPanel];
     store(values, low);
     store(values + kPanel, high);
-    for (int i = 0; i < kPanel; i++) {
-        float first = values[2 * i], second = values[2 * i + 1];
-        pairs[i] = first + second;
-        squares[i] = first * first + second * second;
-    }
-    UNROLL for (int half = kPanel / 2; half > 1; half /= 2)
-        UNROLL for (int i = 0; i < half; i++) squares[i] += squares[i + half];
-    float for_length = __builtin_sqrtf(squares[0] > squares[1] ? squares[0] : squares[1]) / kLongestHalf;
-    float for_size = max_of(max(abs(load(pairs)), max(abs(low), abs(high)))) / 127;
-    return kBound == Bound::length && for_length > for_size ? for_length : for_size;
+    for (int i = 0; i < kPanel; i++) pairs[i] = values[2 * i] + values[2 * i + 1];
+    return max_of(max(abs(load(pairs)), max(abs(low), abs(high)))) / 127;
 }
 
 // int8 values with a step for each block, and then the row's scale: an input is value * step * scale.
 // They are for unsigned weights on which the level `Zero` counts as nothing, in groups of `Group`.
 template <int Zero, int Group, Bound kBound>
 struct Int8Activations {
+    using Dot = ByteDot<Zero, kBound == Bound::pairs>;
+
     struct Block {
         int8_t values[kBlock];
-        InputStep step;
-        InputGroup groups[kBlock / Group];
+        typename Dot::Step step;
+        struct {
+            int32_t start;   // it cancels the weights' zero level
+            float sum;       // of the values, times the step
+        } groups[kBlock / Group];
     };
 
     static constexpr int kBits = 8;
@@ -93,14 +107,10 @@ struct Int8Activations {
         store_rounded(levels, low * inverse, -127, 127);
         store_rounded(levels + kPanel, high * inverse, -127, 127);
         for (int j = 0; j < kBlock; j++) block.values[j] = int8_t(levels[j]);
-        block.step = {float(step), {int16_t(step), int16_t(step)}};
+        block.step = Dot::step_of(float(step));
         for (int group = 0; group < kBlock / Group; group++) {
-            int32_t sums[4] = {};
-            for (int j = 0; j < Group; j += 4)
-                for (int k = 0; k < 4; k++) sums[k] += levels[group * Group + j + k];
-            int first = sums[0] + sums[1], second = sums[2] + sums[3];
-            block.groups[group] = {-Zero * (first + second), {int16_t(-Zero * first), int16_t(-Zero * second)},
-                                   float((first + second) * step)};
+            auto [first, second] = half_sums<Group>(levels + group * Group);
+            block.groups[group] = {Dot::start_of(first, second), float((first + second) * step)};
         }
     }
 
@@ -115,4 +125,6 @@ struct Int8Activations {
                         load_first(row + i + kPanel, width - i - kPanel) * inverse, *block++);
         write(block, scale + nan_unless_finite(row, width));
     }
+
+    static INLINE Lanes finish(Lanes sums, const uint8_t* row, int padded) { return scaled_by_row<kBlockBytes>(sums, row, padded); }
 };

@@ -13,16 +13,10 @@ struct Span {
     uint16_t scale, minimum;   // f16
 };
 
-// Sets input k of each output. The levels are whole numbers.
-INLINE void set_levels(Span (&spans)[kPanel], int k, Lanes levels) {
-    int32_t whole[kPanel];
-    FOR_PARTS write(whole + part * kWidth, __builtin_convertvector(levels.parts[part], Ints));
-    for (int lane = 0; lane < kPanel; lane++) spans[lane].levels[k] = uint8_t(whole[lane]);
-}
+constexpr int kShortTileRows = kIntegerTileRows < 4 ? kIntegerTileRows : 4;
 
-constexpr int kShortTileRows = 4;
-
-// The defaults, which a format overrides. It must give kName, kBits and kZero.
+// The defaults, which a format overrides. It must give kName, kBits, kZero, kStoredBytes, and
+// parse(stored, span), which reads one of a GGUF file's blocks.
 struct BlockTraits {
     static constexpr int kSpan = kBlock, kGroup = kBlock;
     static constexpr int kGroupBits = 0;   // of a group's scale, which is signed unless there are minimums
@@ -33,64 +27,35 @@ struct BlockTraits {
     // The rarer types have fewer heights of tile, which keeps the build short.
     static constexpr int kTallestTile = kIntegerTileRows;
 
-    // If not 0, parse(stored, span) reads one of a GGUF file's blocks.
-    static constexpr size_t kStoredBytes = 0;
-    // If set, quantise(weights, spans) makes a panel's spans from floats.
-    static constexpr bool kFromFloats = false;
-
     static constexpr size_t kBytesOfScale = sizeof(uint16_t);
     static INLINE Lanes load_scales(const uint8_t* from) { return load_f16(reinterpret_cast<const uint16_t*>(from)); }
 };
 
-// A panel's block is kBits cache lines. Each has a 32-bit word for each output, and each byte of a
-// word is for one of four neighbouring inputs, a quad. A level is cut into fields of 8, 4, 2 and 1
-// bits, and the lines for one width hold that field of each of the block's quads in turn.
-struct Field {
-    int line, bit;   // where it is stored
-    int place;       // its lowest bit in the level
-};
-
-constexpr Field field_of(int bits, int width, int quad) {
-    int place = bits & ~(2 * width - 1);
-    return {place + quad * width / 8, quad * width % 8, place};
-}
-
-constexpr uint32_t in_each_byte(int width) { return ((1u << width) - 1) * 0x01010101u; }
-
 template <class T>
-struct BlockFormat : T {
+struct BlockFormat : T, PackedLevels<T::kBits> {
     using T::kBits, T::kGroup, T::kGroupBits, T::kMinimums, T::kSpan;
+    using Levels = PackedLevels<kBits>;
 
-    static constexpr int kQuads = kBlock / 4, kGroups = kSpan / kGroup, kBlockGroups = kBlock / kGroup;
-    static constexpr int kPlaneCount = kBits == 8 ? kPlanes : kBits, kSliceLines = kBits / kPlaneCount;
-    static constexpr size_t kSliceBytes = 64 * kSliceLines;
+    static constexpr int kBlocks = kSpan / kBlock, kGroups = kSpan / kGroup, kBlockGroups = kBlock / kGroup;
+    static constexpr bool kFromFloats = false;
+    // A wide tile's integer sums and its float ones take half of the registers each.
+    static constexpr int kWideTileRows = kWidePanels > 1 ? 3 : kWidePanels && kBits < 8 ? kTileRows : 0;
+    static constexpr int kLookaheads = (kBlocks + 1) / 2;
+    static constexpr bool kSumsInMemory = kWidePanels == 1;
     // A panel's span has its scales, any minimums, and then lines of words that hold the groups' integers.
     static constexpr size_t kGroupsAt = (1 + kMinimums) * kPanel * T::kBytesOfScale;
     static constexpr int kGroupLines = ((1 + kMinimums) * kGroups * kGroupBits + 31) / 32;
     static constexpr size_t kScaleBytes = kGroupsAt + 64 * kGroupLines;
 
     using Activations = Int8Activations<T::kZero, kGroup, T::kBound>;
-    using Dot = ByteDot<T::kZero, T::kBound == Bound::pairs>;
+    using Dot = typename Activations::Dot;
+    using Input = typename Activations::Block;
 
     struct Scales {
         Lanes scales[kGroups], minimums[kGroups];
     };
 
-    static INLINE size_t line_offset(size_t plane_bytes, int line) {
-        return line / kSliceLines * plane_bytes + line % kSliceLines * 64;
-    }
-
-    static INLINE Quads load_quads(const uint8_t* slice, size_t plane_bytes, int quad) {
-        Quads quads{};
-        UNROLL for (int width = 8; width > 0; width /= 2) {
-            if (!(kBits & width)) continue;
-            Field field = field_of(kBits, width, quad);
-            FOR_PARTS {
-                Bits words = read<Bits>(slice + line_offset(plane_bytes, field.line) + part * sizeof(Bits));
-                words = field.bit >= field.place ? words >> (field.bit - field.place) : words << (field.place - field.bit);
-                quads.parts[part] |= words & (in_each_byte(width) << field.place);
-            }
-        }
+    static INLINE Quads looked_up(Quads quads) {
         if constexpr (T::kTable != nullptr) FOR_PARTS quads.parts[part] = Bits(look_up(T::kTable, Ints(quads.parts[part])));
         return quads;
     }
@@ -121,42 +86,62 @@ struct BlockFormat : T {
         }
     }
 
-    template <int R, int P>
-    static INLINE void add_span(Tile tile, int first, Lanes (&sums)[R][P]) {
-        constexpr int kBlocks = kSpan / kBlock;
-        UNROLL for (size_t at = 0; at < P * kScaleBytes; at += 64)
-            fetch<first_level<BlockFormat>(R)>(tile.scales, tile.ahead * kScaleBytes / (kBlocks * kSliceBytes) + at);
-        Scales spans[P];
-        FOR_PANELS load_span(tile.scales + (first / kBlocks * P + p) * kScaleBytes, spans[p]);
-        UNROLL_BY(1) for (int b = 0; b < kBlocks; b++, tile.ahead += tile.ahead_step)
-            UNROLL for (int group = 0; group < kBlockGroups; group++)
-                add_group(tile, first + b, group, spans, b * kBlockGroups + group, sums);
+    // `group` counts within the block, and `index` within the span.
+    template <int R, int P, class Source>
+    static INLINE void add_group(Rows<R>& rows, int group, const Scales (&spans)[P], int index,
+                                 Source levels_at, Lanes (*sums)[P]) {
+        auto input = [&](int r) __attribute__((always_inline)) { return &rows.template at<Input>(r); };
+        Dot dots[R][P];
+        FOR_ROWS FOR_PANELS dots[r][p].start(input(r)->groups[group].start);
+        UNROLL for (int quad = group * kGroup / 4; quad < (group + 1) * kGroup / 4; quad++) {
+            rows.hide();
+            typename Dot::Weights weights[P];
+            FOR_PANELS weights[p] = Dot::load(levels_at(quad, p));
+            FOR_ROWS FOR_PANELS dots[r][p].add(weights[p], input(r)->values + 4 * quad);
+        }
+        rows.hide();
+        FOR_ROWS FOR_PANELS sums[r][p] = fma(dots[r][p].total(input(r)->step), spans[p].scales[index], sums[r][p]);
+        if constexpr (kMinimums) FOR_PANELS {
+            Lanes at_zero = spans[p].minimums[index];
+            if constexpr (T::kZero != 0) at_zero = fma(spans[p].scales[index], splat(T::kZero), at_zero);
+            FOR_ROWS sums[r][p] = fma(at_zero, splat(input(r)->groups[group].sum), sums[r][p]);
+        }
     }
 
-    // `group` counts within block `b`, and `index` within the span.
     template <int R, int P>
-    static INLINE void add_group(const Tile& tile, int b, int group, const Scales (&spans)[P], int index, Lanes (&sums)[R][P]) {
-        const typename Activations::Block* inputs[R];
-        FOR_ROWS inputs[r] = reinterpret_cast<const typename Activations::Block*>(tile.rows + r * tile.row_stride) + b;
-        Dot dots[R][P];
-        FOR_ROWS FOR_PANELS dots[r][p].start(inputs[r]->groups[group]);
-        UNROLL for (int i = 0; i < kGroup / 4; i++) {
-            int quad = group * kGroup / 4 + i, line = quad * kBits / kQuads;
-            typename Dot::Weights weights[P];
-            FOR_PANELS {
-                if ((quad + 1) * kBits / kQuads > line) fetch_line<BlockFormat, R, P>(tile, b, line * P + p);
-                weights[p] = Dot::load(load_quads(slice_at<BlockFormat, P>(tile, 0, b, p), tile.plane_bytes, quad));
-            }
-            FOR_ROWS FOR_PANELS dots[r][p].add(weights[p], inputs[r]->values + 4 * quad);
+    static INLINE void add_span(Tile tile, int first, Rows<R> rows, Lanes (&sums)[R][P]) {
+        fetch_scales<BlockFormat, R, P>(tile);
+        Scales spans[P];
+        FOR_PANELS load_span(tile.scales + (first / kBlocks * P + p) * kScaleBytes, spans[p]);
+        UNROLL_BY(1) for (int b = 0; b < kBlocks; b++, tile.ahead += tile.ahead_step, rows.advance(sizeof(Input))) {
+            UNROLL for (int group = 0; group < kBlockGroups; group++)
+                add_group(rows, group, spans, b * kBlockGroups + group, [&](int quad, int p) __attribute__((always_inline)) {
+                    return looked_up(Levels::template stream_levels<BlockFormat, R, P>(tile, first + b, p, quad));
+                }, sums);
         }
-        FOR_PANELS {
-            Lanes scale = spans[p].scales[index];
-            FOR_ROWS sums[r][p] = fma(dots[r][p].total(inputs[r]->step), scale, sums[r][p]);
-            if constexpr (kMinimums) {
-                Lanes at_zero = spans[p].minimums[index];
-                if constexpr (T::kZero != 0) at_zero = fma(scale, splat(T::kZero), at_zero);
-                FOR_ROWS sums[r][p] = fma(at_zero, splat(inputs[r]->groups[group].sum), sums[r][p]);
-            }
+    }
+
+    struct Expanded {
+        Quads weights[kBlocks][kQuads][kWidePanels];
+        Scales spans[kWidePanels];
+    };
+
+    static INLINE void expand(const Tile& tile, int first, int p, Expanded& out, int place) {
+        load_span(tile.scales + (first / kBlocks * kTilePanels + p) * kScaleBytes, out.spans[place]);
+        UNROLL_BY(1) for (int b = 0; b < kBlocks; b++) {
+            const uint8_t* slice = slice_at<BlockFormat, kTilePanels>(tile, 0, first + b, p);
+            UNROLL for (int quad = 0; quad < kQuads; quad++)
+                out.weights[b][quad][place] = looked_up(Levels::load_levels(slice, tile.plane_bytes, quad));
+        }
+    }
+
+    template <int R, int P>
+    static INLINE void add_expanded(const Expanded& span, Rows<R> rows, Lanes (*sums)[P], Lookahead<BlockFormat>& lookahead) {
+        UNROLL_BY(1) for (int b = 0; b < kBlocks; b++, rows.advance(sizeof(Input))) {
+            if (b % 2 == 0) lookahead();
+            UNROLL for (int group = 0; group < kBlockGroups; group++)
+                add_group(rows, group, span.spans, b * kBlockGroups + group,
+                          [&](int quad, int p) __attribute__((always_inline)) { return span.weights[b][quad][p]; }, sums);
         }
     }
 
@@ -166,15 +151,10 @@ struct BlockFormat : T {
 
     static INLINE void store_span(const MatrixView& matrix, int panel, int lane, int first, const Span& span) {
         for (int k = 0; k < kSpan; k += kBlock) {
-            uint32_t words[kBits] = {};
-            UNROLL for (int quad = 0; quad < kQuads; quad++)
-                UNROLL for (int width = 8; width > 0; width /= 2) {
-                    if (!(kBits & width)) continue;
-                    Field field = field_of(kBits, width, quad);
-                    words[field.line] |= (read<uint32_t>(span.levels + k + 4 * quad) >> field.place & in_each_byte(width)) << field.bit;
-                }
+            uint32_t quads[kQuads];
+            __builtin_memcpy(quads, span.levels + k, kBlock);
             uint8_t* slice = slice_of<BlockFormat>(matrix, index_of(matrix, panel, first + k), 0);
-            UNROLL for (int line = 0; line < kBits; line++) write(slice + line_offset(matrix.plane_bytes, line) + 4 * lane, words[line]);
+            Levels::store_levels(slice + 4 * lane, matrix.plane_bytes, quads);
         }
         uint8_t* scales = scales_of(matrix, panel, first);
         __builtin_memcpy(scales + lane * T::kBytesOfScale, &span.scale, T::kBytesOfScale);
@@ -189,12 +169,6 @@ struct BlockFormat : T {
             }
             for (int line = 0; line < kGroupLines; line++) write(scales + kGroupsAt + 64 * line + 4 * lane, words[line]);
         }
-    }
-
-    static void pack_span(const MatrixView& matrix, int panel, int first, const float (*weights)[kPanel]) {
-        Span spans[kPanel];
-        T::quantise(weights, spans);
-        for (int lane = 0; lane < kPanel; lane++) store_span(matrix, panel, lane, first, spans[lane]);
     }
 
     static void repack(const MatrixView& matrix, int panel, const uint8_t* stored, int outputs) {
@@ -213,7 +187,7 @@ struct BlockFormat : T {
         for (int k = 0; k < kSpan; k += 4) {
             const uint8_t* slice = slice_of<BlockFormat>(matrix, index_of(matrix, panel, first + k), 0);
             uint8_t levels[kPanel][4];
-            write(levels, load_quads(slice, matrix.plane_bytes, k % kBlock / 4));
+            write(levels, looked_up(Levels::load_levels(slice, matrix.plane_bytes, k % kBlock / 4)));
             float scale = lane_of(span.scales[k / kGroup], lane);
             for (int i = 0; i < 4; i++) {
                 if constexpr (kMinimums) out[k + i] = scale * levels[lane][i] + lane_of(span.minimums[k / kGroup], lane);

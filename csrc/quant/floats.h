@@ -5,6 +5,9 @@ template <class F>
 struct FloatFormat : SlicedFormat<F> {
     static constexpr size_t kScaleBytes = 0;
     static constexpr int kTallestTile = kFloatTileRows;
+    // Narrow tiles already reach the FMA peak, with the widening on other ports.
+    static constexpr int kWideTileRows = kWidePanels > 1 ? kTileRows : 0, kLookaheads = kPlanes;
+    static constexpr bool kSumsInMemory = false;
     using Activations = F32Activations;
 
     static INLINE float weight_at(const uint8_t* slice, int p, int lane, int k) {
@@ -12,22 +15,44 @@ struct FloatFormat : SlicedFormat<F> {
     }
 
     template <int R, int P>
-    static INLINE void add_span(const Tile& tile, int b, Lanes (&sums)[R][P]) {
+    static INLINE void add_products(const Lanes (&weights)[P], Rows<R>& rows, int k, Lanes (*sums)[P]) {
+        FOR_ROWS FOR_PANELS sums[r][p] = accumulate(weights[p], splat(rows.template at<float[kSlice]>(r)[k]), sums[r][p]);
+        rows.hide();
+    }
+
+    template <int R, int P>
+    static INLINE void add_span(const Tile& tile, int b, Rows<R> rows, Lanes (&sums)[R][P]) {
         constexpr int kLineSteps = 64 * kSlice / F::kSliceBytes, kLines = kSlice * P / kLineSteps;
+        static_assert(kLines % kPlanes == 0);
         UNROLL_BY(kFloatPlanesUnrolled) for (int plane = 0; plane < kPlanes; plane++) {
             UNROLL for (int i = 0; i < kSlice; i++) {
-                int k = plane * kSlice + i;
                 Lanes weights[P];
                 FOR_PANELS {
-                    if ((i * P + p) % kLineSteps == 0)
-                        fetch_line<F, R, P>(tile, b, size_t(plane) * kLines + (i * P + p) / kLineSteps);
+                    if ((i * P + p) % kLineSteps == 0) fetch_line<F, R, P>(tile, b, (i * P + p) / kLineSteps, plane * kLines / kPlanes * 64);
                     weights[p] = F::load_weights(slice_at<F, P>(tile, plane, b, p), p, i);
                 }
-                FOR_ROWS {
-                    auto* row = reinterpret_cast<const float*>(tile.rows + r * tile.row_stride) + b * kBlock;
-                    FOR_PANELS sums[r][p] = fma(weights[p], splat(row[k]), sums[r][p]);
-                }
+                add_products(weights, rows, i, sums);
             }
+            rows.advance(kSlice * sizeof(float));
+        }
+    }
+
+    struct Expanded {
+        Lanes weights[kBlock][kWidePanels];
+    };
+
+    static INLINE void expand(const Tile& tile, int b, int p, Expanded& out, int place) {
+        for (int plane = 0; plane < kPlanes; plane++)
+            UNROLL for (int i = 0; i < kSlice; i++)
+                out.weights[plane * kSlice + i][place] = F::load_weights(slice_at<F, kTilePanels>(tile, plane, b, p), p, i);
+    }
+
+    template <int R, int P>
+    static INLINE void add_expanded(const Expanded& block, Rows<R> rows, Lanes (*sums)[P], Lookahead<F>& lookahead) {
+        UNROLL_BY(1) for (int first = 0; first < kBlock; first += kSlice) {
+            lookahead();
+            UNROLL for (int i = 0; i < kSlice; i++) add_products(block.weights[first + i], rows, i, sums);
+            rows.advance(kSlice * sizeof(float));
         }
     }
 };

@@ -13,21 +13,28 @@
 // BlockFormat derives most of these from a few constants.
 
 #include "activations.h"
-#include "blocks.h"
 #include "floats.h"
 #include "int8.h"
-#include "search.h"
-#include "w8a8.h"
-// These build on those above.
+#include "levels.h"
+// Each group builds on those above it.
+#include "blocks.h"
+#include "rotation.h"
+
 #include "gguf_blocks.h"
+#include "quantiser.h"
+
 #include "k_quants.h"
+#include "rotated.h"
 
 constexpr Gemm kGemms[] = {
     gemm_for<F32>(),
     gemm_for<F16>(),
     gemm_for<Bf16>(),
     gemm_for<Int8>(),
-    gemm_for<BlockFormat<W8a8>>(),
+    gemm_for<RotatedFormat<8>>(),
+    gemm_for<RotatedFormat<6>>(),
+    gemm_for<RotatedFormat<5>>(),
+    gemm_for<RotatedFormat<4>>(),
     gemm_for<BlockFormat<Q8_0>>(),
     gemm_for<BlockFormat<Q4_0>>(),
     gemm_for<BlockFormat<Q4_1>>(),

@@ -36,11 +36,11 @@ struct Q4_1 : NibbleBlock<4, true> {
     static constexpr int kTallestTile = kShortTileRows;
 };
 
-struct Q5_0 : Searched<NibbleBlock<5, false>> {
+struct Q5_0 : NibbleBlock<5, false> {
     static constexpr const char* kName = "Q5_0";
 };
 
-struct Q5_1 : Searched<NibbleBlock<5, true>> {
+struct Q5_1 : NibbleBlock<5, true> {
     static constexpr const char* kName = "Q5_1";
     static constexpr int kTallestTile = kShortTileRows;
 };

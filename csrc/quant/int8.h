@@ -7,7 +7,8 @@ struct Int8 : SlicedFormat<Int8> {
 
     static constexpr const char* kName = "int8";
     static constexpr size_t kSliceBytes = sizeof(Slice), kScaleBytes = kPanel * sizeof(uint16_t);
-    static constexpr int kTallestTile = kIntegerTileRows;
+    static constexpr int kTallestTile = kIntegerTileRows, kWideTileRows = 0;
+    static constexpr bool kSumsInMemory = false;
     using Activations = Int16Activations;
 
     static Lanes scale(const float (*weights)[kPanel]) {
@@ -29,7 +30,7 @@ struct Int8 : SlicedFormat<Int8> {
     }
 
     template <int R, int P>
-    static INLINE void add_span(const Tile& tile, int b, Lanes (&sums)[R][P]) {
+    static INLINE void add_span(const Tile& tile, int b, Rows<R> rows, Lanes (&sums)[R][P]) {
         Int8Dot dots[R][P];
         FOR_ROWS FOR_PANELS dots[r][p].start();
         UNROLL for (int plane = 0; plane < kPlanes; plane++) {
@@ -41,10 +42,8 @@ struct Int8 : SlicedFormat<Int8> {
                     auto* slice = reinterpret_cast<const Slice*>(slice_at<Int8, P>(tile, plane, b, p));
                     weights[p] = Int8Dot::load((*slice)[i]);
                 }
-                FOR_ROWS {
-                    auto* row = reinterpret_cast<const int16_t*>(tile.rows + r * tile.row_stride) + b * kBlock;
-                    FOR_PANELS dots[r][p].add(weights[p], row + k);
-                }
+                FOR_ROWS FOR_PANELS dots[r][p].add(weights[p], rows.template at<int16_t[kBlock]>(r) + k);
+                rows.hide();
             }
         }
         fetch<first_level<Int8>(R)>(tile.scales, tile.ahead / 4);

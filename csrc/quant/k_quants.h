@@ -74,15 +74,15 @@ struct NibbleKQuant : KQuant<LevelBits, 32, 6, true, 16 + 32 * LevelBits> {
     }
 };
 
-struct Q4K : Searched<NibbleKQuant<4>> {
+struct Q4K : NibbleKQuant<4> {
     static constexpr const char* kName = "Q4_K";
 };
 
-struct Q5K : Searched<NibbleKQuant<5>> {
+struct Q5K : NibbleKQuant<5> {
     static constexpr const char* kName = "Q5_K";
 };
 
-struct Q6K : Searched<KQuant<6, 16, 8, false, 210>> {
+struct Q6K : KQuant<6, 16, 8, false, 210> {
     static constexpr const char* kName = "Q6_K";
 
     static INLINE void parse(const uint8_t* stored, Span& span) {

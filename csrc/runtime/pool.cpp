@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -16,6 +17,9 @@ namespace {
 
 // Long enough to bridge Python's work between two passes, since waking a thread costs far more.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
+
+// The runs that a worker looks at. If each looked at all, a job would move threads^2 cache lines.
+constexpr size_t kNeighbours = 8;
 
 // One turn of a spin. Now and then it offers the core to others, and returns true.
 bool relax(unsigned& turns) {
@@ -32,7 +36,7 @@ bool relax(unsigned& turns) {
 }  // namespace
 
 // Each thread starts on its own run of tasks, so that it reads one stream of weights, and then takes
-// from the others' runs. The caller waits only for workers that joined the job: one that is asleep
+// from its neighbours' runs, and the caller from all. The caller waits only for workers that joined the job: one that is asleep
 // or has lost its core holds nothing up.
 struct Pool::Workers {
     struct alignas(128) Share {
@@ -48,8 +52,9 @@ struct Pool::Workers {
     alignas(128) std::atomic<uint64_t> job{0};   // odd while a job is open
     const void* context = nullptr;
     Call call = nullptr;
-    std::atomic<int> joined{0}, asleep{0};
     std::atomic<bool> stopping{false};
+    alignas(128) std::atomic<int> joined{0};   // apart from what idle workers spin on
+    std::atomic<int> asleep{0};
 
     explicit Workers(int threads) : shares(threads) {
         try {
@@ -75,7 +80,7 @@ struct Pool::Workers {
     }
 
     void work(int thread) {
-        for (size_t i = 0; i < shares.size(); i++) {
+        for (size_t i = 0; i < (thread ? std::min(shares.size(), kNeighbours) : shares.size()); i++) {
             Share& share = shares[(thread + i) % shares.size()];
             while (share.next.load(std::memory_order_relaxed) < share.end) {
                 int task = share.next.fetch_add(1, std::memory_order_relaxed);

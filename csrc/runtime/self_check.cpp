@@ -38,21 +38,21 @@ bool model_agrees(const Kernels& kernels, int format) {
 }
 
 bool product_agrees(const Kernels& kernels, int format) {
-    constexpr int kInputs = 2 * kLongestSpan, kRows = 9;
+    constexpr int kInputs = 2 * kLongestSpan, kOutputs = 2 * kBand, kRows = kManyRows + 1, kTallest = 8;
     std::minstd_rand random;
     Vector rows(kRows * kInputs);
     for (float& value : rows) value = uniform(random);
     auto projection = [&](const Kernels& set) {
-        return Projection({{sample_blocks(set.gemms[format], kBand, kInputs)}, {}}, set, std::make_shared<Pool>(1));
+        return Projection({{sample_blocks(set.gemms[format], kOutputs, kInputs)}, {}}, set, std::make_shared<Pool>(1));
     };
     auto product = [&](Projection& projection, int count) {
         auto out = projection.apply(rows.data(), count);
-        return Vector(out.get(), out.get() + count * kBand);
+        return Vector(out.get(), out.get() + count * kOutputs);
     };
     Projection tested = projection(kernels), portable = projection(kPortableKernels);
     Vector all = product(tested, kRows);
-    for (int count = 1; count < kRows; count++)
-        if (product(tested, count) != Vector(all.begin(), all.begin() + count * kBand)) return false;
+    for (int count = 1; count <= kTallest; count++)
+        if (product(tested, count) != Vector(all.begin(), all.begin() + count * kOutputs)) return false;
     return close(all, product(portable, kRows), 1e-4);
 }
 

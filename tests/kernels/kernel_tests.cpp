@@ -45,13 +45,13 @@ std::shared_ptr<Matrix> matrix_of(const Gemm& gemm, int outputs, int inputs, con
 // Against sums in double precision, of the weights that the matrix says it holds.
 void test_products(const Kernels& kernels, int format, int outputs, int inputs) {
     const std::map<std::string, double> kWeightErrors{
-        {"f32", 0},    {"f16", 2e-3},  {"bf16", 2e-2}, {"int8", 3e-2}, {"w8a8", 3e-2},
-        {"Q4_K", 0.4}, {"Q5_K", 0.2},  {"Q6_K", 0.15}, {"Q5_0", 0.3},  {"Q5_1", 0.2}};
+        {"f32", 0},    {"f16", 2e-3},  {"bf16", 2e-2}, {"int8", 3e-2}, {"w8a8", 4e-2},
+        {"w6a8", 0.15}, {"w5a8", 0.25}, {"w4a8", 0.4}};
     const std::map<int, double> kInputErrors{{32, 1e-6}, {16, 2e-4}, {8, 3e-2}};
     const Gemm& gemm = kernels.gemms[format];
     double weight_error = gemm.pack ? kWeightErrors.at(gemm.format) : INFINITY;
     double input_error = kInputErrors.at(gemm.activation_bits);
-    constexpr int kRows = 25;
+    constexpr int kRows = 101;   // more than share one expansion
     inputs = fitted(gemm, inputs);
     Vector weights = normal(outputs * inputs), held(inputs), rows = normal(kRows * inputs), bias = normal(outputs);
     auto matrix = matrix_of(gemm, outputs, inputs, weights);
@@ -70,7 +70,7 @@ void test_products(const Kernels& kernels, int format, int outputs, int inputs) 
     }
     expect(kept, kernels, "weights are stored faithfully", format);
     expect(right, kernels, "products are right", format);
-    for (int count = 1; count < kRows; count++) {
+    for (int count = 1; count < kRows; count += count < kManyRows + kTileRows ? 1 : 30) {
         auto some = projection.apply(rows.data(), count);
         expect(std::equal(&some[0], &some[count * stride - 1], &all[0]), kernels, "rows are independent", count);
     }
@@ -86,6 +86,9 @@ void test_aligned_products(const Kernels& kernels, int format) {
         for (int count : {1, 2, 3, 4, 6, 8, 16, 24, 32})
             for (int first = 0; first < kBlock; first++)
                 for (int k = 0; k < inputs; k++) weights.push_back((k + first) % kBlock < count ? size : 0);
+    Vector lengths;
+    for (auto row = weights.begin(); row != weights.end(); row += inputs)
+        lengths.push_back(std::sqrt(std::inner_product(row, row + inputs, row, 0.f)));
     // The small sizes have subnormal f16 scales, which round coarsely.
     for (float size : {1.f, 0.37f, 2.9e-4f, 1.1e-4f}) {
         Vector scaled = weights, held(inputs);
@@ -98,7 +101,9 @@ void test_aligned_products(const Kernels& kernels, int format) {
             matrix->read(o, held.data());
             for (int r = 0; r < kCases; r++) {
                 float sum = std::inner_product(held.begin(), held.end(), &weights[r * inputs], 0.f);
-                right &= std::abs(all[r * projection.linear().padded_outputs() + o] - sum) <= 0.02 * std::abs(sum) + 1e-4 * size;
+                // A rotation spreads an error over the span. An overflow would be a quarter of the lengths' product.
+                float allowed = inputs == kBlock ? std::abs(sum) : size * lengths[o] * lengths[r];
+                right &= std::abs(all[r * projection.linear().padded_outputs() + o] - sum) <= 0.02 * allowed + 1e-4 * size;
             }
         }
         expect(right, kernels, "aligned products do not overflow", format);

@@ -136,7 +136,7 @@ def test_w8a8_is_nearly_as_close_as_plain_8_bit_weights_and_inputs(tmp_path, ins
             module.weight.data = round_to_nearest(module.weight.data, "int8")
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(round_inputs)
-    # For normal values, bounding the length of half a block makes its steps 1.4 times as coarse.
+    # The bounds for 16-bit sums make the steps coarser.
     assert (logits_from(tmp_path, "w8a8") - exact).std() < 1.5 * (logits_of(model) - exact).std()
 
 

@@ -26,19 +26,24 @@ from draftline.models.spec import (
     parts_of,
 )
 
-WEIGHT_FORMATS = ("stored", *_kernels.weight_formats(), "int4")
+_INT4_PARTS = {4: "w4a8", 5: "w5a8", 6: "w6a8"}
+_NARROW = 1024  # inputs. Models with shorter rows lose far more to rounding
+WEIGHT_FORMATS = (
+    "stored",
+    *(name for name in _kernels.weight_formats() if name not in _INT4_PARTS.values()),
+    "int4",
+)
 _FLOAT_FORMATS = ("f32", "f16", "bf16")
 
 
 class Role(Enum):
-    """How much a matrix's rounding errors count, and so what `int4` makes of it: the first format
-    if its rows are whole spans of 256, and else the second."""
+    """How much a matrix's rounding errors count, as the bits that `int4` gives it."""
 
-    USUAL = "Q4_K", "Q5_0"
-    SENSITIVE = "Q5_K", "Q5_1"
+    USUAL = 4
+    SENSITIVE = 5
     """The values of attention, and the way down from an MLP."""
-    OUTPUT = "Q6_K", "w8a8"
-    GATE = ()
+    OUTPUT = 6
+    GATE = 0
     """Routers, and other gates of a few outputs. They are small, and are never quantised."""
 
 
@@ -90,7 +95,7 @@ def segment_of(tensor: Tensor, weights: str, role: Role = Role.USUAL) -> Segment
     if role is Role.GATE and weights not in _FLOAT_FORMATS:
         weights = "stored"
     if weights == "int4":
-        return Segment((tensor,), role.value[tensor.shape[-1] % BLOCK_TYPES["Q4_K"].weights > 0])
+        return Segment((tensor,), _INT4_PARTS[min(role.value + (tensor.shape[-1] < _NARROW), 6)])
     return Segment((tensor,), tensor.precision.lower() if weights == "stored" else weights)
 
 
