@@ -15,12 +15,7 @@ struct ByteDot : BiasedSum<Zero> {
     using Weights = Bits;
     using BiasedSum<Zero>::sum;
 
-    // GCC would load them again for each row.
-    static INLINE Weights load(const Quads& quads) {
-        Bits weights = quads.parts[0];
-        asm("" : "+v"(weights));
-        return weights;
-    }
+    static INLINE Weights load(const Quads& quads) { return pin(quads.parts[0]); }
     // With the intrinsic, GCC 12 copies each sum to another register and back.
     INLINE void add(Weights weights, const int8_t* quad) {
         Bits result = sum.parts[0];

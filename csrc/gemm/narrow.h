@@ -3,13 +3,6 @@
 
 constexpr bool kNarrowSums = true;
 
-// Integer sums may be reassociated, and GCC then holds every product of a block at once and spills.
-// This hides a value from it.
-INLINE Bits pin(Bits value) {
-    asm("" : "+v"(value));
-    return value;
-}
-
 INLINE Bits add_halves(Bits sum, Bits term) { return pin(Bits(Halves(sum) + Halves(term))); }
 
 // With `pin`, GCC 12 would copy each of these sums.
@@ -49,7 +42,6 @@ struct ByteDot<Zero, true> : BiasedSum<Zero> {
     using Weights = Quads;
     using BiasedSum<Zero>::sum;
 
-    // GCC would load them again for each row.
     static INLINE Weights load(Quads quads) {
         FOR_PARTS quads.parts[part] = pin(quads.parts[part]);
         return quads;

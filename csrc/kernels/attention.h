@@ -33,6 +33,7 @@ struct Sweep {
     size_t out_stride;
     bool resume;
     const uint16_t* ahead;   // as much as is read is fetched from here
+    size_t half_page;        // of its keys or values. Two streams come about a tenth sooner than one
 };
 
 // Few rows take several panels at once, so that there are enough sums to hide an FMA's latency.
@@ -45,11 +46,11 @@ void run(Sweep sweep) {
         const uint16_t* cached = sweep.cached;
         for (int step = 0; step < sweep.steps; step++, cached += sweep.step_stride) {
             FOR_PANELS {
-                if (p % 2 == 0) fetch(sweep.ahead, p * kPanel * sizeof(uint16_t));
+                if (p % 2 == 0) fetch(sweep.ahead, p / 2 * sweep.half_page * sizeof(uint16_t));
                 Lanes entry = load_f16(cached + p * sweep.panel_stride);
                 FOR_ROWS sums[r][p] = accumulate(entry, splat(sweep.rows[r * sweep.row_stride + step]), sums[r][p]);
             }
-            sweep.ahead += P * kPanel;
+            sweep.ahead += lesser(P, 2) * kPanel;
         }
         FOR_ROWS FOR_PANELS store(sweep.out + r * sweep.out_stride + p * kPanel, sums[r][p]);
         sweep.cached += P * sweep.panel_stride;
@@ -74,7 +75,8 @@ void score(const HeadView& head, const float* vectors, int count, int first, int
         Sweep sweep{keys_of(head, page) + slot % kPageSlots * head.dim, size_t(head.dim) * kPanel, kPanel,
                     (end - slot + kPanel - 1) / kPanel, head.dim,
                     vectors, size_t(head.padded_dim), scores + slot, stride, false,
-                    end < last ? keys_of(head, page + 1) : value_of(head, first / kPageSlots * kPageSlots)};
+                    end < last ? keys_of(head, page + 1) : value_of(head, first / kPageSlots * kPageSlots),
+                    size_t(head.dim) * kPageSlots / 2};
         run_tiles(sweep, count);
         slot = end;
     }
@@ -88,7 +90,7 @@ void add_values(const HeadView& head, const float* weights, size_t stride, int c
         Sweep sweep{value_of(head, slot), kPanel, size_t(head.padded_dim),
                     head.padded_dim / kPanel, end - slot,
                     weights + slot - first, stride, sums, size_t(head.padded_dim), true,
-                    value_of(head, end < last ? end : slot)};
+                    value_of(head, end < last ? end : slot), size_t(head.padded_dim) * kPageSlots / 2};
         run_tiles(sweep, count);
         slot = end;
     }

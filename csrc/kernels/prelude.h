@@ -60,6 +60,16 @@ INLINE void with_rows(int rows, Visit visit) {
 // Two 16-bit numbers, modulo 2^16.
 INLINE int32_t halves_of(int first, int second) { return int32_t(uint32_t(first & 0xffff) | uint32_t(second) << 16); }
 
+// Hides a vector from the optimiser. GCC would otherwise load a tile's weights again for each row, or
+// reassociate integer sums, hold every product of a block at once, and spill.
+template <class Vector>
+INLINE Vector pin(Vector value) {
+#if defined(__x86_64__)
+    asm("" : "+v"(value));
+#endif
+    return value;
+}
+
 INLINE int lesser(int a, int b) { return a < b ? a : b; }
 INLINE int greater(int a, int b) { return a > b ? a : b; }
 

@@ -7,7 +7,7 @@ struct Int8 : SlicedFormat<Int8> {
 
     static constexpr const char* kName = "int8";
     static constexpr size_t kSliceBytes = sizeof(Slice), kScaleBytes = kPanel * sizeof(uint16_t);
-    static constexpr int kTallestTile = kIntegerTileRows, kWideTileRows = 0;
+    static constexpr int kTallestTile = kIntegerTileRows, kWideTileRows = 0;   // wide tiles were no faster
     static constexpr bool kSumsInMemory = false;
     using Activations = Int16Activations;
 
@@ -43,7 +43,6 @@ struct Int8 : SlicedFormat<Int8> {
                     weights[p] = Int8Dot::load((*slice)[i]);
                 }
                 FOR_ROWS FOR_PANELS dots[r][p].add(weights[p], rows.template at<int16_t[kBlock]>(r) + k);
-                rows.hide();
             }
         }
         fetch<first_level<Int8>(R)>(tile.scales, tile.ahead / 4);

@@ -42,7 +42,7 @@ def test_the_subset_has_the_logits_of_the_whole(draft, backend, tmp_path):
         return first, *session.propose([()])
 
     first, second = two_steps()
-    assert scored(first) == [*range(32_768), *band_of(RARE)]
+    assert scored(first) == [*range(band_of(SIZE // 4).stop), *band_of(RARE)]
     assert scored(second) == [*scored(first), *band_of(SIZE - 1)]
     drafter.frequent_bands = None
     for part, whole in zip((first, second), two_steps(), strict=True):

@@ -135,11 +135,17 @@ class NativeBackend:
             state_bytes=empty.matrix_bytes + _USUAL_RECORDS * empty.record_bytes,
             prefill_chunk=96 if sizes["expert_density"] == 1 else 256,  # which experts share out
             page_size=_kernels.PAGE_SLOTS,
-            free_tokens=8 if "avx512" in self.instruction_set else 5,  # the planner learns the rest
+            free_tokens=self._free_tokens(layout),
             supports_resumption=not empty.record_bytes,
             batch_invariant=True,
         )
         return NativeModel(info, layout, matrices, network)
+
+    def _free_tokens(self, layout: Layout) -> float:
+        """A first guess. The planner learns the rest."""
+        if self.instruction_set == "avx512" and layout.output.format == "w8a8":
+            return 12
+        return 8 if "avx512" in self.instruction_set else 5
 
     def _matrices(self, name: str, segments: Sequence[Segment], shared: Matrices) -> Matrices:
         """Those in `shared`, and whichever of `segments` it lacks."""
