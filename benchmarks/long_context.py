@@ -6,6 +6,7 @@ Answers go to standard error: one that loops would flatter lookup.
 """
 
 import argparse
+import json
 import resource
 import sys
 from pathlib import Path
@@ -50,6 +51,7 @@ def main():
     parser.add_argument("--weights", default="stored")
     parser.add_argument("--lengths", type=int, nargs="+", default=[1500, 3000, 6000])
     parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--json", action="store_true", help="a line for each length")
     arguments = parser.parse_args()
     articles = [
         prompt.content.removeprefix("Summarize: ")
@@ -64,6 +66,9 @@ def main():
         row = measure(
             runtime, runtime.inputs.tokenizer.decode(tokens[:length]), arguments.max_tokens
         )
+        if arguments.json:
+            print(json.dumps(row))
+            continue
         if index == 0:
             print(*row, sep="  ")
         print(*(value.rjust(len(name)) for name, value in row.items()), sep="  ", flush=True)

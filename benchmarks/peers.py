@@ -56,9 +56,7 @@ class Engines:
     def __init__(self, arguments):
         self.arguments, self.limit = arguments, arguments.max_tokens
         model = self.file(arguments.model, arguments.gguf) if arguments.gguf else arguments.model
-        self.runtime = Runtime.load(
-            EngineArgs(model=model, draft=[arguments.draft, "lookup"], weights=arguments.weights)
-        )
+        self.runtime = Runtime.load(EngineArgs(model=model, weights=arguments.weights))
         self.threads = self.runtime.describe()["threads"]
         self.eos_ids = self.runtime.inputs.eos_tokens.ids((), chat=True)
 
@@ -189,7 +187,7 @@ def parse_arguments():
     add = parser.add_argument
     add("--prompts", type=Path)
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the other engines'")
     add("--weights", default="stored", choices=TYPES, help="llama.cpp gets the nearest type")
     add("--gguf", metavar="TYPE", help="draftline and llama.cpp read one file, such as Q4_K_M")
     add("--max-tokens", type=int, default=128)

@@ -5,6 +5,7 @@ file on llama-cpp-python.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
@@ -63,15 +64,20 @@ def main():
     parser.add_argument("--tokens", type=int, default=3072)
     parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--gguf-folder", type=Path, default=Path("build/gguf"))
+    parser.add_argument("--json", action="store_true", help="a line for each format")
     arguments = parser.parse_args()
     tokenizer = open_checkpoint(arguments.model).tokenizer
     tokens = tokenizer.encode(read_text(arguments.text))[: arguments.tokens + 1]
-    print("weights           MB  perplexity  against the first, with standard error")
+    if not arguments.json:
+        print("weights           MB  perplexity  against the first, with standard error")
     first = None
     for name in arguments.weights:
         logits, size = load(arguments, name)
         loss = np.fromiter(losses(logits, tokens, arguments.window), float)
         del logits
+        if arguments.json:
+            print(json.dumps({"weights": name, "bytes": size, "perplexity": np.exp(loss.mean())}))
+            continue
         first = loss if first is None else first
         change, error = np.expm1((loss - first).mean()), (loss - first).std() / len(loss) ** 0.5
         figures = f"{size / 1e6:6.0f} {np.exp(loss.mean()):11.3f}  {change:+.2%} ± {error:.2%}"

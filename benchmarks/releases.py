@@ -69,9 +69,13 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--weights", nargs="+", default=["stored", "w8a8", "int4"])
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--json", action="store_true", help="a line for each format")
     arguments = parser.parse_args()
     for weights in arguments.weights:
         other, this = compare(arguments, weights, read_prompts(arguments.prompts))
+        if arguments.json:
+            print(json.dumps({"weights": weights, "other": other, "this": this}))
+            continue
         print(f"{weights:17}   other     this   ratio")
         for name, value in this.items():
             print(

@@ -1,7 +1,7 @@
 // The weight formats. Each is a struct of traits:
 //
 //   kName         as `--weights` takes it, or as GGUF names the type
-//   kSpan         the inputs that are packed together: kBlock or kLongestSpan
+//   kSpan         the inputs that are packed together: from kBlock to kLongestSpan
 //   kPlaneCount, kSliceBytes, kScaleBytes, kStoredBytes, kFromFloats      as in Gemm
 //   kTallestTile  in rows
 //   Activations   the activation format that it multiplies
@@ -9,6 +9,12 @@
 //   repack        writes a panel, from a GGUF file's rows
 //   unpack_span   reads one output's span back
 //   add_span      the dot product: adds one span's products to a tile's sums
+//   kSumsInMemory whether a tile's float sums are touched too seldom to deserve registers
+//
+// For gemm/wide.h, unless kWideTileRows is 0:
+//
+//   Expanded      one span of kWidePanels, unpacked. `expand` writes a panel's part
+//   add_expanded  add_span from that. It calls its Lookahead kLookaheads times
 //
 // BlockFormat derives most of these from a few constants.
 

@@ -1,0 +1,157 @@
+"""The runs behind `tables.py`. Each is one of the other benchmarks, in a process of its own."""
+
+import json
+import subprocess
+import sys
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+from draftline import DraftlineError
+from draftline.text.prompts import as_messages, read_prompts
+
+SMALL, TARGET = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+NO_SIBLING, MOE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"
+LIMIT = ("--max-tokens", 96)
+SHORT = 600  # characters
+
+
+def by_category(prompts):
+    categories = defaultdict(list)
+    for prompt in prompts:
+        categories[prompt.category].append(prompt)
+    return categories
+
+
+def mixed(categories, each):
+    """From the middles of equal parts of each category, which take turns."""
+    columns = [
+        [prompts[(2 * part + 1) * len(prompts) // (2 * each)] for part in range(each)]
+        for prompts in categories.values()
+        if len(prompts) >= each
+    ]
+    return [prompt for row in zip(*columns, strict=True) for prompt in row]
+
+
+class Inputs:
+    """The files that the runs read, which it makes from the command's arguments."""
+
+    def __init__(self, arguments):
+        self.folder, self.corpus = arguments.folder, arguments.corpus
+        self.previous, self.heads = arguments.previous, arguments.heads
+        self.gguf = "--gguf-folder", arguments.gguf_folder
+        self.folder.mkdir(parents=True, exist_ok=True)
+        given, corpus = read_prompts(arguments.prompts), read_prompts(arguments.corpus)
+        used = {prompt.id for prompt in given}
+        rest = [prompt for prompt in corpus if prompt.id not in used]
+        others, firsts = by_category(rest), [own[0] for own in by_category(given).values()]
+        short = by_category(prompt for prompt in rest if len(str(prompt.content)) < SHORT)
+        self.firsts = self._file("firsts", firsts)
+        self.unthinking = self._file("unthinking", firsts, system="/no_think")
+        self.held_out = self._file("held-out", mixed(others, 4)[:24])
+        self.short = self._file("short", mixed(short, 7))
+        self.similar = self._file("similar", others["math_reasoning"])
+        articles = (prompt.content for prompt in by_category(corpus)["summarization"])
+        self.text = self.folder / "articles.txt"
+        self.text.write_text("\n\n".join(text.removeprefix("Summarize: ") for text in articles))
+
+    def _file(self, name, prompts, system=None):
+        opening = [{"role": "system", "content": system}] if system else []
+        rows = (
+            {"id": prompt.id, "category": prompt.category}
+            | {"messages": opening + as_messages(prompt.content)}
+            for prompt in prompts
+        )
+        path = self.folder / f"{name}.jsonl"
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        return "--prompts", path
+
+
+def output_of(program, *arguments):
+    start = [Path(__file__).with_name(program)] if "." in program else ["-m", "draftline", program]
+    command = [sys.executable, *map(str, (*start, *arguments))]
+    run = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if run.returncode:
+        raise DraftlineError(f"this failed, and the earlier results are kept: {' '.join(command)}")
+    return run.stdout
+
+
+def rows_of(program, *arguments):
+    return list(map(json.loads, output_of(program, *arguments).splitlines()))
+
+
+def bench(model, weights, inputs):
+    prompts = inputs.unthinking if model == NO_SIBLING else inputs.firsts
+    flags = "--model", model, "--weights", weights, *prompts, *LIMIT, "--json"
+    report = json.loads(output_of("bench", *flags))
+    return {part: report[part] for part in ("overall", "categories")}
+
+
+def peers(model, file_type, drafter, inputs):
+    engines = "--engines", "draftline", "draftline+draft", "llama", f"llama+{drafter}"
+    flags = "--model", model, "--gguf", file_type, "--llama-flash-attention", *engines, "--json"
+    return rows_of("peers.py", *flags, *inputs.firsts, *inputs.gguf, *LIMIT)[0]["engines"]
+
+
+def release(weights, inputs):
+    return rows_of("releases.py", inputs.previous, *inputs.held_out, "--weights", weights, "--json")
+
+
+def load(inputs):
+    levels = "--clients", 1, 4, 16, "--requests", 5, 12, 32
+    return rows_of("clients.py", *inputs.short, *levels, *LIMIT)
+
+
+def similar_load(inputs):
+    flags = "--clients", 4, "--requests", 12, "--earlier", 12
+    return rows_of("clients.py", *inputs.similar, *flags, *LIMIT)
+
+
+def drafters(inputs):
+    eagle, medusa, adapter = (inputs.heads / name for name in ("eagle3", "medusa", "exit"))
+    drafts = {
+        "SmolLM2-135M": SMALL,
+        "`lookup`": "lookup",
+        "EAGLE-3": eagle,
+        "EAGLE-3 with `lookup`": f"{eagle}+lookup",
+        "Medusa": medusa,
+        "An early exit's adapter": adapter,
+    }
+    path = inputs.folder / "drafter-reports.json"
+    output_of("drafters.py", *drafts.values(), *inputs.firsts, *LIMIT, "--json", path)
+    return dict(zip(drafts, json.loads(path.read_text()).values(), strict=True))
+
+
+def passes(inputs):
+    weights = "--weights", "stored", "int8", "w8a8", "int4"
+    return rows_of("passes.py", *weights, "--rows", 1, 2, 4, 6, 8, 12, 16, "--rounds", 5, "--json")
+
+
+def long_contexts(inputs):
+    flags = "--weights", "w8a8", "--lengths", 2000, 4000, 8000, *LIMIT, "--json"
+    return rows_of("long_context.py", "--prompts", inputs.corpus, *flags)
+
+
+def accuracy(model, inputs):
+    flags = "--model", model, "--tokens", 4096, *inputs.gguf, "--json"
+    weights = "--weights", "stored", "int8", "w8a8", "int4", "Q4_K_M"
+    return rows_of("perplexity.py", inputs.text, *flags, *weights)
+
+
+MEASUREMENTS = {
+    "load": load,
+    "similar-load": similar_load,
+    **{f"release-{name}": partial(release, name) for name in ("w8a8", "int4", "stored")},
+    "passes": passes,
+    **{f"pair-{name}": partial(bench, TARGET, name) for name in ("stored", "w8a8", "int4")},
+    **{f"no-sibling-{name}": partial(bench, NO_SIBLING, name) for name in ("stored", "int4")},
+    **{
+        f"peers-{name}": partial(peers, TARGET, name, "draft")
+        for name in ("Q4_K_M", "Q8_0", "BF16")
+    },
+    "peers-moe": partial(peers, MOE, "Q8_0", "lookup"),
+    "drafters": drafters,
+    "long": long_contexts,
+    "accuracy-1.7B": partial(accuracy, TARGET),
+    "accuracy-135M": partial(accuracy, SMALL),
+}
