@@ -59,7 +59,7 @@ def main():
         if prompt.category == arguments.category and isinstance(prompt.content, str)
     ]
     runtime = Runtime.load(EngineArgs(model=arguments.model, weights=arguments.weights))
-    tokens = runtime.inputs.encode("\n\n".join(articles), special=False) if articles else []
+    tokens = runtime.inputs.tokenizer.encode("\n\n".join(articles))
     if len(tokens) < max(arguments.lengths):
         sys.exit(f"error: that category has {len(tokens)} tokens; lower --lengths, or add prompts")
     for index, length in enumerate(sorted(arguments.lengths)):

@@ -7,14 +7,14 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from draftline.backends.model import SequenceInput
-from draftline.backends.native import _kernels
 from draftline.backends.native.backend import NativeBackend
+from draftline.backends.native.layout import WEIGHT_FORMATS
 from draftline.checkpoint.config import Config
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.models.registry import read_spec
 from draftline.models.spec import Weight, parts_of
 
-FORMATS = [*_kernels.weight_formats(), "int4"]
+FORMATS = [name for name in WEIGHT_FORMATS if name != "stored"]
 BOS, EOS, VOCAB = 256, 257, 258
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"

@@ -19,7 +19,13 @@ SHAPES = {
 }
 TOKENS = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
 
-MODELS = [(shape, weights) for shape in SHAPES for weights in FORMATS]
+MODELS = [("grouped", weights) for weights in FORMATS]
+# Attention is the same in every format, so most of its shapes are left to the long runs.
+MODELS += [
+    pytest.param((shape, weights), marks=() if weights == "int4" else pytest.mark.simulation)
+    for shape in ("windowed", "wide-heads")
+    for weights in FORMATS
+]
 MODELS += [("whole spans", weights) for weights in ("int4", *BLOCK_TYPES)]
 MODELS += [("qwen3.5-moe", "w8a8"), ("lfm2-biases", "f32"), ("gpt-oss", "int4")]
 MODELS += [("gemma4-small", "int8"), ("gemma4-moe", "bf16")]
