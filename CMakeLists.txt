@@ -10,12 +10,16 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 
 add_library(core STATIC
   csrc/cache/kv_cache.cpp csrc/cache/recurrent_cache.cpp csrc/gemm/matrix.cpp csrc/gemm/portable.cpp
   csrc/layers/attention.cpp csrc/layers/delta_net.cpp csrc/layers/linear.cpp csrc/layers/moe.cpp
   csrc/layers/output.cpp csrc/runtime/memory.cpp csrc/runtime/model.cpp csrc/runtime/pass.cpp
   csrc/runtime/pool.cpp csrc/runtime/self_check.cpp)
+# One unit reads the standard headers once. Kernels have flags of their own, and stay out of it.
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(csrc/gemm/portable.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -36,14 +40,16 @@ if(CMAKE_OSX_ARCHITECTURES)
   set(processor "${CMAKE_OSX_ARCHITECTURES}")
 endif()
 if(processor MATCHES "^(x86_64|AMD64)$")
-  target_sources(core PRIVATE
-    csrc/gemm/avx2.cpp csrc/gemm/avx512.cpp csrc/gemm/avx512amd.cpp csrc/gemm/avx512bw.cpp)
+  foreach(set avx2 avx512)
+    add_custom_command(OUTPUT ${set}_tiles.h DEPENDS csrc/gemm/x86_tiles.py
+      COMMAND Python::Interpreter ${CMAKE_SOURCE_DIR}/csrc/gemm/x86_tiles.py ${set} ${set}_tiles.h)
+    target_sources(core PRIVATE csrc/gemm/${set}.cpp ${set}_tiles.h)
+  endforeach()
+  target_include_directories(core PRIVATE ${CMAKE_BINARY_DIR})
   target_compile_definitions(core PUBLIC DRAFTLINE_X86)
   set_source_files_properties(csrc/gemm/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set(avx512 "-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c")
-  set_source_files_properties(csrc/gemm/avx512bw.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
-  set_source_files_properties(csrc/gemm/avx512.cpp csrc/gemm/avx512amd.cpp
-    PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512vnni")
+  set_source_files_properties(csrc/gemm/avx512.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c")
 elseif(processor MATCHES "^(aarch64|arm64)$")
   target_sources(core PRIVATE csrc/gemm/neon.cpp)
   target_compile_definitions(core PUBLIC DRAFTLINE_ARM)

@@ -115,13 +115,6 @@ NB_MODULE(_kernels, module) {
 
     module.def("agrees_with_portable", [](const std::string& name) { return agrees_with_portable(kernels_named(name)); });
 
-    module.def("weight_formats", [] {
-        std::vector<std::string> names;
-        for (int index = 0; index < kPortableKernels.formats; index++)
-            if (!kPortableKernels.gemms[index].repack) names.push_back(kPortableKernels.gemms[index].format);
-        return names;
-    });
-
     nb::enum_<Dtype>(module, "Dtype")
         .value("F32", Dtype::f32)
         .value("F16", Dtype::f16)

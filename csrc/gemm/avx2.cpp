@@ -1,4 +1,4 @@
-// The kernels for x86-64 with AVX2, FMA and F16C.
+// The kernels for x86-64 with AVX2, FMA and F16C, with or without AVX-VNNI. Both give the same bits.
 #include <immintrin.h>
 
 #include "kernels/prelude.h"
@@ -9,9 +9,7 @@ namespace {
 using Floats = __m256;
 using Ints = int32_t __attribute__((vector_size(32)));
 
-constexpr int kTilePanels = 1, kWidePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
-constexpr int kFloatPlanesUnrolled = kPlanes;
-constexpr bool kFetchThroughL2 = false;
+constexpr int kTilePanels = 1, kWidePanels = 1;
 
 INLINE Floats splat_part(float value) { return _mm256_set1_ps(value); }
 INLINE Floats fma_part(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -47,36 +45,14 @@ INLINE Ints look_up(const uint8_t* table, Ints bytes) {
 
 #include "kernels/lanes.h"
 
-INLINE Bits byte_products(Bits weights, Bits inputs) { return Bits(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))); }
-INLINE Bits pair_products(Bits first, Bits second) { return Bits(_mm256_madd_epi16(__m256i(first), __m256i(second))); }
-
-#include "biased_sum.h"
-#include "narrow.h"
-
-// int8 weights times int16 inputs. vpmaddwd takes as many multiply slots as the usual vpmaddubsw
-// and vpmaddwd pair, needs no sign trick, and keeps 8 more bits of each input. Zen 3 does
-// these multiplies and adds at most 1.6 times as fast as FMAs, before any scale.
-struct Int8Dot {
-    using Weights = Quads;
-    Quads sum;
-
-    static INLINE Weights load(const int8_t (*pairs)[2]) {
-        Weights weights;
-        FOR_PARTS weights.parts[part] = Bits(_mm256_cvtepi8_epi16(read<__m128i>(pairs + part * kWidth)));
-        return weights;
-    }
-    INLINE void start() { sum = {}; }
-    INLINE void add(const Weights& weights, const int16_t* pair) {
-        Bits input = splat_word(read<int32_t>(pair));
-        FOR_PARTS sum.parts[part] = add_words(sum.parts[part], pair_products(weights.parts[part], input));
-    }
-    INLINE Lanes total() const { LANEWISE(__builtin_convertvector(Ints(sum.parts[part]), Floats)); }
-};
-
 #include "kernels/body.h"
+#include "x86.h"
+
+#include "avx2_tiles.h"
 
 }  // namespace
 
-const Kernels kAvx2Kernels = kernel_table("avx2");
+const Kernels kAvx2Kernels = kernel_table<Written<Avx2>>("avx2");
+const Kernels kAvxVnniKernels = kernel_table<Written<AvxVnni>>("avxvnni");
 
 }  // namespace draftline

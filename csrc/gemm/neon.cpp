@@ -6,68 +6,31 @@
 namespace draftline {
 namespace {
 
-// 6 rows x 4 vectors of sums, 4 of weights and 1 of an input fill 29 of the 32 registers.
-constexpr int kTilePanels = 1, kWidePanels = 1, kFloatTileRows = kTileRows, kIntegerTileRows = kTileRows;
-constexpr int kFloatPlanesUnrolled = kPlanes;
-constexpr bool kFetchThroughL2 = false, kNarrowSums = false;
+constexpr int kTilePanels = 1, kWidePanels = 1;
+constexpr bool kSignedWeights = true;   // sdot takes no others
 
 #include "kernels/floats128.h"
 #include "kernels/lanes.h"
 
-// int8 weights times int16 inputs, by widening multiplies: sdot takes only bytes.
-struct Int8Dot {
-    struct Weights { int16x8_t even[2], odd[2]; };
-    int32x4_t sums[kParts];
+INLINE Quads add_quad_products(Quads sum, const Quads& weights, Bits inputs) {
+    FOR_PARTS sum.parts[part] = Bits(vdotq_s32(int32x4_t(sum.parts[part]), int8x16_t(weights.parts[part]), int8x16_t(inputs)));
+    return sum;
+}
 
-    static INLINE Weights load(const int8_t (*pairs)[2]) {
-        Weights weights;
-        UNROLL for (int half = 0; half < 2; half++) {
-            int16x8_t both = read<int16x8_t>(pairs + 8 * half);
-            weights.even[half] = vshrq_n_s16(vshlq_n_s16(both, 8), 8);
-            weights.odd[half] = vshrq_n_s16(both, 8);
-        }
-        return weights;
-    }
-    INLINE void start() { FOR_PARTS sums[part] = vdupq_n_s32(0); }
-    INLINE void add(const Weights& weights, const int16_t* pair) {
-        int16x4_t input = vreinterpret_s16_s32(vdup_n_s32(read<int32_t>(pair)));
-        UNROLL for (int half = 0; half < 2; half++) {
-            int32x4_t &low = sums[2 * half], &high = sums[2 * half + 1];
-            low = vmlal_lane_s16(low, vget_low_s16(weights.even[half]), input, 0);
-            high = vmlal_high_lane_s16(high, weights.even[half], input, 0);
-            low = vmlal_lane_s16(low, vget_low_s16(weights.odd[half]), input, 1);
-            high = vmlal_high_lane_s16(high, weights.odd[half], input, 1);
-        }
-    }
-    INLINE Lanes total() const { LANEWISE(vcvtq_f32_s32(sums[part])); }
-};
+// Each factor is the first half of its word.
+INLINE Quads add_scaled(Quads total, const Quads& sum, const Quads& scale) {
+    FOR_PARTS total.parts[part] = Bits(vmlal_s16(int32x4_t(total.parts[part]), vmovn_s32(int32x4_t(sum.parts[part])), vmovn_s32(int32x4_t(scale.parts[part]))));
+    return total;
+}
 
-// sdot takes signed bytes, so 8-bit levels lose their 128 as they are loaded, and need no offset.
-template <int Zero, bool Wide>
-struct ByteDot {
-    using Step = float;
-    struct Weights { int8x16_t parts[kParts]; };
-    int32x4_t sums[kParts];
-
-    static INLINE Step step_of(float step) { return step; }
-    static INLINE int32_t start_of(int first, int second) { return -Zero * (first + second); }
-    static INLINE Weights load(const Quads& quads) {
-        Weights weights;
-        FOR_PARTS weights.parts[part] = int8x16_t(quads.parts[part] ^ (Zero == 128 ? 0x80808080u : 0));
-        return weights;
-    }
-    INLINE void start(int32_t word) { FOR_PARTS sums[part] = vdupq_n_s32(Zero % 128 ? word : 0); }
-    INLINE void add(const Weights& weights, const int8_t* quad) {
-        int8x16_t input = vreinterpretq_s8_s32(vdupq_n_s32(read<int32_t>(quad)));
-        FOR_PARTS sums[part] = vdotq_s32(sums[part], weights.parts[part], input);
-    }
-    INLINE Lanes total(Step step) const { LANEWISE(vmulq_n_f32(vcvtq_f32_s32(sums[part]), step)); }
-};
+INLINE Lanes from_biased(const Quads& sum, float step, float bias) { return fma(read<Lanes>(&sum), splat(step), splat(bias)); }
 
 #include "kernels/body.h"
+#include "tiles.h"
 
 }  // namespace
 
-const Kernels kNeonKernels = kernel_table("neon");
+// 6 rows x 4 vectors of sums, 4 of weights and 1 of an input fill 29 of the 32 registers.
+const Kernels kNeonKernels = kernel_table<Compiled<kTileRows, kTileRows, true>>("neon");
 
 }  // namespace draftline

@@ -6,10 +6,13 @@ INLINE size_t index_of(const MatrixView& matrix, int panel, int k, int inputs = 
     return size_t(panel - panel % kTilePanels) * (matrix.inputs / inputs) + k / inputs * kTilePanels + panel % kTilePanels;
 }
 
+// In the first plane.
 template <class F>
-INLINE uint8_t* slice_of(const MatrixView& matrix, size_t block, int plane) {
-    return matrix.planes + plane * matrix.plane_bytes + block * F::kSliceBytes;
-}
+INLINE uint8_t* block_of(const MatrixView& matrix, int panel, int k) { return matrix.planes + index_of(matrix, panel, k) * F::kSliceBytes; }
+
+// The scales of a panel's span.
+template <class F>
+INLINE uint8_t* header_of(const MatrixView& matrix, int panel, int k) { return matrix.scales + index_of(matrix, panel, k, F::kSpan) * F::kScaleBytes; }
 
 // Widens `count` stored values, at most kBlock, and pads them with zeros.
 INLINE void widen(const uint8_t* source, Dtype dtype, int count, float* out) {
@@ -28,7 +31,7 @@ INLINE void widen(const uint8_t* source, Dtype dtype, int count, float* out) {
 }
 
 // Zipping the two halves of a square, once for each bit of its width, transposes it.
-INLINE void transpose(const float (&rows)[kPanel][kBlock], float (*block)[kPanel]) {
+INLINE void transpose(const float (&rows)[kPanel][kBlock], Lanes* block) {
     for (int o = 0; o < kPanel; o += kWidth)
         for (int k = 0; k < kBlock; k += kWidth) {
             Floats square[kWidth], zipped[kWidth];
@@ -38,7 +41,7 @@ INLINE void transpose(const float (&rows)[kPanel][kBlock], float (*block)[kPanel
                     zip(square[i], square[i + kWidth / 2], zipped[2 * i], zipped[2 * i + 1]);
                 UNROLL for (int i = 0; i < kWidth; i++) square[i] = zipped[i];
             }
-            UNROLL for (int i = 0; i < kWidth; i++) write(&block[k + i][o], square[i]);
+            UNROLL for (int i = 0; i < kWidth; i++) block[k + i].parts[o / kWidth] = square[i];
         }
 }
 
@@ -46,26 +49,38 @@ INLINE Lanes inverse_or_zero(Lanes scale) {
     return where_greater(abs(scale), splat(0), splat(1) / scale, splat(0));
 }
 
-// Stores the scales as f16, and returns what was stored. If any of `count` weights is not finite its
-// scale is NaN, so that quantising does not hide the damage.
-INLINE Lanes store_scales(uint16_t* to, Lanes scale, const float (*weights)[kPanel], int count) {
-    for (int k = 0; k < count; k++) scale = fma(load(weights[k]), splat(0), scale);
-    store_f16(to, scale);
-    return load_f16(to);
+// As f16 holds it, or NaN if any of `count` weights is not finite, so that quantising does not hide the damage.
+INLINE Lanes stored_scale(Lanes scale, const Lanes* weights, int count) {
+    for (int k = 0; k < count; k++) scale = fma(weights[k], splat(0), scale);
+    uint16_t halves[kPanel];
+    store_f16(halves, scale);
+    return load_f16(halves);
+}
+
+INLINE Lanes largest_of(const Lanes* weights, int count) {
+    Lanes largest = splat(0);
+    for (int k = 0; k < count; k++) largest = max(largest, abs(weights[k]));
+    return largest;
+}
+
+// Inputs [first, first + count) of a panel's rows, transposed, with zeros past their ends.
+NOINLINE void read_span(const void* source, Dtype dtype, int outputs, int width, int first, int count, Lanes* out) {
+    size_t item = dtype == Dtype::f32 ? 4 : 2;
+    float rows[kPanel][kBlock];
+    if (outputs < kPanel) __builtin_memset(rows, 0, sizeof rows);
+    for (int k = first; k < first + count; k += kBlock) {
+        for (int o = 0; o < outputs; o++)
+            widen(static_cast<const uint8_t*>(source) + (size_t(o) * width + lesser(k, width)) * item, dtype,
+                  greater(lesser(kBlock, width - k), 0), rows[o]);
+        transpose(rows, out + (k - first));
+    }
 }
 
 template <class F>
 void pack(const MatrixView& matrix, int panel, const void* source, Dtype dtype, int outputs, int width) {
-    size_t item = dtype == Dtype::f32 ? 4 : 2;
-    float rows[kPanel][kBlock] = {}, weights[F::kSpan][kPanel];
     for (int first = 0; first < matrix.inputs; first += F::kSpan) {
-        __builtin_memset(weights, 0, width - first < F::kSpan ? sizeof weights : 0);
-        for (int k = first; k < lesser(first + F::kSpan, width); k += kBlock) {
-            for (int o = 0; o < outputs; o++)
-                widen(static_cast<const uint8_t*>(source) + (size_t(o) * width + k) * item, dtype, lesser(kBlock, width - k),
-                      rows[o]);
-            transpose(rows, weights + (k - first));
-        }
+        Lanes weights[F::kSpan];
+        read_span(source, dtype, outputs, width, first, F::kSpan, weights);
         F::pack_span(matrix, panel, first, weights);
     }
 }
@@ -84,32 +99,3 @@ void unpack(const MatrixView& matrix, int output, float* out, int width) {
         __builtin_memcpy(out + first, weights, lesser(F::kSpan, width - first) * sizeof(float));
     }
 }
-
-// What the formats share whose blocks are kPlanes slices along the inputs, with at most one scale.
-// F gives pack_slice, weight_at, which is before any scale, and if it has scales, scale.
-template <class F>
-struct SlicedFormat {
-    static constexpr int kSpan = kBlock, kPlaneCount = kPlanes;
-    static constexpr size_t kStoredBytes = 0;
-    static constexpr bool kFromFloats = true;
-
-    static INLINE uint16_t* scales_of(const MatrixView& matrix, size_t block) {
-        return reinterpret_cast<uint16_t*>(matrix.scales + block * F::kScaleBytes);
-    }
-
-    static void pack_span(const MatrixView& matrix, int panel, int first, const float (*weights)[kPanel]) {
-        size_t block = index_of(matrix, panel, first);
-        Lanes inverse = splat(0);
-        if constexpr (F::kScaleBytes > 0)
-            inverse = inverse_or_zero(store_scales(scales_of(matrix, block), F::scale(weights), weights, kBlock));
-        for (int plane = 0; plane < kPlanes; plane++)
-            F::pack_slice(weights + plane * kSlice, inverse, panel % kTilePanels, slice_of<F>(matrix, block, plane));
-    }
-
-    static void unpack_span(const MatrixView& matrix, int panel, int lane, int first, float* out) {
-        size_t block = index_of(matrix, panel, first);
-        float scale = F::kScaleBytes > 0 ? lane_of(load_f16(scales_of(matrix, block)), lane) : 1;
-        for (int k = 0; k < kBlock; k++)
-            out[k] = scale * F::weight_at(slice_of<F>(matrix, block, k / kSlice), panel % kTilePanels, lane, k % kSlice);
-    }
-};

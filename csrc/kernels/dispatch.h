@@ -1,7 +1,9 @@
 // Picks kernels for the processor at run time.
 #pragma once
 
-#if defined(__linux__)
+#if defined(DRAFTLINE_X86)
+#include <cpuid.h>
+#elif defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -20,12 +22,18 @@ inline std::vector<const Kernels*> usable_kernels() {
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
         if (__builtin_cpu_supports("avx512vnni"))
-            usable.push_back(__builtin_cpu_is("amd") ? &kAvx512AmdKernels : &kAvx512Kernels);
+            usable.push_back(__builtin_cpu_is("amd") ? &kAvx512AmdKernels : &kAvx512VnniKernels);
         usable.push_back(&kAvx512BwKernels);
     }
     // Every processor with both of these has F16C too.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        static const bool has_vnni = [] {   // older compilers have no name for it
+            unsigned eax, ebx, ecx, edx;
+            return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
+        }();
+        if (has_vnni) usable.push_back(&kAvxVnniKernels);
         usable.push_back(&kAvx2Kernels);
+    }
 #elif defined(DRAFTLINE_ARM) && defined(__APPLE__)
     usable.push_back(&kNeonKernels);
 #elif defined(DRAFTLINE_ARM) && defined(__linux__)

@@ -14,8 +14,9 @@ INLINE void zip(Floats a, Floats b, Floats& low, Floats& high) {
     high = Floats{a[2], b[2], a[3], b[3]};
 }
 
+using Words = uint32_t __attribute__((vector_size(16)));
+
 INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
-    using Words = uint32_t __attribute__((vector_size(16)));
     Words both = read<Words>(tile + part % 2 * 8);
     return Floats(part < 2 ? both << 16 : both & 0xffff0000u);
 }
@@ -71,5 +72,17 @@ INLINE void store_f16_part(uint16_t* to, Floats value) {
 }
 
 #endif
+
+// Signed 16-bit numbers, multiplied and added in pairs.
+INLINE Words pair_products(Words first, Words second) {
+#if defined(__aarch64__)
+    int16x8_t a = int16x8_t(first), b = int16x8_t(second);
+    return Words(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
+#elif defined(__SSE2__)
+    return Words(_mm_madd_epi16(__m128i(first), __m128i(second)));
+#else
+    return Words((Ints(first << 16) >> 16) * (Ints(second << 16) >> 16)) + Words((Ints(first) >> 16) * (Ints(second) >> 16));
+#endif
+}
 
 INLINE Floats accumulate_part(Floats a, Floats b, Floats sum) { return fma_part(a, b, sum); }

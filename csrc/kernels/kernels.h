@@ -45,10 +45,11 @@ struct MatrixView {
     uint8_t* scales;   // for each span of each panel, in the integer formats
 };
 
-// Rows of activations, as `prepare` leaves them.
+// Rows of activations, as `prepare` leaves them: [stripe][row], where a stripe is 128 or 256 inputs. So
+// one pointer serves a tile's rows.
 struct Inputs {
     int rows;
-    size_t stride;   // bytes
+    size_t row_stride, stripe_stride;   // bytes
     uint8_t* data;
 };
 
@@ -97,7 +98,8 @@ struct Gemm {
     size_t scale_bytes;    // of a panel's span
     size_t stored_bytes;   // of one output's span in a GGUF file, or 0 if it is no type of GGUF's
     int activation_bits;
-    size_t activation_block_bytes;   // a row is its blocks, and at most one float
+    int stripe;            // inputs
+    size_t stripe_bytes;   // of one row's activations. A row has one stripe to spare, for a scale
 
     // Packs `outputs` (at most kPanel) rows of `width` floats into one panel, or is null.
     // The panels of a band must be packed in order.
@@ -109,7 +111,7 @@ struct Gemm {
 
     // Converts one row of `width` values, padded with zeros to `padded`, into what `multiply` reads.
     // Weight formats that have the same function here can share its result.
-    void (*prepare)(const float* row, int width, int padded, uint8_t* out);
+    void (*prepare)(const float* row, int width, int padded, uint8_t* out, size_t stripe_stride);
     // out[row][output] for all rows and the outputs of bands [first, last).
     void (*multiply)(const MatrixView&, int first, int last, const Inputs&, float* out,
                      size_t out_stride);
@@ -143,11 +145,7 @@ struct Kernels {
     void (*delta_rule)(const DeltaStep&);
 };
 
-extern const Kernels kPortableKernels;
-extern const Kernels kAvx2Kernels;
-extern const Kernels kAvx512Kernels;
-extern const Kernels kAvx512AmdKernels;
-extern const Kernels kAvx512BwKernels;
-extern const Kernels kNeonKernels;
+extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvxVnniKernels;
+extern const Kernels kAvx512BwKernels, kAvx512VnniKernels, kAvx512AmdKernels;
 
 }  // namespace draftline

@@ -18,7 +18,7 @@ struct Lanes {
 INLINE Lanes splat(float value) { LANEWISE(splat_part(value)); }
 INLINE Lanes load(const float* from) { LANEWISE(read<Floats>(from + part * kWidth)); }
 INLINE Lanes load_f16(const uint16_t* from) { LANEWISE(load_f16_part(from + part * kWidth)); }
-INLINE void store(float* to, Lanes a) { FOR_PARTS write(to + part * kWidth, a.parts[part]); }
+INLINE void store(void* to, Lanes a) { FOR_PARTS write(static_cast<Floats*>(to) + part, a.parts[part]); }
 
 INLINE Lanes operator+(Lanes a, Lanes b) { LANEWISE(a.parts[part] + b.parts[part]); }
 INLINE Lanes operator-(Lanes a, Lanes b) { LANEWISE(a.parts[part] - b.parts[part]); }
@@ -51,6 +51,12 @@ INLINE Lanes where_greater(Lanes a, Lanes b, Lanes yes, Lanes no) {
 
 INLINE Lanes abs(Lanes a) { return max(a, -a); }
 
+// Lanes 0 and 1 change places, and so on.
+INLINE Lanes swap_neighbours(Lanes a) {
+    using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
+    LANEWISE(Floats(Pairs(a.parts[part]) << 32 | Pairs(a.parts[part]) >> 32));
+}
+
 // Keeps NaN, so that a damaged model shows in its logits.
 INLINE Lanes clamp(Lanes a, float low, float high) { return min(splat(high), max(splat(low), a)); }
 
@@ -60,8 +66,10 @@ constexpr float kRounder = 0x1.8p23f;
 INLINE Lanes round(Lanes a) { return (a + splat(kRounder)) - splat(kRounder); }
 
 // Rounds to the nearest integer in [low, high]. NaN becomes `low`.
+INLINE Lanes round_within(Lanes a, float low, float high) { return round(min(max(a, splat(low)), splat(high))); }
+
 INLINE void store_rounded(int32_t* to, Lanes a, float low, float high) {
-    Lanes whole = round(min(max(a, splat(low)), splat(high)));
+    Lanes whole = round_within(a, low, high);
     FOR_PARTS write(to + part * kWidth, __builtin_convertvector(whole.parts[part], Ints));
 }
 
@@ -79,7 +87,8 @@ struct Quads {
 };
 
 // The same bits as 16-bit numbers, and one such number for each word.
-using Halves = uint16_t __attribute__((vector_size(sizeof(Floats))));
+using Shorts = uint16_t __attribute__((vector_size(sizeof(Floats))));
+using SignedShorts = int16_t __attribute__((vector_size(sizeof(Floats))));
 using HalfBits = uint16_t __attribute__((vector_size(sizeof(Floats) / 2)));
 
 INLINE Bits splat_word(int32_t word) { return Bits{} + uint32_t(word); }
@@ -89,6 +98,11 @@ INLINE Quads splat_quads(int32_t word) {
     FOR_PARTS quads.parts[part] = splat_word(word);
     return quads;
 }
+
+INLINE Lanes to_floats(const Quads& words) { LANEWISE(__builtin_convertvector(Ints(words.parts[part]), Floats)); }
+
+// The first or second 16-bit number of each word.
+INLINE Bits signed_half(Bits pairs, int half) { return Bits(Ints(half ? pairs : pairs << 16) >> 16); }
 
 // In bf16 the panels of a tile share their slices, so that a shift and a mask widen one load into
 // two vectors. For each input, a 32-bit word holds an output of the tile's first half in its low
@@ -141,6 +155,15 @@ INLINE float reduce(Lanes a, Combine combine) {
 }
 
 INLINE float sum_of(Lanes a) { return reduce(a, [](float x, float y) { return x + y; }); }
+INLINE int sum_of(Ints a) {
+    using Four = int32_t __attribute__((vector_size(16)));
+    Four fours[kWidth / 4];
+    write(fours, a);
+    UNROLL for (int half = kWidth / 8; half > 0; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) fours[i] += fours[i + half];
+    Four twos = fours[0] + Four{fours[0][2], fours[0][3], fours[0][0], fours[0][1]};
+    return twos[0] + twos[1];
+}
 INLINE float max_of(Lanes a) { return reduce(a, [](float x, float y) { return x > y ? x : y; }); }
 
 // e^x to about one unit in the last place. Below -60 it is 0, which keeps slow subnormal numbers

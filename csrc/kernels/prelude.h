@@ -1,10 +1,14 @@
 // What every instruction set's file includes first. All of it has internal linkage, and the kernels
-// use no standard templates, so no code built for one instruction set is shared with another.
+// call no standard templates, so no code built for one instruction set is shared with another.
 #pragma once
+
+#include <utility>
 
 #include "kernels.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define PRAGMA(words) _Pragma(#words)
 #if defined(DRAFTLINE_CHECKED_MEMORY)
 #define UNROLL   // with a check at each access, unrolled tiles take many minutes to compile
@@ -48,6 +52,16 @@ struct Count {
     static constexpr int value = N;
 };
 
+// Calls `visit` with each Count of kUpTo<N>.
+template <class Visit, int... Each>
+INLINE void for_counts(std::integer_sequence<int, Each...>, const Visit& visit) {
+    (visit(Count<Each>{}), ...);
+}
+
+template <int N>
+constexpr std::make_integer_sequence<int, N> kUpTo{};
+
+
 // Calls `visit` with `rows` as a compile-time Count.
 template <int N = kTileRows, class Visit>
 INLINE void with_rows(int rows, Visit visit) {
@@ -60,18 +74,14 @@ INLINE void with_rows(int rows, Visit visit) {
 // Two 16-bit numbers, modulo 2^16.
 INLINE int32_t halves_of(int first, int second) { return int32_t(uint32_t(first & 0xffff) | uint32_t(second) << 16); }
 
-// Hides a vector from the optimiser. GCC would otherwise load a tile's weights again for each row, or
-// reassociate integer sums, hold every product of a block at once, and spill.
-template <class Vector>
-INLINE Vector pin(Vector value) {
-#if defined(__x86_64__)
-    asm("" : "+v"(value));
-#endif
-    return value;
+// Keeps the optimiser from deriving other values from this one, each of which would take a register.
+template <class Scalar>
+INLINE void hide(Scalar& value) {
+    asm("" : "+r"(value));
 }
 
-INLINE int lesser(int a, int b) { return a < b ? a : b; }
-INLINE int greater(int a, int b) { return a > b ? a : b; }
+constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int greater(int a, int b) { return a > b ? a : b; }
 
 }  // namespace
 }  // namespace draftline

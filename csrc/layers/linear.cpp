@@ -12,10 +12,9 @@ Linear::Linear(std::vector<std::shared_ptr<Matrix>> matrices, Vector bias) : bia
     for (const auto& matrix : matrices) {
         require(matrix && matrix->inputs() == matrices[0]->inputs(), "fused matrices must have the same inputs");
         require(matrix->experts() == matrices[0]->experts(), "fused matrices must have the same experts");
-        size_t row_bytes = matrix->view().inputs / kBlock * matrix->gemm().activation_block_bytes + sizeof(float);
-        activation_bytes_ = std::max(activation_bytes_, round_up(row_bytes, 64) | 64);   // an odd number of lines
         auto& formats = activation_formats_;
-        ActivationFormat own{matrix->gemm().prepare, matrix->view().inputs};
+        ActivationFormat own{&matrix->gemm(), matrix->view().inputs};
+        activation_bytes_ = std::max(activation_bytes_, own.stripes() * own.gemm->stripe_bytes);
         size_t format = std::find(formats.begin(), formats.end(), own) - formats.begin();
         if (format == formats.size()) formats.push_back(own);
         segments_.push_back({matrix, format, outputs_, padded_outputs_});
@@ -25,16 +24,32 @@ Linear::Linear(std::vector<std::shared_ptr<Matrix>> matrices, Vector bias) : bia
     require(bias_.empty() || bias_.size() == size_t(experts()) * outputs_, "the bias does not fit the matrix");
 }
 
-void Linear::prepare(const float* row, uint8_t* prepared) const {
-    for (const ActivationFormat& format : activation_formats_) {
-        format.prepare(row, inputs(), format.padded_inputs, prepared);
-        prepared += activation_bytes_;
+Inputs Linear::inputs_of(uint8_t* prepared, const RowGroup& group, size_t format, int row) const {
+    size_t bytes = activation_formats_[format].gemm->stripe_bytes;
+    uint8_t* data = prepared + group.first * prepared_bytes() + format * group.rows * activation_bytes_;
+    return {group.first + group.rows - row, bytes, group.rows * bytes, data + (row - group.first) * bytes};
+}
+
+void Linear::prepare(const float* values, uint8_t* prepared, const RowGroup& group, int row) const {
+    for (size_t index = 0; index < activation_formats_.size(); index++) {
+        const ActivationFormat& format = activation_formats_[index];
+        Inputs place = inputs_of(prepared, group, index, row);
+        format.gemm->prepare(values, inputs(), format.padded_inputs, place.data, place.stripe_stride);
+    }
+}
+
+void Linear::copy_prepared(uint8_t* prepared, const RowGroup& from_group, int from, const RowGroup& to_group, int to) const {
+    for (size_t index = 0; index < activation_formats_.size(); index++) {
+        const ActivationFormat& format = activation_formats_[index];
+        Inputs source = inputs_of(prepared, from_group, index, from), copy = inputs_of(prepared, to_group, index, to);
+        for (int stripe = 0; stripe < format.stripes(); stripe++)
+            std::memcpy(copy.data + stripe * copy.stripe_stride, source.data + stripe * source.stripe_stride, format.gemm->stripe_bytes);
     }
 }
 
 void Linear::prepare_rows(Pool& pool, const float* values, int rows, Scratch<uint8_t>& prepared) const {
     prepared.reserve(rows * prepared_bytes());
-    pool.run(rows, [&](int row, int) { prepare(values + size_t(row) * inputs(), prepared.data() + row * prepared_bytes()); });
+    pool.run(rows, [&](int row, int) { prepare(values + size_t(row) * inputs(), prepared.data(), {0, 0, rows}, row); });
 }
 
 // Narrow bands are grouped into tasks of a microsecond or two, but not at the cost of an idle thread.
@@ -50,7 +65,6 @@ Linear::Split Linear::split_for(int threads, const RowGroup* groups, int count) 
 void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out,
                       size_t out_stride) const {
     if (count == 0) return;
-    size_t stride = prepared_bytes();
     Split split = split_for(pool.threads(), groups, count);
     auto tasks_of = [&](const Segment& segment) { return (segment.matrix->bands() + split.bands - 1) / split.bands; };
     int tasks = 0;
@@ -62,10 +76,10 @@ void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int
         while (task >= tasks_of(*segment)) task -= tasks_of(*segment++);
         const Matrix& matrix = *segment->matrix;
         int first = group.first + group.rows * part / split.row_parts;
-        int rows = group.first + group.rows * (part + 1) / split.row_parts - first;
-        uint8_t* inputs = prepared + first * stride + segment->activation_format * activation_bytes_;
+        Inputs inputs = inputs_of(prepared, group, segment->activation_format, first);
+        inputs.rows = group.first + group.rows * (part + 1) / split.row_parts - first;
         matrix.gemm().multiply(matrix.view(group.expert), task * split.bands, std::min(matrix.bands(), (task + 1) * split.bands),
-                               {rows, stride, inputs}, out + first * out_stride + segment->padded_first_output, out_stride);
+                               inputs, out + first * out_stride + segment->padded_first_output, out_stride);
     });
     // A segment that ends inside a band leaves a gap before the next. In real models only small ones follow.
     float* end = out + (groups[count - 1].first + groups[count - 1].rows) * out_stride;
@@ -81,7 +95,7 @@ void Linear::multiply_bands(Pool& pool, uint8_t* prepared, int rows, const std::
                             size_t out_stride) const {
     const Matrix& matrix = *segments_[0].matrix;
     pool.run(rows ? int(bands.size()) : 0, [&](int task, int) {
-        matrix.gemm().multiply(matrix.view(), bands[task], bands[task] + 1, {rows, prepared_bytes(), prepared}, out, out_stride);
+        matrix.gemm().multiply(matrix.view(), bands[task], bands[task] + 1, inputs_of(prepared, {0, 0, rows}, 0, 0), out, out_stride);
     });
 }
 

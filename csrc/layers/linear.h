@@ -33,11 +33,13 @@ public:
     size_t padded_outputs() const { return padded_outputs_; }
     size_t prepared_bytes() const { return activation_formats_.size() * activation_bytes_; }
 
-    // Converts a row of inputs to each activation format that a segment reads.
-    void prepare(const float* row, uint8_t* prepared) const;
+    // Converts one row of a group to each activation format that a segment reads. A group's rows
+    // share their part of `prepared`, which has prepared_bytes for each row.
+    void prepare(const float* values, uint8_t* prepared, const RowGroup& group, int row) const;
+    void copy_prepared(uint8_t* prepared, const RowGroup& from_group, int from, const RowGroup& to_group, int to) const;
     // The same for [rows][inputs], into space that it reserves. The caller holds the pool's lock.
     void prepare_rows(Pool& pool, const float* values, int rows, Scratch<uint8_t>& prepared) const;
-    // From [rows][prepared_bytes] to [rows][out_stride], less the bias. The caller holds the pool's lock.
+    // From the prepared rows to [rows][out_stride], less the bias. The caller holds the pool's lock.
     void multiply(Pool& pool, uint8_t* prepared, int rows, float* out, size_t out_stride) const {
         RowGroup all{0, 0, rows};
         multiply(pool, prepared, &all, rows > 0, out, out_stride);
@@ -55,10 +57,11 @@ public:
 
 private:
     struct ActivationFormat {
-        decltype(Gemm::prepare) prepare;
+        const Gemm* gemm;
         int padded_inputs;
 
-        bool operator==(const ActivationFormat& other) const { return prepare == other.prepare && padded_inputs == other.padded_inputs; }
+        int stripes() const { return (padded_inputs + gemm->stripe - 1) / gemm->stripe + 1; }
+        bool operator==(const ActivationFormat& other) const { return gemm->prepare == other.gemm->prepare && padded_inputs == other.padded_inputs; }
     };
 
     struct Segment {
@@ -72,6 +75,8 @@ private:
         int bands, row_parts;   // a task's bands, and the tasks that share out a group's rows
     };
 
+    // A group's activations in one format, from `row` on.
+    Inputs inputs_of(uint8_t* prepared, const RowGroup& group, size_t format, int row) const;
     Split split_for(int threads, const RowGroup* groups, int count) const;
 
     std::vector<Segment> segments_;

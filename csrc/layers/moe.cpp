@@ -58,16 +58,17 @@ void Moe::route(float* logits, float* keys, Route* routes) const {
         route->weight *= routing_.scales[route->expert] / total;
 }
 
-// Gives each route its row.
+// Gives each route its group and its row.
 std::vector<RowGroup> Moe::group_by_expert(Route* routes, int count) const {
-    std::vector<int> next(router_.outputs());
+    std::vector<int> next(router_.outputs()), group_of(router_.outputs());
     for (int i = 0; i < count; i++) next[routes[i].expert]++;
     std::vector<RowGroup> groups;
     for (int expert = 0, first = 0; first < count; expert++) {
+        group_of[expert] = int(groups.size());
         if (next[expert]) groups.push_back({expert, first, next[expert]});
         first += std::exchange(next[expert], first);
     }
-    for (int i = 0; i < count; i++) routes[i].row = next[routes[i].expert]++;
+    for (Route* route = routes; route < routes + count; route++) route->group = group_of[route->expert], route->row = next[route->expert]++;
     return groups;
 }
 
@@ -86,11 +87,10 @@ void Moe::run(Pass& pass, int) const {
     });
     std::vector<RowGroup> groups = group_by_expert(routes, count);
     pass.for_tokens([&](const Token& token, int row, float*) {
-        size_t bytes = gate_up.prepared_bytes();
         const Route* own = routes_of(pass, row);
-        uint8_t* first = prepared + own[0].row * bytes;
-        gate_up.prepare(pass.scratch(token), first);
-        for (int rank = 1; rank < routing_.top_k; rank++) std::copy_n(first, bytes, prepared + own[rank].row * bytes);
+        gate_up.prepare(pass.scratch(token), prepared, groups[own->group], own->row);
+        for (int rank = 1; rank < routing_.top_k; rank++)
+            gate_up.copy_prepared(prepared, groups[own->group], own->row, groups[own[rank].group], own[rank].row);
     });
     gate_up.multiply(pass.pool(), prepared, groups.data(), int(groups.size()), results, stride_);
     pass.pool().run(count, [&](int index, int) {
@@ -99,7 +99,7 @@ void Moe::run(Pass& pass, int) const {
         gate_up.add_bias(kernels, gate, 0, 2 * inner, route.expert);
         if (experts_.limit) kernels.clamped_swiglu(gate, gate + inner, experts_.alpha, experts_.limit, inner);
         else kernels.activate(experts_.activation, gate, gate + inner, inner);
-        down.prepare(gate, prepared + route.row * down.prepared_bytes());
+        down.prepare(gate, prepared, groups[route.group], route.row);
     });
     down.multiply(pass.pool(), prepared, groups.data(), int(groups.size()), results, stride_);
 }

@@ -1,130 +1,183 @@
-// The activation formats. Each turns a row of floats into what a weight format multiplies.
+// The 8-bit activation formats. Each turns a row of floats into what a weight format multiplies.
+//
+// Products are summed in words of 32 bits or, with `Halves`, in the two 16-bit halves of each word. One
+// half then has the first two of every four inputs, and the other the last two. Where a half could
+// overflow, a format takes a coarser step. It does so with words too, so that both give the same result.
 
-// Zero, or NaN if the row is not finite. Added to a scale, it keeps rounding from hiding that.
-float nan_unless_finite(const float* row, int width) {
-    Lanes poison = splat(0);
-    for (int i = 0; i < width; i += kPanel) poison = poison + load_first(row + i, width - i) * splat(0);
-    return sum_of(poison);
+// A word's sum starts from the bits of kRounder. While it stays within 2^22 it is also that float plus the
+// sum. One FMA then does the work of a conversion and a multiply, and rounds as they do, if the step
+// has at most 22 significant bits.
+constexpr int32_t kBias = 0x4b400000;
+
+// Where a sum starts, so that the level `zero` counts as nothing. It takes the sum of each half's inputs.
+// A half ends in range once this is counted, however it wraps on the way.
+INLINE int32_t start_of(bool halves, int zero, int first, int second) {
+    return halves ? halves_of(-zero * first, -zero * second) : kBias - zero * (first + second);
 }
 
-// What a format with a scale for the row does to each result. The scale follows the row's blocks.
-template <size_t BlockBytes>
-INLINE Lanes scaled_by_row(Lanes sums, const uint8_t* row, int padded) {
-    return sums * splat(read<float>(row + padded / kBlock * BlockBytes));
+template <int Inputs, int Words>
+struct InputSpan {
+    static constexpr int kInputs = Inputs;
+    int8_t values[Inputs];
+    float step, bias;       // which takes kRounder steps off a word's sum
+    int32_t words[Words];   // starts, and then sums of values for the weights' minimums
+
+    INLINE void set_step(float size) { step = size, bias = -kRounder * size; }
+
+    static INLINE InputSpan& at(uint8_t* row, size_t stripe_stride, int first) {
+        return reinterpret_cast<InputSpan*>(row + first / kLongestSpan * stripe_stride)[first % kLongestSpan / Inputs];
+    }
+};
+
+struct Int8Activations {
+    static constexpr int kBits = 8, kStripe = kLongestSpan;
+    static constexpr bool kHasRowScale = false;
+};
+
+// `count` values of a row. If it has fewer, they are copied to `space` and followed by zeros.
+INLINE const float* padded_to(int count, const float* row, int left, float* space) {
+    if (left >= count) return row;
+    __builtin_memset(space, 0, count * sizeof(float));
+    return static_cast<const float*>(__builtin_memcpy(space, row, left * sizeof(float)));
 }
 
-struct F32Activations {
-    static constexpr int kBits = 32;
-    static constexpr size_t kBlockBytes = kBlock * sizeof(float);
+// The next float that has 16 significant bits.
+INLINE float short_step(float least) {
+    uint32_t bits = (read<uint32_t>(&least) | 255) + 1;
+    return read<float>(&bits);
+}
 
-    static void prepare(const float* row, int width, int padded, uint8_t* out) {
-        for (int i = 0; i < padded; i += kPanel) store(reinterpret_cast<float*>(out) + i, load_first(row + i, width - i));
+// Values that are within 127 steps of zero, to the nearest step.
+INLINE void round_to_steps(const float* values, int count, float step, int32_t* levels) {
+    Lanes inverse = splat(1 / step);
+    UNROLL_BY(2) for (int i = 0; i < count; i += kPanel) {
+        Lanes rounded = load(values + i) * inverse + splat(kRounder);
+        FOR_PARTS write(levels + i + part * kWidth, Ints(Bits(rounded.parts[part]) << 24) >> 24);
     }
-
-    static INLINE Lanes finish(Lanes sums, const uint8_t*, int) { return sums; }
-};
-
-// int16 values with one scale for the row, stored after them.
-struct Int16Activations {
-    static constexpr int kBits = 16;
-    static constexpr size_t kBlockBytes = kBlock * sizeof(int16_t);
-
-    static void prepare(const float* row, int width, int padded, uint8_t* out) {
-        Lanes largest = splat(0);
-        for (int i = 0; i < width; i += kPanel) largest = max(largest, abs(load_first(row + i, width - i)));
-        float scale = max_of(largest) / 32767;
-        Lanes inverse = splat(scale > 0 ? 1 / scale : 0);
-        auto* values = reinterpret_cast<int16_t*>(out);
-        for (int i = 0; i < padded; i += kPanel) {
-            int32_t levels[kPanel];
-            store_rounded(levels, load_first(row + i, width - i) * inverse, -32767, 32767);
-            for (int j = 0; j < kPanel; j++) values[i + j] = int16_t(levels[j]);
-        }
-        write(values + padded, scale + nan_unless_finite(row, width));
-    }
-
-    static INLINE Lanes finish(Lanes sums, const uint8_t* row, int padded) { return scaled_by_row<kBlockBytes>(sums, row, padded); }
-};
-
-// Without VNNI, a group's products are summed in 16 bits, in two halves: one has the first two of
-// every four inputs, and the other the last two. Levels of up to 6 bits always fit a group. For 8 bits the
-// inputs are bounded, on every instruction set so that all give the same result.
-enum class Bound {
-    none,
-    pairs,    // 255 times the sum of a pair fits, and products are then summed in 32 bits
-};
+}
 
 struct HalfSums {
     int first, second;
 };
 
-template <int Count>
 INLINE HalfSums half_sums(const int32_t* levels) {
     int32_t sums[4] = {};
-    for (int j = 0; j < Count; j += 4)
+    for (int j = 0; j < kBlock; j += 4)
         for (int k = 0; k < 4; k++) sums[k] += levels[j + k];
     return {sums[0] + sums[1], sums[2] + sums[3]};
 }
 
-constexpr int kLargestStep = 32767;
-// A row's largest input, in units of its scale. A pair of such inputs then needs a step of
-// 2 * 44 / 127 of the largest, and nothing needs more.
-constexpr float kLargestInput = 44.0f * kLargestStep;
+// Values with a whole step for each block, and then the row's scale: an input is value * step * scale.
+// Levels of up to 5 bits always fit halves, whose step is two 16-bit numbers. Levels of 8 bits are summed
+// in words, and 255 times the sum of a pair of their inputs fits 16 bits.
+using InputBlock = InputSpan<kBlock, 2>;
 
-template <Bound kBound>
-INLINE float least_step(Lanes low, Lanes high) {
-    if constexpr (kBound == Bound::none) return max_of(max(abs(low), abs(high))) / 127;
-    float values[kBlock], pairs[kPanel];
-    store(values, low);
-    store(values + kPanel, high);
-    for (int i = 0; i < kPanel; i++) pairs[i] = values[2 * i] + values[2 * i + 1];
-    return max_of(max(abs(load(pairs)), max(abs(low), abs(high)))) / 127;
-}
-
-// int8 values with a step for each block, and then the row's scale: an input is value * step * scale.
-// They are for unsigned weights on which the level `Zero` counts as nothing, in groups of `Group`.
-template <int Zero, int Group, Bound kBound>
-struct Int8Activations {
-    using Dot = ByteDot<Zero, kBound == Bound::pairs>;
-
-    struct Block {
-        int8_t values[kBlock];
-        typename Dot::Step step;
-        struct {
-            int32_t start;   // it cancels the weights' zero level
-            float sum;       // of the values, times the step
-        } groups[kBlock / Group];
-    };
-
-    static constexpr int kBits = 8;
-    static constexpr size_t kBlockBytes = sizeof(Block);
-
-    static INLINE void round_block(Lanes low, Lanes high, Block& block) {
-        float least = least_step<kBound>(low, high);
+NOINLINE void prepare_blocks(const float* row, int width, int padded, uint8_t* out, size_t stripe_stride, int zero, bool halves) {
+    constexpr int kLargestStep = 32767;
+    // A row's largest input, in units of its scale. A pair of such inputs then needs a step of
+    // 2 * 44 / 127 of the largest, and nothing needs more.
+    constexpr float kLargestInput = 44.0f * kLargestStep;
+    float space[kBlock];
+    Lanes largest = splat(1e-30f), poison = splat(0);   // so that the scale has an inverse
+    for (int first = 0; first < padded; first += kBlock) {
+        const float* values = padded_to(kBlock, row + first, width - first, space);
+        Lanes low = load(values), high = load(values + kPanel);
+        largest = max(max(abs(low), abs(high)), largest);
+        poison = poison + fma(low, splat(0), high * splat(0));
+    }
+    float scale = max_of(largest) / kLargestInput;
+    Lanes per_scale = splat(1 / scale);
+    for (int first = 0; first < padded; first += kBlock) {
+        const float* values = padded_to(kBlock, row + first, width - first, space);
+        Lanes low = load(values) * per_scale, high = load(values + kPanel) * per_scale, sizes = max(abs(low), abs(high));
+        if (zero == 128) sizes = max(sizes, max(abs(low + swap_neighbours(low)), abs(high + swap_neighbours(high))));
+        float least = max_of(sizes) / 127;
         int step = least < kLargestStep ? int(least) + 1 : kLargestStep;   // `least` may be NaN
         Lanes inverse = splat(1 / float(step));
         int32_t levels[kBlock];
         store_rounded(levels, low * inverse, -127, 127);
         store_rounded(levels + kPanel, high * inverse, -127, 127);
+        InputBlock& block = InputBlock::at(out, stripe_stride, first);
         for (int j = 0; j < kBlock; j++) block.values[j] = int8_t(levels[j]);
-        block.step = Dot::step_of(float(step));
-        for (int group = 0; group < kBlock / Group; group++) {
-            auto [first, second] = half_sums<Group>(levels + group * Group);
-            block.groups[group] = {Dot::start_of(first, second), float((first + second) * step)};
+        HalfSums sums = half_sums(levels);
+        if (halves) write(&block.step, halves_of(step, step));
+        else block.set_step(float(step));
+        block.words[0] = start_of(halves, zero, sums.first, sums.second);
+        write(&block.words[1], float((sums.first + sums.second) * step));
+    }
+    // NaN if the row is not finite, which rounding would hide.
+    write(out + (padded + kLongestSpan - 1) / kLongestSpan * stripe_stride, scale + sum_of(poison));
+}
+
+template <int Zero, bool Halves>
+struct BlockActivations : Int8Activations {
+    using Span = InputBlock;
+    static constexpr bool kHasRowScale = true;
+
+    static void prepare(const float* row, int width, int padded, uint8_t* out, size_t stripe_stride) {
+        prepare_blocks(row, width, padded, out, stripe_stride, Zero, Halves);
+    }
+};
+
+// With halves, a run is two groups, one in each half: group g, and the one that is half a span later. One
+// multiply then scales both. This is where input k lies. With words, a run is a group.
+constexpr int place_in_runs(int k, int span) { return k % (span / 2) / 2 * 4 + k / (span / 2) * 2 + k % 2; }
+
+// A span with one step, for weights that have an integer scale for each group. A group's sum fits 16 bits.
+template <int Inputs, int Group>
+struct RoundedSpan {
+    static constexpr int kGroups = Inputs / Group, kPairs = kGroups / 2;
+    int sums[kGroups];
+    float step;   // NaN if any value is not finite
+
+    // For weights from -`zero` to `highest`. Real activations seldom need more than the first step.
+    NOINLINE void round(const float* values, int zero, int highest, bool halves, int8_t* __restrict out) {
+        Lanes largest = splat(1e-28f), poison = splat(0);
+        UNROLL_BY(1) for (int i = 0; i < Inputs; i += kBlock) {
+            Lanes low = load(values + i), high = load(values + i + kPanel);
+            largest = max(largest, max(abs(low), abs(high)));
+            poison = poison + fma(low, splat(0), high * splat(0));
+        }
+        int32_t levels[Inputs];
+        for (step = short_step(max_of(largest) / 127) + sum_of(poison);;) {
+            round_to_steps(values, Inputs, step, levels);
+            int worst = 0;
+            UNROLL_BY(1) for (int group = 0; group < kGroups; group++) {
+                Ints both{};   // the sum of sizes lies above the sum
+                UNROLL for (int j = 0; j < Group; j += kWidth) {
+                    Ints own = read<Ints>(levels + group * Group + j);
+                    both += own + (own < 0 ? -own : own) * 65536;
+                }
+                int total = sum_of(both), sum = sums[group] = int16_t(total), sizes = (total - sum) >> 16;
+                worst = greater(worst, ((highest + zero) * sizes + __builtin_abs((highest - zero) * sum)) / 2);
+            }
+            if (worst <= 32767 || step != step) break;
+            step = short_step(step * (float(worst) / 32200));
+        }
+        int8_t bytes[Inputs];
+        for (int i = 0; i < Inputs; i++) (halves ? bytes : out)[i] = int8_t(levels[i]);
+        if (halves)
+            for (int i = 0; i < Inputs / 2; i += 2)
+                write(out + 2 * i, read<uint16_t>(bytes + i) | uint32_t(read<uint16_t>(bytes + Inputs / 2 + i)) << 16);
+    }
+
+    INLINE int32_t start(bool halves, int zero, int run) const { return start_of(halves, zero, sums[run], halves ? sums[run + kPairs] : 0); }
+    INLINE int32_t sum_pair(int pair) const { return halves_of(sums[pair], sums[pair + kPairs]); }
+};
+
+// For the K-quants, whose levels have either minimums or a `Zero`.
+template <int Group, int Zero, int Highest, bool Halves>
+struct SpanActivations : Int8Activations {
+    static constexpr int kWords = kLongestSpan / Group / (Halves || Zero == 0 ? 2 : 1);
+    using Span = InputSpan<kLongestSpan, kWords>;
+
+    static void prepare(const float* row, int, int padded, uint8_t* out, size_t stripe_stride) {
+        for (int first = 0; first < padded; first += kLongestSpan) {
+            Span& span = Span::at(out, stripe_stride, first);
+            RoundedSpan<kLongestSpan, Group> rounded;
+            rounded.round(row + first, Zero, Highest - Zero, Halves, span.values);
+            span.step = rounded.step;
+            for (int word = 0; word < kWords; word++) span.words[word] = Zero ? rounded.start(Halves, Zero, word) : rounded.sum_pair(word);
         }
     }
-
-    static void prepare(const float* row, int width, int padded, uint8_t* out) {
-        Lanes largest = splat(1e-30f);   // so that the scale has an inverse
-        for (int i = 0; i < width; i += kPanel) largest = max(abs(load_first(row + i, width - i)), largest);
-        float scale = max_of(largest) / kLargestInput;
-        Lanes inverse = splat(1 / scale);
-        auto* block = reinterpret_cast<Block*>(out);
-        for (int i = 0; i < padded; i += kBlock)
-            round_block(load_first(row + i, width - i) * inverse,
-                        load_first(row + i + kPanel, width - i - kPanel) * inverse, *block++);
-        write(block, scale + nan_unless_finite(row, width));
-    }
-
-    static INLINE Lanes finish(Lanes sums, const uint8_t* row, int padded) { return scaled_by_row<kBlockBytes>(sums, row, padded); }
 };

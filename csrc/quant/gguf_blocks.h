@@ -14,7 +14,7 @@ struct NibbleBlock : BlockTraits {
     static constexpr bool kMinimums = Minimums;
     static constexpr size_t kStoredBytes = 2 + 2 * Minimums + 4 * kBits;
 
-    static INLINE void parse(const uint8_t* stored, Span& span) {
+    static INLINE void parse(const uint8_t* stored, ParsedSpan& span) {
         span.scale = read<uint16_t>(stored);
         span.minimum = Minimums ? read<uint16_t>(stored + 2) : 0;
         split_nibbles(stored + kStoredBytes - 16, 16, span.levels);
@@ -29,11 +29,29 @@ struct NibbleBlock : BlockTraits {
 
 struct Q4_0 : NibbleBlock<4, false> {
     static constexpr const char* kName = "Q4_0";
+    static constexpr bool kFromFloats = true;
+
+    // Tries scales that put the largest weight near the level -8, each refined by least squares.
+    static NOINLINE Lanes fit_scale(const Lanes* weights) {
+        Lanes extreme = splat(0), best = splat(0), gain = splat(0);
+        for (int k = 0; k < kBlock; k++) extreme = where_greater(abs(weights[k]), abs(extreme), weights[k], extreme);
+        UNROLL_BY(1) for (float level = -6.8f; level > -9.3f; level -= 0.3f) {
+            Lanes inverse = inverse_or_zero(extreme) * splat(level), products = splat(0), squares = splat(0);
+            UNROLL_BY(2) for (int k = 0; k < kBlock; k++) {
+                Lanes rounded = round_within(weights[k] * inverse, -8, 7);
+                products = fma(rounded, weights[k], products);
+                squares = fma(rounded, rounded, squares);
+            }
+            Lanes scale = products * inverse_or_zero(squares);
+            best = where_greater(scale * products, gain, scale, best);
+            gain = max(scale * products, gain);
+        }
+        return best;
+    }
 };
 
 struct Q4_1 : NibbleBlock<4, true> {
     static constexpr const char* kName = "Q4_1";
-    static constexpr int kTallestTile = kShortTileRows;
 };
 
 struct Q5_0 : NibbleBlock<5, false> {
@@ -42,16 +60,17 @@ struct Q5_0 : NibbleBlock<5, false> {
 
 struct Q5_1 : NibbleBlock<5, true> {
     static constexpr const char* kName = "Q5_1";
-    static constexpr int kTallestTile = kShortTileRows;
 };
 
 struct Q8_0 : BlockTraits {
     static constexpr const char* kName = "Q8_0";
     static constexpr int kBits = 8, kZero = 128;
-    static constexpr Bound kBound = Bound::pairs;
     static constexpr size_t kStoredBytes = 34;
+    static constexpr bool kFromFloats = true;
 
-    static INLINE void parse(const uint8_t* __restrict stored, Span& span) {
+    static INLINE Lanes fit_scale(const Lanes* weights) { return largest_of(weights, kBlock) / splat(127); }
+
+    static INLINE void parse(const uint8_t* __restrict stored, ParsedSpan& span) {
         span.scale = read<uint16_t>(stored);
         for (int k = 0; k < kBlock; k++) span.levels[k] = stored[2 + k] ^ 128;
     }
@@ -61,8 +80,7 @@ struct Q8_0 : BlockTraits {
 constexpr uint8_t kNonLinearLevels[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
 
 struct NonLinear : NibbleBlock<4, false> {
-    static constexpr int kZero = 128, kTallestTile = kShortTileRows;
-    static constexpr Bound kBound = Bound::pairs;
+    static constexpr int kZero = 128;
     static constexpr const uint8_t* kTable = kNonLinearLevels;
 };
 
@@ -75,17 +93,17 @@ constexpr uint8_t kFp4Levels[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 
 
 struct Mxfp4 : BlockTraits {
     static constexpr const char* kName = "MXFP4";
-    static constexpr int kBits = 4, kZero = 16, kTallestTile = kShortTileRows;
+    static constexpr int kBits = 4, kZero = 16;
     static constexpr const uint8_t* kTable = kFp4Levels;
     static constexpr size_t kStoredBytes = 17, kBytesOfScale = 1;
 
-    static INLINE void parse(const uint8_t* stored, Span& span) {
+    static INLINE void parse(const uint8_t* stored, ParsedSpan& span) {
         span.scale = stored[0];
         split_nibbles(stored + 1, 16, span.levels);
     }
 
     // 2^(byte - 128), which is subnormal for the bytes 0 and 1.
-    static INLINE Lanes load_scales(const uint8_t* from) {
+    static INLINE Lanes load_scale(const uint8_t* from) {
         int32_t bits[kPanel];
         for (int lane = 0; lane < kPanel; lane++) bits[lane] = greater((from[lane] - 1) * (1 << 23), (from[lane] + 1) << 21);
         return read<Lanes>(bits);

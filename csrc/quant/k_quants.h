@@ -6,22 +6,22 @@ constexpr uint16_t kF16Sign = 0x8000;
 template <int Width>
 INLINE void add_bits(const uint8_t* __restrict bytes, int bit, int place, uint8_t* __restrict levels) {
     for (int k = 0; k < kBlock; k += 4)
-        write(levels + k, read<uint32_t>(levels + k) | (read<uint32_t>(bytes + k) >> bit & in_each_byte(Width)) << place);
+        write(levels + k, read<uint32_t>(levels + k) | (read<uint32_t>(bytes + k) >> bit & in_each_byte((1 << Width) - 1)) << place);
 }
 
 // Each run of 32 bytes holds two bits of four blocks.
-INLINE void add_bit_pairs(const uint8_t* bytes, int place, Span& span) {
+INLINE void add_bit_pairs(const uint8_t* bytes, int place, ParsedSpan& span) {
     for (int b = 0; b < 8; b++) add_bits<2>(bytes + b / 4 * kBlock, b % 4 * 2, place, span.levels + b * kBlock);
 }
 
 // One run holds a bit of all eight.
-INLINE void add_single_bits(const uint8_t* bytes, int place, Span& span) {
+INLINE void add_single_bits(const uint8_t* bytes, int place, ParsedSpan& span) {
     for (int b = 0; b < 8; b++) add_bits<1>(bytes, b, place, span.levels + b * kBlock);
 }
 
 template <int LevelBits, int Group, int GroupBits, bool Minimums, size_t StoredBytes>
 struct KQuant : BlockTraits {
-    static constexpr int kBits = LevelBits, kZero = Minimums && kBits <= 4 ? 0 : 1 << (kBits - 1);
+    static constexpr int kBits = LevelBits, kZero = Minimums ? 0 : 1 << (kBits - 1);
     static constexpr int kSpan = kLongestSpan, kGroup = Group, kGroupBits = GroupBits;
     static constexpr bool kMinimums = Minimums;
     static constexpr size_t kStoredBytes = StoredBytes;
@@ -29,9 +29,8 @@ struct KQuant : BlockTraits {
 
 struct Q2K : KQuant<2, 16, 4, true, 84> {
     static constexpr const char* kName = "Q2_K";
-    static constexpr int kTallestTile = kShortTileRows;
 
-    static INLINE void parse(const uint8_t* stored, Span& span) {
+    static INLINE void parse(const uint8_t* stored, ParsedSpan& span) {
         span = {{}, {}, {}, read<uint16_t>(stored + 80), uint16_t(read<uint16_t>(stored + 82) ^ kF16Sign)};
         for (int group = 0; group < 16; group++) {
             span.group_scales[group] = stored[group] & 15;
@@ -43,9 +42,8 @@ struct Q2K : KQuant<2, 16, 4, true, 84> {
 
 struct Q3K : KQuant<3, 16, 6, false, 110> {
     static constexpr const char* kName = "Q3_K";
-    static constexpr int kTallestTile = kShortTileRows;
 
-    static INLINE void parse(const uint8_t* stored, Span& span) {
+    static INLINE void parse(const uint8_t* stored, ParsedSpan& span) {
         span = {{}, {}, {}, read<uint16_t>(stored + 108), 0};
         for (int group = 0; group < 16; group++) {
             int low = stored[96 + group % 8] >> group / 8 * 4 & 15, high = stored[104 + group % 4] >> group / 4 * 2 & 3;
@@ -58,7 +56,7 @@ struct Q3K : KQuant<3, 16, 6, false, 110> {
 
 template <int LevelBits>
 struct NibbleKQuant : KQuant<LevelBits, 32, 6, true, 16 + 32 * LevelBits> {
-    static INLINE void parse(const uint8_t* stored, Span& span) {
+    static INLINE void parse(const uint8_t* stored, ParsedSpan& span) {
         span.scale = read<uint16_t>(stored);
         span.minimum = read<uint16_t>(stored + 2) ^ kF16Sign;
         // The last four groups have their top two bits above the first four's.
@@ -85,7 +83,7 @@ struct Q5K : NibbleKQuant<5> {
 struct Q6K : KQuant<6, 16, 8, false, 210> {
     static constexpr const char* kName = "Q6_K";
 
-    static INLINE void parse(const uint8_t* stored, Span& span) {
+    static INLINE void parse(const uint8_t* stored, ParsedSpan& span) {
         span.scale = read<uint16_t>(stored + 208);
         __builtin_memcpy(span.group_scales, stored + 192, 16);
         for (int run = 0; run < 2; run++) split_nibbles(stored + 64 * run, 64, span.levels + 128 * run);
@@ -98,7 +96,7 @@ struct Iq4Xs : NonLinear {
     static constexpr int kSpan = kLongestSpan, kGroupBits = 6;
     static constexpr size_t kStoredBytes = 136;
 
-    static INLINE void parse(const uint8_t* stored, Span& span) {
+    static INLINE void parse(const uint8_t* stored, ParsedSpan& span) {
         span.scale = read<uint16_t>(stored);
         for (int b = 0; b < 8; b++) {
             int low = read<uint32_t>(stored + 4) >> 4 * b & 15, high = read<uint16_t>(stored + 2) >> 2 * b & 3;

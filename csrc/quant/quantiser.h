@@ -12,7 +12,7 @@ struct BlockLine {
 
     // `weight` is in units of the scale, plus 128.
     INLINE Lanes level_of(Lanes weight, Lanes inverse, int highest) const {
-        return round(min(max((weight - offset) * inverse, splat(0)), splat(float(highest))));
+        return round_within((weight - offset) * inverse, 0, float(highest));
     }
 };
 
@@ -21,20 +21,9 @@ struct SpanFit {
     BlockLine lines[kRotatedSpan / kBlock];
 };
 
-// Rounded up to f16, or NaN if any weight is not finite, so that quantising does not hide the damage.
-INLINE Lanes stored_scale(Lanes least, const SpanWeights& weights) {
-    // Rounding takes off up to 2^-11 of a normal number, and 2^-25 from a subnormal one.
-    Lanes scale = fma(least, splat(1 + 0x1p-10f), splat(0x1p-25f));
-    for (const Lanes& weight : weights) scale = fma(weight, splat(0), scale);
-    uint16_t halves[kPanel];
-    store_f16(halves, scale);
-    return load_f16(halves);
-}
-
-INLINE Lanes largest_of(const SpanWeights& weights) {
-    Lanes largest = splat(0);
-    for (const Lanes& weight : weights) largest = max(largest, abs(weight));
-    return largest;
+// Rounding to f16 takes off up to 2^-11 of a normal number, and 2^-25 from a subnormal one.
+INLINE Lanes scale_of_at_least(Lanes least, const SpanWeights& weights) {
+    return stored_scale(fma(least, splat(1 + 0x1p-10f), splat(0x1p-25f)), weights, kRotatedSpan);
 }
 
 // 8-bit levels need no line, and keep to kLongestHalf.
@@ -48,7 +37,7 @@ inline SpanFit fit_bytes(const SpanWeights& weights) {
     float lengths[kPanel];
     store(lengths, longest);
     for (float& length : lengths) length = __builtin_sqrtf(length);
-    SpanFit fit{stored_scale(max(largest_of(weights) / splat(127), load(lengths) / splat(kLongestHalf)), weights), {}};
+    SpanFit fit{scale_of_at_least(max(largest_of(weights, kRotatedSpan) / splat(127), load(lengths) / splat(kLongestHalf)), weights), {}};
     for (BlockLine& line : fit.lines) line = {splat(1), splat(0)};
     return fit;
 }
@@ -83,12 +72,12 @@ inline Lanes fit_block(const Lanes (&weights)[kBlock], int highest, BlockLine& b
 }
 
 // The multipliers are coarse, so it tries several scales, and most where they are coarsest.
-inline SpanFit fit_levels(const SpanWeights& weights, int highest) {
+NOINLINE SpanFit fit_levels(const SpanWeights& weights, int highest) {
     constexpr float kLargestInUnits[] = {131, 126, 121, 136, 116};
-    Lanes largest = largest_of(weights), least = splat(0);
+    Lanes largest = largest_of(weights, kRotatedSpan), least = splat(0);
     SpanFit best;
     for (int turn = 0; turn < (highest < 63 ? 3 : 5); turn++) {
-        SpanFit fit{stored_scale(largest / splat(kLargestInUnits[turn]), weights), {}};
+        SpanFit fit{scale_of_at_least(largest / splat(kLargestInUnits[turn]), weights), {}};
         Lanes inverse = inverse_or_zero(fit.scale), error = splat(0), block[kBlock];
         for (int b = 0; b < kRotatedSpan / kBlock; b++) {
             for (int k = 0; k < kBlock; k++) block[k] = fma(weights[b * kBlock + k], inverse, splat(128));

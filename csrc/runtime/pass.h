@@ -51,9 +51,9 @@ struct Token {
     const Token* last = nullptr;   // of its sequence, in this pass
 };
 
-// One of a token's experts, and its row in their products.
+// One of a token's experts, and its group and row in their products.
 struct Route {
-    int expert, row;
+    int expert, group, row;
     float weight;
 };
 
@@ -132,7 +132,7 @@ public:
 
     // Sets one row of the next product's input.
     void prepare(const Linear& linear, const float* values, int row) const {
-        linear.prepare(values, space_.prepared.data() + row * linear.prepared_bytes());
+        linear.prepare(values, space_.prepared.data(), {0, 0, int(live_.size())}, row);
     }
     void multiply(const Linear& linear);
 

@@ -11,6 +11,9 @@
 
 #include "kernels/dispatch.h"
 #include "runtime/self_check.h"
+#if defined(DRAFTLINE_X86)
+#include "vnni_emulation.h"
+#endif
 
 using namespace draftline;
 
@@ -32,7 +35,7 @@ Vector normal(size_t count) {
 }
 
 // `inputs` is rounded up to what a GGUF type can hold.
-int fitted(const Gemm& gemm, int inputs) { return gemm.repack ? int(round_up(inputs, gemm.span)) : inputs; }
+int fitted(const Gemm& gemm, int inputs) { return gemm.pack ? inputs : int(round_up(inputs, gemm.span)); }
 
 std::shared_ptr<Matrix> matrix_of(const Gemm& gemm, int outputs, int inputs, const Vector& weights) {
     if (!gemm.pack) return sample_blocks(gemm, outputs, inputs);
@@ -45,10 +48,10 @@ std::shared_ptr<Matrix> matrix_of(const Gemm& gemm, int outputs, int inputs, con
 // Against sums in double precision, of the weights that the matrix says it holds.
 void test_products(const Kernels& kernels, int format, int outputs, int inputs) {
     const std::map<std::string, double> kWeightErrors{
-        {"f32", 0},    {"f16", 2e-3},  {"bf16", 2e-2}, {"int8", 3e-2},
+        {"f32", 0},    {"f16", 2e-3},  {"bf16", 2e-2}, {"Q8_0", 3e-2}, {"Q4_0", 0.6},
         // Rotated back, errors are normal and have no bound. These are six deviations.
         {"w8a8", 0.054}, {"w6a8", 0.12}, {"w5a8", 0.23}, {"w4a8", 0.43}};
-    const std::map<int, double> kInputErrors{{32, 1e-6}, {16, 2e-4}, {8, 3e-2}};
+    const std::map<int, double> kInputErrors{{32, 1e-6}, {8, 3e-2}};
     const Gemm& gemm = kernels.gemms[format];
     double weight_error = gemm.pack ? kWeightErrors.at(gemm.format) : INFINITY;
     double input_error = kInputErrors.at(gemm.activation_bits);
@@ -170,13 +173,51 @@ void test_trees(const Kernels& kernels, int format) {
     }
 }
 
+// Each instruction set of x86-64 gives the bits of AVX2, in every shape of tile.
+[[maybe_unused]] void test_the_same_bits(const Kernels& kernels, const Kernels& reference, int format) {
+    constexpr int kOutputs = 3 * kBand, kRows = kManyRows + 1;
+    const int inputs = fitted(kernels.gemms[format], 300);
+    Vector weights = normal(kOutputs * inputs), rows = normal(kRows * inputs);
+    std::fill_n(rows.begin(), inputs, 1.f);   // the largest sums
+    auto projection = [&](const Kernels& set) {
+        return Projection({{matrix_of(set.gemms[format], kOutputs, inputs, weights)}, {}}, set, std::make_shared<Pool>(1));
+    };
+    Projection tested = projection(kernels);
+    auto expected = projection(reference).apply(rows.data(), kRows);
+    for (int count = 1; count <= kRows; count += count < 13 ? 1 : kRows - 13) {
+        auto found = tested.apply(rows.data(), count);
+        expect(std::equal(&found[0], &found[count * kOutputs - 1] + 1, &expected[0]), kernels, kernels.gemms[format].format, count);
+    }
+}
+
+// Any levels and group scales, against inputs that are all at the top of their range in some groups.
+void test_large_group_sums(const Kernels& kernels, int format) {
+    const Gemm& gemm = kernels.gemms[format];
+    constexpr int kInputs = kLongestSpan, kRows = 8;
+    Vector rows(kRows * kInputs), held(kInputs);
+    for (int at = 0; at < kRows * kInputs; at++) rows[at] = at % kInputs < 16 << at / kInputs / 2 ? (at / kInputs % 2 ? -1 : 1) : 0;
+    for (int byte : {0x11, 0x3b, 0x77, 0xbf, 0xf7}) {   // which are finite as f16 and as MXFP4's exponent
+        Arena arena(0);
+        auto matrix = std::make_shared<Matrix>(arena, gemm, 1, kInputs);
+        std::vector<uint8_t> stored(matrix->row_bytes(Dtype::blocks), uint8_t(byte));
+        matrix->fill(0, 1, stored.data(), Dtype::blocks);
+        matrix->read(0, held.data());
+        auto found = Projection({{matrix}, {}}, kernels, std::make_shared<Pool>(1)).apply(rows.data(), kRows);
+        for (int r = 0; r < kRows; r++) {
+            double sum = 0, size = 0;
+            for (int k = 0; k < kInputs; k++) sum += double(held[k]) * rows[r * kInputs + k], size += std::abs(held[k] * rows[r * kInputs + k]);
+            expect(!(size < 1e30) || std::abs(found[r * kBand] - sum) <= 0.02 * size, kernels, gemm.format, byte);
+        }
+    }
+}
+
 void test_that_the_self_check_can_fail() {
     Kernels broken = kPortableKernels;
     std::vector<Gemm> gemms(broken.gemms, broken.gemms + broken.formats);
     broken.gemms = gemms.data();
-    gemms[&gemm_named(broken, "int8") - broken.gemms].multiply =
+    gemms[&gemm_named(broken, "Q8_0") - broken.gemms].multiply =
         [](const MatrixView& matrix, int first, int last, const Inputs& inputs, float* out, size_t stride) {
-            gemm_named(kPortableKernels, "int8").multiply(matrix, first, last, inputs, out, stride);
+            gemm_named(kPortableKernels, "Q8_0").multiply(matrix, first, last, inputs, out, stride);
             if (inputs.rows == 7) out[6 * stride + first * kBand] *= 1.001f;
         };
     expect(!agrees_with_portable(broken), broken, "a fault in one tile is caught");
@@ -202,12 +243,25 @@ int main(int count, char** arguments) {
             if (kernels->gemms[format].scale_bytes) test_products(*kernels, format, 35, 700);
             const Gemm& gemm = kernels->gemms[format];
             if (gemm.scale_bytes && gemm.pack) test_aligned_products(*kernels, format);
-            if (gemm.repack) continue;   // the sample model's sizes are not whole blocks
+            if (gemm.repack) test_large_group_sums(*kernels, format);
+            if (!gemm.pack) continue;   // the sample model's sizes are not whole blocks
             test_passes(*kernels, format);
             test_trees(*kernels, format);
         }
         test_mixed_formats(*kernels);
     }
+#if defined(DRAFTLINE_X86)
+    emulate_missing_vnni();
+    for (const Kernels* base : usable_kernels()) {
+        std::vector<const Kernels*> sets;
+        if (base == &kAvx2Kernels) sets = {&kAvxVnniKernels};
+        if (base == &kAvx512BwKernels) sets = {base, &kAvx512VnniKernels, &kAvx512AmdKernels};
+        for (const Kernels* kernels : sets) {
+            std::printf("comparing %s with avx2\n", kernels->name);
+            for (int format = 0; format < kernels->formats; format++) test_the_same_bits(*kernels, kAvx2Kernels, format);
+        }
+    }
+#endif
     test_that_the_self_check_can_fail();
     for (const std::string& name : missing) std::printf("FAILED: %s was not tested\n", name.c_str());
     return failures || !missing.empty();

@@ -28,12 +28,8 @@ from draftline.models.spec import (
 
 _INT4_PARTS = {4: "w4a8", 5: "w5a8", 6: "w6a8"}
 _NARROW = 1024  # inputs. Models with shorter rows lose far more to rounding
-WEIGHT_FORMATS = (
-    "stored",
-    *(name for name in _kernels.weight_formats() if name not in _INT4_PARTS.values()),
-    "int4",
-)
 _FLOAT_FORMATS = ("f32", "f16", "bf16")
+WEIGHT_FORMATS = ("stored", *_FLOAT_FORMATS, "int8", "w8a8", "int4")
 
 
 class Role(Enum):
@@ -96,7 +92,8 @@ def segment_of(tensor: Tensor, weights: str, role: Role = Role.USUAL) -> Segment
         weights = "stored"
     if weights == "int4":
         return Segment((tensor,), _INT4_PARTS[min(role.value + (tensor.shape[-1] < _NARROW), 6)])
-    return Segment((tensor,), tensor.precision.lower() if weights == "stored" else weights)
+    named = {"stored": tensor.precision.lower(), "int8": "Q8_0"}
+    return Segment((tensor,), named.get(weights, weights))
 
 
 def _joined(segments: Iterable[Segment]) -> list[Segment]:

@@ -1,0 +1,42 @@
+// What the header that x86_tiles.py writes needs, and how its tiles are found.
+
+struct alignas(64) TileConstants {
+    uint32_t mask[kPanel] = {}, ones[kPanel] = {};
+    uint8_t table[4 * kPanel] = {};
+    float bias[kPanel] = {};
+
+    constexpr TileConstants(uint32_t word, const uint8_t* levels) {
+        for (int i = 0; i < kPanel; i++) mask[i] = word, ones[i] = 0x10001, bias[i] = kRounder;
+        for (int i = 0; levels && i < 4 * kPanel; i++) table[i] = levels[i % 16];
+    }
+};
+
+template <uint32_t Mask, const uint8_t* Table>
+constexpr TileConstants kTileConstants(Mask, Table);
+
+struct WrittenTiles {
+    const char* format;
+    size_t stripe_bytes, span_bytes;
+    int span_scales;
+    Tiles tiles;
+};
+
+template <class Set>
+struct Written {
+    static constexpr bool kHalves = Set::kHalves;
+
+    static constexpr WrittenTiles named(const char* format) {
+        int index = 0;
+        while (__builtin_strcmp(Set::kFormats[index].format, format) != 0) index++;
+        return Set::kFormats[index];
+    }
+
+    template <class F>
+    static constexpr Tiles tiles() {
+        constexpr WrittenTiles kFound = named(F::kName);
+        static_assert(kFound.stripe_bytes == kStripeBytes<typename F::Activations> &&
+                      kFound.span_bytes == sizeof(typename F::Activations::Span) && kFound.span_scales == F::kSpanScales);
+        static_assert(offsetof(Tile, totals) == 128);
+        return kFound.tiles;
+    }
+};
