@@ -1,14 +1,16 @@
-"""This checkout against another installation of draftline, with default drafting.
+"""This checkout against other installations of draftline, with default drafting.
 
 Each runs in its own process, through the public API alone. They take turns on each prompt, in an
-order that swaps, from cold caches. Rates are totals, as in `peers.py`.
+order that rotates, from cold caches. Rates are totals, as in `peers.py`.
 """
 
 import argparse
 import json
 import subprocess
 import sys
+import time
 from collections import Counter
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from draftline.text.prompts import as_messages, read_prompts
@@ -25,11 +27,23 @@ for line in sys.stdin:
 WARM_UP = [{"role": "user", "content": "Why is the sky blue?"}]
 
 
-def ask(worker, messages):
-    print(json.dumps(messages), file=worker.stdin, flush=True)
+@contextmanager
+def workers(others, program, *arguments):
+    """A process for each of the other interpreters, and last for this one."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(subprocess.Popen([python, "-c", program, *arguments], **pipes))
+            for python in (*others, sys.executable)
+        ]
+
+
+def ask(worker, request):
+    print(json.dumps(request), file=worker.stdin, flush=True)
     if not (line := worker.stdout.readline()):
         sys.exit(f"error: {worker.args[0]} gave no answer; check that it can import draftline")
-    return {name: value for name, value in json.loads(line).items() if not isinstance(value, list)}
+    time.sleep(0.003)  # until its threads stop spinning
+    return json.loads(line)
 
 
 def rates(total):
@@ -46,25 +60,22 @@ def rates(total):
 
 
 def compare(arguments, weights, prompts):
-    command = ["-c", WORKER, arguments.model, weights, str(arguments.max_tokens)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        subprocess.Popen([arguments.python, *command], **pipes) as other,
-        subprocess.Popen([sys.executable, *command], **pipes) as this,
-    ):
-        order, totals = [other, this], {other: Counter(), this: Counter()}
+    settings = arguments.model, weights, str(arguments.max_tokens)
+    with workers(arguments.pythons, WORKER, *settings) as order:
+        totals = {worker: Counter() for worker in order}
         for worker in order:
             ask(worker, WARM_UP)
         for prompt in prompts:
             for worker in order:
-                totals[worker].update(ask(worker, as_messages(prompt.content)))
-            order.reverse()
+                stats = ask(worker, as_messages(prompt.content)).items()
+                totals[worker].update({key: n for key, n in stats if isinstance(n, int | float)})
+            order.append(order.pop(0))
     return map(rates, totals.values())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="the other installation's interpreter")
+    parser.add_argument("pythons", nargs="+", help="the other installations' interpreters")
     parser.add_argument("--prompts", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--weights", nargs="+", default=["stored", "w8a8", "int4"])
@@ -72,16 +83,14 @@ def main():
     parser.add_argument("--json", action="store_true", help="a line for each format")
     arguments = parser.parse_args()
     for weights in arguments.weights:
-        other, this = compare(arguments, weights, read_prompts(arguments.prompts))
+        *others, this = compare(arguments, weights, read_prompts(arguments.prompts))
         if arguments.json:
-            print(json.dumps({"weights": weights, "other": other, "this": this}))
+            print(json.dumps({"weights": weights, "others": others, "this": this}), flush=True)
             continue
-        print(f"{weights:17}   other     this   ratio")
+        print(f"{weights:17}    this", *["    other   ratio"] * len(others))
         for name, value in this.items():
-            print(
-                f"{name:17} {other[name]:7.1f}  {value:7.1f}  {value / other[name]:6.3f}",
-                flush=True,
-            )
+            columns = (f"{other[name]:9.2f} {value / other[name]:7.3f}" for other in others)
+            print(f"{name:17} {value:7.2f}", *columns, flush=True)
 
 
 if __name__ == "__main__":

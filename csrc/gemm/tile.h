@@ -1,6 +1,6 @@
-// A tile adds one stripe's products to the sums of a few rows and a few panels. A narrow one has
-// kTilePanels, and unpacks the weights as it reads them. A wide one has kWidePanels, and reads weights
-// that were expanded once for many rows. All do the same arithmetic for an output, so shapes are chosen
+// A tile adds some stripes' products to the sums of a few rows and a few panels. A narrow one has
+// kTilePanels, and unpacks weights and scales as it reads them. A wide one has kWidePanels, and reads one
+// stripe that was expanded for many rows. All do the same arithmetic for an output, so shapes are chosen
 // for speed alone.
 //
 // A core that shares its front end with another hyperthread is bound by instructions issued, and not by
@@ -11,20 +11,23 @@
 // On Zen 5: taller tiles, a farther prefetch into L1. On Ice Lake: full unrolling, broadcasts folded
 // into the multiplies, and keeping a block's weights in registers while the rows stream past.
 
+// The most lines of unpacked scales in a panel's stripe.
+constexpr int kStripeScales = 26;
+
 // x86_tiles.py knows the order of these members.
 struct Tile {
-    const uint8_t* stored;   // the stripe's first slice, in the first plane
+    const void* weights;   // the first slice in the first plane or, if wide, [quad, or input of floats][panel]
     size_t plane_bytes;
     // Where to prefetch in each plane, and how that moves with each 8 inputs. Without it, loads wait
     // behind the arithmetic and the two do not overlap. A narrow tile adds a distance of its own.
     uintptr_t ahead;
     size_t ahead_step;
-    const Quads* scales;     // [panel][span][kSpanScales]
-    const uint8_t* inputs;   // [row][span]
+    const void* scales;      // the first header, which the tile moves on, or if wide [panel][span][kSpanScales]
+    const uint8_t* inputs;   // [stripe][row][span]
     Lanes* sums;             // [row][panel]
     size_t spans;            // of activations
-    const Quads* expanded;   // [quad, or input of floats][panel]
-    alignas(128) Quads totals[kTileRows * 4];   // scratch
+    size_t stripe_stride;
+    alignas(128) Quads scratch[1 + 4 * kTileRows + kTilePanels * kStripeScales];
 };
 
 constexpr int kTallestTile = 12;

@@ -10,11 +10,17 @@ struct TileCode {
     using Span = typename F::Activations::Span;
     static constexpr bool kIsSigned = kSignedWeights && F::kHasByteLevels;
     Tile& tile;
-    const uint8_t* stored = tile.stored;
-    const Quads *expanded = tile.expanded, *scales = tile.scales;
+    const uint8_t* stored = static_cast<const uint8_t*>(tile.weights);
+    const Quads *expanded = static_cast<const Quads*>(tile.weights), *scales = static_cast<const Quads*>(tile.scales);
     const Span* span = reinterpret_cast<const Span*>(tile.inputs);
     uintptr_t ahead = tile.ahead + (Wide ? 0 : kPrefetchDistance);
 
+    // After the `done`th.
+    INLINE void next_span(size_t done) {
+        constexpr int kSpans = F::Activations::kStripe / Span::kInputs;
+        if (done % kSpans) span++;
+        else span = reinterpret_cast<const Span*>(reinterpret_cast<const uint8_t*>(span + 1 - kSpans) + tile.stripe_stride);
+    }
     INLINE const Span& row(int r) const {
         return *reinterpret_cast<const Span*>(reinterpret_cast<const uint8_t*>(span) + r * kStripeBytes<typename F::Activations>);
     }
@@ -31,7 +37,7 @@ struct TileCode {
     INLINE void add_floats() {
         Lanes sums[R];
         FOR_ROWS sums[r] = tile.sums[r];
-        for (size_t b = 0; b < tile.spans; b++, span++, stored += F::kSliceBytes)
+        for (size_t b = 0; b < tile.spans; next_span(++b), stored += F::kSliceBytes)
             UNROLL_BY(1) for (int plane = 0; plane < kPlanes; plane++) {
                 fetch_ahead(F::kSliceBytes / 64 / kPlanes, kSlice);
                 UNROLL for (int k = 0; k < kSlice; k++) {
@@ -99,14 +105,24 @@ struct TileCode {
         }
     }
 
-    static void run(Tile& tile) {
-        TileCode code{tile};
-        if constexpr (F::kScaleBytes == 0) code.add_floats();
-        else
-            for (size_t spans = tile.spans; spans > 0; spans--, code.span++, code.scales += F::kSpanScales) {
-                if constexpr (Span::kInputs == kLongestSpan) code.add_groups();
-                else code.add_whole_span();
+    INLINE void add_integers() {
+        constexpr int kEach = F::kSpan / Span::kInputs;
+        const uint8_t* header = static_cast<const uint8_t*>(tile.scales);
+        Quads own_scales[kEach * F::kSpanScales];
+        for (size_t done = 0; done < tile.spans; next_span(++done), scales += F::kSpanScales) {
+            if (!Wide && done % kEach == 0) {
+                UNROLL for (size_t line = 0; line < F::kScaleBytes; line += 64) fetch(header, 1024 + line);
+                F::unpack_header(header, own_scales);
+                header += F::kScaleBytes, scales = own_scales;
             }
+            if constexpr (Span::kInputs == kLongestSpan) add_groups();
+            else add_whole_span();
+        }
+    }
+
+    static void run(Tile& tile) {
+        if constexpr (F::kScaleBytes == 0) TileCode{tile}.add_floats();
+        else TileCode{tile}.add_integers();
     }
 };
 

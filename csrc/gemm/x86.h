@@ -3,10 +3,11 @@
 struct alignas(64) TileConstants {
     uint32_t mask[kPanel] = {}, ones[kPanel] = {};
     uint8_t table[4 * kPanel] = {};
-    float bias[kPanel] = {};
+    uint32_t bias[kPanel] = {}, one[kPanel] = {}, middles[kPanel] = {};
+    float sixteen[kPanel] = {};
 
     constexpr TileConstants(uint32_t word, const uint8_t* levels) {
-        for (int i = 0; i < kPanel; i++) mask[i] = word, ones[i] = 0x10001, bias[i] = kRounder;
+        for (int i = 0; i < kPanel; i++) mask[i] = word, ones[i] = 0x10001, bias[i] = kBias, one[i] = 1, middles[i] = 0x800080, sixteen[i] = 16;
         for (int i = 0; levels && i < 4 * kPanel; i++) table[i] = levels[i % 16];
     }
 };
@@ -16,7 +17,7 @@ constexpr TileConstants kTileConstants(Mask, Table);
 
 struct WrittenTiles {
     const char* format;
-    size_t stripe_bytes, span_bytes;
+    size_t stripe_bytes, span_bytes, header_bytes;
     int span_scales;
     Tiles tiles;
 };
@@ -35,8 +36,9 @@ struct Written {
     static constexpr Tiles tiles() {
         constexpr WrittenTiles kFound = named(F::kName);
         static_assert(kFound.stripe_bytes == kStripeBytes<typename F::Activations> &&
-                      kFound.span_bytes == sizeof(typename F::Activations::Span) && kFound.span_scales == F::kSpanScales);
-        static_assert(offsetof(Tile, totals) == 128);
+                      kFound.span_bytes == sizeof(typename F::Activations::Span) &&
+                      kFound.header_bytes == F::kScaleBytes && kFound.span_scales == F::kSpanScales);
+        static_assert(offsetof(Tile, scratch) == 128);
         return kFound.tiles;
     }
 };

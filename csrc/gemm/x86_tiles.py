@@ -13,12 +13,14 @@ from pathlib import Path
 
 BLOCK, LINE = 32, 64  # inputs, and bytes
 
-# The general registers. The first nine are Tile's members, in order.
-MEMBERS = STORED, PLANE, AHEAD, STEP, SCALES, INPUTS, SUMS, SPANS, EXPANDED = (
-    *("rax", "r8", "rbx", "r10", "r11", "rdx", "r12", "r13", "rax"),
-)
+# The general registers. Those of MEMBERS start as Tile's first members.
+WEIGHTS, PLANE, AHEAD, STEP = "rax", "r8", "rbx", "r10"
+SCALES, INPUTS, SUMS, SPANS = "r11", "rdx", "r12", "r13"
+MEMBERS = WEIGHTS, PLANE, AHEAD, STEP, SCALES, INPUTS, SUMS, SPANS
 TILE, CONSTANTS, COUNTER, WORDS, THREE_PLANES, FIVE_PLANES = "rdi", "rsi", "rcx", "r14", "r9", "r15"
-TOTALS_AT = 2 * LINE
+# The rest of Tile, and how its scratch is used.
+NEXT_HEADER, STRIPE_STRIDE, PLACE_IN_STRIPE = f"[{TILE}+32]", f"[{TILE}+64]", f"[{TILE}+128]"
+TOTALS, OWN_SCALES = f"{TILE}+{3 * LINE}", f"{TILE}+{27 * LINE}"
 PLANES = ("", f"+{PLANE}", f"+{PLANE}*2", f"+{THREE_PLANES}", f"+{PLANE}*4", f"+{FIVE_PLANES}")
 
 
@@ -56,6 +58,7 @@ class Format:
     has_zero: bool = False
     has_minimums: bool = False
     group: int = BLOCK
+    group_bits: int = 0
     table: str = ""
     has_byte_levels: bool = False
 
@@ -74,13 +77,13 @@ FORMATS = [
     Format("Q5_0", "blocks", 5, has_zero=True),
     Format("Q5_1", "blocks", 5, has_zero=True, has_minimums=True),
     Format("IQ4_NL", "blocks", 4, has_zero=True, table="kNonLinearLevels", has_byte_levels=True),
-    Format("IQ4_XS", "blocks", 4, has_zero=True, table="kNonLinearLevels", has_byte_levels=True),
+    Format("IQ4_XS", "scaled_blocks", 4, has_zero=True, group_bits=6, table="kNonLinearLevels", has_byte_levels=True),
     Format("MXFP4", "blocks", 4, has_zero=True, table="kFp4Levels"),
-    Format("Q2_K", "k_quants", 2, has_minimums=True, group=16),
-    Format("Q3_K", "k_quants", 3, has_zero=True, group=16),
-    Format("Q4_K", "k_quants", 4, has_minimums=True),
-    Format("Q5_K", "k_quants", 5, has_minimums=True),
-    Format("Q6_K", "k_quants", 6, has_zero=True, group=16),
+    Format("Q2_K", "k_quants", 2, has_minimums=True, group=16, group_bits=4),
+    Format("Q3_K", "k_quants", 3, has_zero=True, group=16, group_bits=6),
+    Format("Q4_K", "k_quants", 4, has_minimums=True, group_bits=6),
+    Format("Q5_K", "k_quants", 5, has_minimums=True, group_bits=6),
+    Format("Q6_K", "k_quants", 6, has_zero=True, group=16, group_bits=8),
 ]
 
 
@@ -99,6 +102,8 @@ class Tile:
     span = BLOCK
     """The inputs of one span of activations."""
     span_bytes: int
+    header_bytes: int
+    """Of a panel, for each span of weights."""
     span_scales: int
     """Lines of unpacked scales, for each panel and span."""
     stripe = 256
@@ -126,17 +131,17 @@ class Tile:
     def text(self) -> list[str]:
         self.write_body()
         body = "\n".join(self.lines)
-        members = [*enumerate(MEMBERS[:-1]), *[(8, EXPANDED)] * self.is_wide]
-        loads = {name: f"mov {name}, [{TILE}+{8 * at}]" for at, name in members if name in body}
+        members = enumerate(MEMBERS)
+        loads = [f"mov {name}, [{TILE}+{8 * at}]" for at, name in members if name in body]
         multiples = {THREE_PLANES: 2, FIVE_PLANES: 4}
         planes = [f"lea {to}, [{PLANE}+{PLANE}*{by}]" for to, by in multiples.items() if to in body]
-        return [*loads.values(), *planes, *self._prologue, *self.lines, "vzeroupper"]
+        return [*loads, *planes, *self._prologue, *self.lines, "vzeroupper"]
 
     def take(self, count: int) -> list[str]:
         return [self._free.pop(0) for _ in range(count)]
 
     def emit(self, instruction: str, *operands: object) -> None:
-        if instruction in ("vpand", "vpxor") and self.parts == 1:
+        if instruction in ("vpand", "vpor", "vpxor") and self.parts == 1:
             instruction += "d"
         self.lines.append(f"{instruction} {', '.join(map(str, operands))}")
 
@@ -149,9 +154,26 @@ class Tile:
         yield
         self.lines += [f"dec {counter}", f"jnz {label + 1}b"]
 
+    def next_span(self, passed: int) -> None:
+        """Moves INPUTS on, which has `passed` bytes of the span behind it. A wide tile has one
+        stripe."""
+        spans = self.stripe // self.span
+        self.emit("add", INPUTS, self.span_bytes - passed)
+        if self.is_wide:
+            return
+        if spans > 1:
+            self._prologue.append(f"mov dword ptr {PLACE_IN_STRIPE}, 0")
+            self.lines += [f"sub dword ptr {PLACE_IN_STRIPE}, {-(2**32) // spans}", "jnz 4f"]
+        self.emit("add", INPUTS, STRIPE_STRIDE)
+        self.emit("sub", INPUTS, spans * self.span_bytes)
+        self.lines.append("4:")
+
+    def stored_constant(self, index: int) -> str:
+        return f"[{CONSTANTS}+{index * LINE}]"
+
     def constant(self, index: int) -> str:
         """One of TileConstants. It stays in memory where registers are scarce."""
-        place = f"[{CONSTANTS}+{index * LINE}]"
+        place = self.stored_constant(index)
         if index not in self._held_constants and self._free:
             (self._held_constants[index],) = self.take(1)
             self._prologue.append(f"vmovups {self._held_constants[index]}, {place}")
@@ -179,21 +201,19 @@ class Tile:
 
     def load_expanded(self, index: int) -> None:
         for vector, weights in enumerate(self.weights):
-            self.emit("vmovups", weights, self.in_memory(EXPANDED, index, vector))
+            self.emit("vmovups", weights, self.in_memory(WEIGHTS, index, vector))
 
     def advance(self, inputs: int, expanded_rows: int) -> None:
         """Moves on in the weights, and fetches a wide tile's part of the next stripe."""
         if self.is_wide:
             for plane in PLANES[: self.planes]:
                 self.emit("prefetcht1", f"[{AHEAD}{plane}]")
-            self.emit("add", EXPANDED, expanded_rows * len(self.vectors) * self.isa.width)
+            self.emit("add", WEIGHTS, expanded_rows * len(self.vectors) * self.isa.width)
         self.emit("lea", AHEAD, f"[{AHEAD}+{STEP}*{inputs // 8}]")
 
 
 class FloatTile(Tile):
-    """A turn of its loop is one slice. A whole block was 5 to 10% slower on Zen 5."""
-
-    span_bytes, span_scales, stripe = 4 * BLOCK, 0, 128
+    span_bytes, span_scales, header_bytes, stripe = 4 * BLOCK, 0, 0, 128
 
     def write_body(self) -> None:
         for row, vector, dot in self.each_dot():
@@ -202,34 +222,50 @@ class FloatTile(Tile):
         # Tall tiles have no slots to spare for a second prefetch.
         near = WORDS if self.isa.through_l2 and len(self.rows) <= 8 and not self.is_wide else None
         if near:
-            self.emit("mov", near, STORED)
+            self.emit("mov", near, WEIGHTS)
         with self.loop(SPANS):
-            with self.loop(COUNTER, 4):
-                for index in range(8):
-                    lines = block_bytes // LINE
-                    for line in range(index * lines // 8, (index + 1) * lines // 8 * (not self.is_wide)):
-                        self.fetch(line, 0, near)
-                    (self.load_expanded if self.is_wide else self.load_stored)(index)
-                    for row in self.rows:
-                        self.broadcast(self.input, row, 4 * index)
-                        for dot, weights in zip(self.dots[row], self.weights, strict=True):
-                            self.emit("vfmadd231ps", dot, weights, self.input)
-                self.advance(8, 8)
-                self.emit("add", INPUTS, 32)
-                if not self.is_wide:
-                    self.emit("add", STORED, PLANE)
-                if near:
-                    self.emit("add", near, block_bytes // 4)
+            if self.parts == 2:
+                for plane in range(4):
+                    self.add_slice(plane, near)
+                self.advance(BLOCK, BLOCK)
+            else:  # with all of a block unrolled, tall tiles are 5 to 10% slower on Zen 5
+                self.loop_over_slices(block_bytes, near)
             if not self.is_wide:
-                self.emit("sub", STORED, THREE_PLANES)
-                self.emit("sub", STORED, PLANE)
-                self.emit("add", STORED, block_bytes)
+                self.emit("add", WEIGHTS, block_bytes)
+            self.next_span(self.span_bytes * (self.parts == 1))
         for row, vector, dot in self.each_dot():
             self.emit("vmovups", self.in_memory(SUMS, row, vector), dot)
 
-    def load_stored(self, index: int) -> None:
+    def loop_over_slices(self, block_bytes: int, near: str | None) -> None:
+        with self.loop(COUNTER, 4):
+            self.add_slice(0, near)
+            self.advance(8, 8)
+            self.emit("add", INPUTS, self.span_bytes // 4)
+            if near:
+                self.emit("add", near, block_bytes // 4)
+            if not self.is_wide:
+                self.emit("add", WEIGHTS, PLANE)
+        if not self.is_wide:
+            self.emit("sub", WEIGHTS, THREE_PLANES)
+            self.emit("sub", WEIGHTS, PLANE)
+
+    def add_slice(self, plane: int, near: str | None) -> None:
+        lines = 2 // self.parts * self.slice_bytes // LINE
+        for index in range(8 * plane, 8 * plane + 8):
+            if self.is_wide:
+                self.load_expanded(index)
+            else:
+                for line in range(index * lines // 8, (index + 1) * lines // 8):
+                    self.fetch(line, 0, near)
+                self.load_stored(f"{WEIGHTS}{PLANES[plane]}", index % 8)
+            for row in self.rows:
+                self.broadcast(self.input, row, 4 * index)
+                for dot, weights in zip(self.dots[row], self.weights, strict=True):
+                    self.emit("vfmadd231ps", dot, weights, self.input)
+
+    def load_stored(self, slice: str, index: int) -> None:
         if self.format.name == "bf16":
-            self.emit("vmovups", self.spare, f"[{STORED}+{index * self.isa.width}]")
+            self.emit("vmovups", self.spare, f"[{slice}+{index * self.isa.width}]")
             self.emit("vpslld", self.weights[0], self.spare, 16)
             self.emit("vpand", self.weights[1], self.spare, self.constant(0))
             return
@@ -237,7 +273,7 @@ class FloatTile(Tile):
         for vector, weights in enumerate(self.weights):
             offset = index * line + vector * (self.slice_bytes if self.parts == 1 else line // 2)
             instruction = "vmovups" if self.format.bits == 32 else "vcvtph2ps"
-            self.emit(instruction, weights, f"[{STORED}+{offset}]")
+            self.emit(instruction, weights, f"[{slice}+{offset}]")
 
 
 class IntegerTile(Tile):
@@ -245,7 +281,14 @@ class IntegerTile(Tile):
 
     words: int
     """Of an InputSpan."""
-    MASK, ONES, TABLE, BIAS = range(4)
+    MASK, ONES, TABLE, BIAS, ONE, MIDDLES, SIXTEEN = range(7)
+
+    def __init__(self, isa: InstructionSet, format: Format, rows: int, is_wide: bool) -> None:
+        super().__init__(isa, format, rows, is_wide)
+        # On AVX-512 a stored word serves several quads, so each panel's has a register.
+        is_kept = self.parts == 1 and format.bits in (2, 3, 4) and not is_wide
+        self.word_registers = self.take(2) if is_kept else [self.spare] * 2
+        self.loaded: dict[str, str] = {}
 
     @property
     def span_bytes(self) -> int:
@@ -255,11 +298,21 @@ class IntegerTile(Tile):
     def has_halves(self) -> bool:
         return not self.isa.vnni and not self.format.has_byte_levels
 
+    @property
+    def panel_scales(self) -> int:
+        return self.span_scales * (self.stripe // self.span if self.is_wide else 1)
+
     def second_sums(self, base: str) -> list[list[str]]:
-        """In registers if they fit, with one to spare for a constant."""
-        if len(self._free) > len(self.rows) * len(self.vectors):
-            return [self.take(len(self.vectors)) for _ in self.rows]
-        return [[self.in_memory(base, row, at) for at in self.vectors] for row in self.rows]
+        """In registers, as far as those go after the constants and the stored words."""
+        reserved = (self.format.bits < 8 and not self.is_wide) + bool(self.format.table)
+        reserved += self.format.has_byte_levels and not self.isa.vnni
+        return [
+            [
+                self.take(1)[0] if len(self._free) > reserved else self.in_memory(base, row, at)
+                for at in self.vectors
+            ]
+            for row in self.rows
+        ]
 
     def move(self, to: str, value: str) -> None:
         if to != value:
@@ -267,12 +320,63 @@ class IntegerTile(Tile):
 
     def scale(self, vector: int, line: int) -> str:
         panel, part = divmod(vector, self.parts)
-        line += panel * self.stripe // self.span * self.span_scales
+        line += panel * self.panel_scales
         return f"[{SCALES}{line * LINE + part * self.isa.width:+}]"
 
     def load_scales(self, line: int) -> None:
         for vector, weights in enumerate(self.weights):
             self.move(weights, self.scale(vector, line))
+
+    def header(self, vector: int, offset: int, item_bytes: int) -> str:
+        """A vector's part of the items at `offset` in its panel's header, which COUNTER holds."""
+        panel, part = divmod(vector, self.parts)
+        return f"[{COUNTER}+{panel * self.header_bytes + offset + part * 8 * item_bytes}]"
+
+    def unpack_header(self, vector: int) -> None:
+        """Does the format's unpack_header. Dots and weights are free for it."""
+        raise NotImplementedError
+
+    def start_span(self) -> None:
+        """A wide tile is given its scales unpacked."""
+        if self.is_wide:
+            return
+        self.emit("mov", COUNTER, NEXT_HEADER)
+        self.emit("lea", SCALES, f"[{OWN_SCALES}]")
+        for vector in self.vectors:
+            self.unpack_header(vector)
+        self.next_header(COUNTER)
+        self.emit("mov", NEXT_HEADER, COUNTER)
+
+    def next_header(self, pointer: str) -> None:
+        size = 2 // self.parts * self.header_bytes
+        for line in range(0, size, LINE):
+            self.emit("prefetcht0", f"[{pointer}+{2048 // self.parts + line}]")
+        self.emit("add", pointer, size)
+
+    def unpack_f16(self, vector: int, offset: int, line: int) -> None:
+        self.emit("vcvtph2ps", self.spare, self.header(vector, offset, 2))
+        self.move(self.scale(vector, line), self.spare)
+
+    def field(self, value: str, low: int, bits: int, size: str = "w", shift: str = "vpsrl") -> str:
+        """Puts in `spare` some bits of each 16-bit number, or with the size "d" of each word."""
+        top = {"w": 16, "d": 32}[size] - bits
+        if low < top:
+            self.emit(f"vpsll{size}", self.spare, value, top - low)
+        self.emit(f"{shift}{size}", self.spare, self.spare if low < top else value, top)
+        return self.spare
+
+    def group_pair(self, vector: int, index: int) -> str:
+        """As in quant/gguf_storage.h."""
+        bits, has_minimums = self.format.group_bits, self.format.has_minimums
+        line, low = divmod(index * bits, 16)
+        at = 32 * (1 + has_minimums) + line * LINE
+        self.move(self.spare, self.header(vector, at, 4))
+        if low + bits > 16:
+            self.move(self.input, self.header(vector, at + LINE, 4))
+            self.emit("vpsrlw", self.spare, self.spare, low + bits - 16)
+            self.emit("vpsllw", self.input, self.input, 32 - low - bits)
+            self.emit("vpxor", self.spare, self.spare, self.input)
+        return self.field(self.spare, min(low, 16 - bits), bits, "w", "vpsrl" if has_minimums else "vpsra")
 
     def vnni(self, instruction: str, *registers: str) -> None:
         if self.parts == 1:
@@ -297,29 +401,32 @@ class IntegerTile(Tile):
 
     def load_stored(self, quad: int) -> None:
         """`quad` counts on into the next block."""
-        bits, panels, loaded = self.format.bits, 2 // self.parts, None
+        bits, panels = self.format.bits, 2 // self.parts
         block_at, quad = quad // 8 * panels * self.slice_bytes, quad % 8
         if (quad + 1) * bits // 8 > (line := quad * bits // 8):
             for panel in range(panels):
-                self.fetch(line * panels + panel, block_at, STORED)
+                self.fetch(line * panels + panel, block_at, WEIGHTS)
         for vector, weights in enumerate(self.weights):
             panel, part = divmod(vector, self.parts)
             period, level = divmod(quad * self.parts + part, 8)
             for index, (word, shift) in enumerate(pieces_of(bits, level)):
                 plane, at = divmod((period * bits + word) * self.isa.width, self.slice_bytes)
-                place = f"[{STORED}{PLANES[plane]}+{block_at + panel * self.slice_bytes + at}]"
+                place = f"[{WEIGHTS}{PLANES[plane]}+{block_at + panel * self.slice_bytes + at}]"
                 if bits == 8:
                     self.move(weights, place)
                     continue
-                if place != loaded:
-                    self.move(self.spare, loaded := place)
-                levels = weights if shift else self.spare
+                held = self.word_registers[panel]
+                if self.loaded.get(held) != place:
+                    self.move(held, place)
+                    self.loaded[held] = place
+                levels = weights if shift else held
                 if shift:
-                    self.emit("vpsrld", self.input if index else weights, self.spare, shift)
+                    self.emit("vpsrld", self.input if index else weights, held, shift)
                 if index:
                     self.emit("vpxor", weights, weights, self.input)
             if bits < 8:
                 self.emit("vpand", weights, levels, self.constant(self.MASK))
+        self.loaded.pop(self.spare, None)
         self.decode()
 
     def decode(self) -> None:
@@ -359,8 +466,11 @@ class IntegerTile(Tile):
 
     def next_blocks(self, count: int) -> None:
         self.advance(count * BLOCK, 8 * count)
+        if self.is_wide and self.parts == 2:  # the next tile's rows. It gains nothing on AVX-512
+            for row in self.rows:
+                self.emit("prefetcht0", f"[{INPUTS}+{(row + len(self.rows)) * self.row_bytes}]")
         if not self.is_wide:
-            self.emit("add", STORED, count * 2 // self.parts * self.slice_bytes)
+            self.emit("add", WEIGHTS, count * 2 // self.parts * self.slice_bytes)
 
     def biased_to_floats(self, row: int, step_at: int) -> None:
         self.broadcast(self.input, row, step_at)
@@ -386,22 +496,60 @@ class BlockTile(IntegerTile):
     def span_scales(self) -> int:
         return 1 + self.format.has_minimums
 
+    @property
+    def header_bytes(self) -> int:
+        return 16 if self.format.name == "MXFP4" else 32 * self.span_scales
+
     def write_body(self) -> None:
-        sums, start = self.second_sums(SUMS), (BLOCK + 8, INPUTS)
+        sums = self.second_sums(SUMS)
         for row, vector, _ in self.each_dot():
             self.move(sums[row][vector], self.in_memory(SUMS, row, vector))
-        with self.loop(SPANS):
-            if not self.has_halves:
-                self.start_words(start)
-            self.add_quads(range(8), start if self.format.has_zero else None)
-            self.load_scales(0)
-            for row in self.rows:
-                self.finish_row(row, sums[row])
-            self.next_blocks(1)
-            self.emit("add", INPUTS, self.span_bytes)
-            self.emit("add", SCALES, self.span_scales * LINE)
+        self.add_blocks(sums)
         for row, vector, _ in self.each_dot():
             self.move(self.in_memory(SUMS, row, vector), sums[row][vector])
+
+    def add_blocks(self, sums: list[list[str]]) -> None:
+        """A narrow tile converts a block's scales as it needs them."""
+        if not self.is_wide:
+            self.emit("mov", COUNTER, NEXT_HEADER)
+            self.emit("lea", SCALES, f"[{OWN_SCALES}]")
+        with self.loop(SPANS):
+            self.add_block(sums, is_unpacked=self.is_wide)
+            if not self.is_wide:
+                self.next_header(COUNTER)
+            self.next_span(0)
+
+    def add_block(self, sums: list[list[str]], is_unpacked: bool) -> None:
+        start = BLOCK + 8, INPUTS
+        if not self.has_halves:
+            self.start_words(start)
+        self.add_quads(range(8), start if self.format.has_zero else None)
+        if is_unpacked:
+            self.load_scales(0)
+        else:
+            self.convert_scales()
+        for row in self.rows:
+            self.finish_row(row, sums[row])
+        self.next_blocks(1)
+        if is_unpacked:
+            self.emit("add", SCALES, self.span_scales * LINE)
+
+    def convert_scales(self) -> None:
+        for vector, scale in enumerate(self.weights):
+            if self.format.name == "MXFP4":
+                self.emit("vpmovzxbd", scale, self.header(vector, 0, 1))
+                self.emit("vpsubd", self.spare, scale, self.stored_constant(self.ONE))
+                self.emit("vpaddd", scale, scale, self.stored_constant(self.ONE))
+                self.emit("vpslld", self.spare, self.spare, 23)
+                self.emit("vpslld", scale, scale, 21)
+                self.emit("vpmaxsd", scale, scale, self.spare)
+            else:
+                self.emit("vcvtph2ps", scale, self.header(vector, 0, 2))
+            if self.format.has_minimums:
+                self.emit("vcvtph2ps", self.spare, self.header(vector, 32, 2))
+                if self.format.has_zero:
+                    self.emit("vfmadd231ps", self.spare, scale, self.stored_constant(self.SIXTEEN))
+                self.move(self.scale(vector, 1), self.spare)
 
     def finish_row(self, row: int, sums: list[str]) -> None:
         if self.has_halves:  # the instruction that adds them multiplies by the step for nothing
@@ -418,6 +566,30 @@ class BlockTile(IntegerTile):
             if self.format.has_minimums:
                 self.emit("vfmadd231ps", held, self.input, self.scale(vector, 1))
             self.move(sums[vector], held)
+
+
+class ScaledBlockTile(BlockTile):
+    """IQ4_XS, whose header is for eight blocks."""
+
+    header_bytes, panel_scales = 32 + 2 * LINE, 8
+
+    def add_blocks(self, sums: list[list[str]]) -> None:
+        self.emit("shr", SPANS, 3)
+        with self.loop(SPANS):
+            self.start_span()
+            with self.loop(COUNTER, 8):
+                self.add_block(sums, is_unpacked=True)
+                self.next_span(0)
+
+    def unpack_header(self, vector: int) -> None:
+        scale, both = self.weights[:2]
+        self.emit("vcvtph2ps", scale, self.header(vector, 0, 2))
+        for pair in range(4):
+            self.move(both, self.group_pair(vector, pair))
+            for half in range(2):
+                self.emit("vcvtdq2ps", self.spare, self.field(both, 16 * half, 16, "d", "vpsra"))
+                self.emit("vmulps", self.spare, self.spare, scale)
+                self.move(self.scale(vector, 4 * half + pair), self.spare)
 
 
 class RunTile(IntegerTile):
@@ -467,8 +639,6 @@ class RunTile(IntegerTile):
 
 
 class KQuantTile(RunTile):
-    """A stripe is one span."""
-
     span = 256
 
     @property
@@ -483,8 +653,35 @@ class KQuantTile(RunTile):
     def span_scales(self) -> int:
         return self.runs + 1 + self.pairs + self.format.has_minimums
 
+    @property
+    def header_bytes(self) -> int:
+        pairs = self.span // self.format.group // 2
+        return (1 + self.format.has_minimums) * (32 + 4 * pairs * self.format.group_bits)
+
     def write_body(self) -> None:
-        totals = self.second_sums(f"{TILE}+{TOTALS_AT}")
+        totals = self.second_sums(TOTALS)
+        with self.loop(SPANS):
+            self.start_span()
+            self.add_span(totals)
+            self.next_span(self.span)
+
+    def unpack_header(self, vector: int) -> None:
+        pairs = self.span // self.format.group // 2
+        for pair in range(pairs):
+            both = self.group_pair(vector, pair)
+            if not self.has_halves:
+                self.emit("vpsrld", self.input, both, 16)
+                self.move(self.scale(vector, pairs + pair), self.input)
+                self.field(both, 0, 16, "d")
+            self.move(self.scale(vector, pair), both)
+            if self.pairs:
+                minimums = self.group_pair(vector, pairs + pair)
+                self.move(self.scale(vector, self.runs + 1 + pair), minimums)
+        self.unpack_f16(vector, 0, self.runs)
+        if self.pairs:
+            self.unpack_f16(vector, 32, self.span_scales - 1)
+
+    def add_span(self, totals: list[list[str]]) -> None:
         self.emit("vpxor", self.spare, self.spare, self.spare)
         for row, vector, _ in self.each_dot():
             self.move(totals[row][vector], self.spare)
@@ -521,10 +718,11 @@ class RotatedTile(RunTile):
         return 1 + (self.runs + self.pairs if self.has_halves else 4 * self.pairs)
 
     def write_body(self) -> None:
-        totals = self.second_sums(f"{TILE}+{TOTALS_AT}") if self.has_halves else []
+        totals = self.second_sums(TOTALS) if self.has_halves else []
         with self.loop(SPANS):
+            self.start_span()
             if totals:
-                self.move(self.spare, f"[{CONSTANTS}+{self.BIAS * LINE}]")
+                self.move(self.spare, self.stored_constant(self.BIAS))
                 for row, vector, _ in self.each_dot():
                     self.move(totals[row][vector], self.spare)
                 self.add_runs(totals)
@@ -539,8 +737,41 @@ class RotatedTile(RunTile):
                 for vector, dot in enumerate(self.dots[row]):
                     place = self.in_memory(SUMS, row, vector)
                     self.move(place, self.add_floats(place, dot, self.weights[vector]))
-            self.emit("add", INPUTS, self.span_bytes - self.span)
+            self.next_span(self.span)
             self.emit("add", SCALES, (1 + self.pairs * self.has_halves) * LINE)
+
+    @property
+    def header_bytes(self) -> int:
+        return 128 if self.pairs else 32
+
+    def unpack_header(self, vector: int) -> None:
+        self.unpack_f16(vector, 0, self.runs if self.has_halves else 4 * self.pairs)
+        if not self.pairs:
+            for run in range(self.runs * self.has_halves):
+                self.move(self.spare, self.stored_constant(self.ONES))
+                self.move(self.scale(vector, run), self.spare)
+            return
+        multipliers, offsets = self.weights[:2]
+        self.emit("vpmovzxwd", multipliers, self.header(vector, 32, 2))
+        self.spread(multipliers, 8 if self.has_halves else 16)
+        self.move(offsets, self.header(vector, 64, 4))
+        for block in range(2 if self.has_halves else 4):
+            line = block if self.has_halves else 2 * block
+            self.move(self.scale(vector, line), self.field(multipliers, 4 * block, 4))
+            if self.has_halves:
+                self.emit("vpsllw", self.input, self.spare, 5)  # times the level kZero
+                self.field(offsets, 8 * block, 8)
+                if self.format.has_zero:
+                    self.emit("vpaddw", self.spare, self.spare, self.input)
+                self.emit("vpsubw", self.spare, self.spare, self.stored_constant(self.MIDDLES))
+            else:
+                self.spread(self.field(offsets, 8 * block, 8, "d"), 8)
+                self.spread(self.spare, 16)
+            self.move(self.scale(vector, line + (3 if self.has_halves else 1)), self.spare)
+
+    def spread(self, words: str, shift: int) -> None:
+        self.emit("vpslld", self.input, words, shift)
+        self.emit("vpor", words, words, self.input)
 
     def add_bytes(self) -> None:
         self.start_words((self.span + 8, INPUTS))
@@ -560,6 +791,7 @@ class RotatedTile(RunTile):
 FAMILIES = {
     "floats": FloatTile,
     "blocks": BlockTile,
+    "scaled_blocks": ScaledBlockTile,
     "k_quants": KQuantTile,
     "rotated": RotatedTile,
 }
@@ -599,7 +831,7 @@ def header(sets: list[InstructionSet]) -> Iterator[str]:
                     name = f"{isa.name}_{format.name}_{'wide' * is_wide}{rows}"
                     functions[rows - 1] = names.setdefault(function_body(tile), name)
                 kinds.append(f"{{{max(span, default=0)}, {{{', '.join(functions)}}}}}")
-            sizes = f"{tile.row_bytes}, {tile.span_bytes}, {tile.span_scales}"
+            sizes = f"{tile.row_bytes}, {tile.span_bytes}, {tile.header_bytes}, {tile.span_scales}"
             tables.append(f'        {{"{format.name}", {sizes}, {{{", ".join(kinds)}}}}},')
         tables.append("    };\n};")
     vectors = ", ".join(f'"xmm{index}"' for index in range(sets[0].width // 2))
