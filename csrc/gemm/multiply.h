@@ -3,8 +3,8 @@
 
 // The rows whose sums are held at once.
 constexpr int kHeldRows = 96;
-// On Skylake, chunks of one stripe and of a whole long row are both about 4% slower.
-constexpr int kChunkStripes = 4;
+// In stripes. On Skylake, chunks of one stripe are up to 5% slower, and whole rows up to 20%.
+constexpr int kIntegerChunk = 4, kFloatChunk = 2;
 // The most lines in a panel's expanded stripe. Only AVX-512 expands floats.
 constexpr int kStripeLines = kWidePanels > 1 ? 128 : 64;
 
@@ -31,7 +31,7 @@ NOINLINE void multiply_panels(const Product& product, const MatrixView& matrix, 
     int tiles = 1, height = inputs.rows, taller = 0, stripes = (matrix.inputs - 1) / product.stripe + 1, chunk_stripes = stripes;
     if (height > heights.tallest) {
         tiles = (inputs.rows - 1) / heights.tallest + 1, height = inputs.rows / tiles, taller = inputs.rows % tiles;
-        chunk_stripes = Wide ? 1 : kChunkStripes;
+        chunk_stripes = Wide ? 1 : product.block_header_bytes ? kIntegerChunk : kFloatChunk;
     }
 
     // In each plane. Each tile fetches its share of a later chunk, so that memory is busy throughout.

@@ -19,7 +19,8 @@ SCALES, INPUTS, SUMS, SPANS = "r11", "rdx", "r12", "r13"
 MEMBERS = WEIGHTS, PLANE, AHEAD, STEP, SCALES, INPUTS, SUMS, SPANS
 TILE, CONSTANTS, COUNTER, WORDS, THREE_PLANES, FIVE_PLANES = "rdi", "rsi", "rcx", "r14", "r9", "r15"
 # The rest of Tile, and how its scratch is used.
-NEXT_HEADER, STRIPE_STRIDE, PLACE_IN_STRIPE = f"[{TILE}+32]", f"[{TILE}+64]", f"[{TILE}+128]"
+NEXT_HEADER, STRIPE_STRIDE = f"[{TILE}+32]", f"[{TILE}+64]"
+SPARE_WORD = f"dword ptr [{TILE}+128]"
 TOTALS, OWN_SCALES = f"{TILE}+{3 * LINE}", f"{TILE}+{27 * LINE}"
 PLANES = ("", f"+{PLANE}", f"+{PLANE}*2", f"+{THREE_PLANES}", f"+{PLANE}*4", f"+{FIVE_PLANES}")
 
@@ -147,12 +148,12 @@ class Tile:
 
     @contextmanager
     def loop(self, counter: str, count: int | None = None) -> Iterator[None]:
-        label = 1 if counter == SPANS else 2
         if count:
             self.emit("mov", counter, count)
-        self.lines += [".p2align 4", f"{label + 1}:"]  # 1b would be a binary number
+        label = len(self.lines)  # 1b would be a binary number, so it ends in 2
+        self.lines += [".p2align 4", f"{label}2:"]
         yield
-        self.lines += [f"dec {counter}", f"jnz {label + 1}b"]
+        self.lines += [f"dec {counter}", f"jnz {label}2b"]
 
     def next_span(self, passed: int) -> None:
         """Moves INPUTS on, which has `passed` bytes of the span behind it. A wide tile has one
@@ -161,9 +162,9 @@ class Tile:
         self.emit("add", INPUTS, self.span_bytes - passed)
         if self.is_wide:
             return
-        if spans > 1:
-            self._prologue.append(f"mov dword ptr {PLACE_IN_STRIPE}, 0")
-            self.lines += [f"sub dword ptr {PLACE_IN_STRIPE}, {-(2**32) // spans}", "jnz 4f"]
+        if spans > 1:  # the word comes round to zero after each stripe
+            self._prologue.append(f"mov {SPARE_WORD}, 0")
+            self.lines += [f"sub {SPARE_WORD}, {-(2**32) // spans}", "jnz 4f"]
         self.emit("add", INPUTS, STRIPE_STRIDE)
         self.emit("sub", INPUTS, spans * self.span_bytes)
         self.lines.append("4:")
@@ -213,6 +214,8 @@ class Tile:
 
 
 class FloatTile(Tile):
+    """A turn of its loop is one slice. A whole block is 5 to 10% slower on Zen 5 and on Skylake."""
+
     span_bytes, span_scales, header_bytes, stripe = 4 * BLOCK, 0, 0, 128
 
     def write_body(self) -> None:
@@ -224,48 +227,38 @@ class FloatTile(Tile):
         if near:
             self.emit("mov", near, WEIGHTS)
         with self.loop(SPANS):
-            if self.parts == 2:
-                for plane in range(4):
-                    self.add_slice(plane, near)
-                self.advance(BLOCK, BLOCK)
-            else:  # with all of a block unrolled, tall tiles are 5 to 10% slower on Zen 5
-                self.loop_over_slices(block_bytes, near)
+            with self.loop(COUNTER, 4):
+                self.add_slice(block_bytes // LINE, near)
+                self.advance(8, 8)
+                self.emit("add", INPUTS, self.span_bytes // 4)
+                if near:
+                    self.emit("add", near, block_bytes // 4)
+                if not self.is_wide:
+                    self.emit("add", WEIGHTS, PLANE)
             if not self.is_wide:
+                self.emit("sub", WEIGHTS, THREE_PLANES)
+                self.emit("sub", WEIGHTS, PLANE)
                 self.emit("add", WEIGHTS, block_bytes)
-            self.next_span(self.span_bytes * (self.parts == 1))
+            self.next_span(self.span_bytes)
         for row, vector, dot in self.each_dot():
             self.emit("vmovups", self.in_memory(SUMS, row, vector), dot)
 
-    def loop_over_slices(self, block_bytes: int, near: str | None) -> None:
-        with self.loop(COUNTER, 4):
-            self.add_slice(0, near)
-            self.advance(8, 8)
-            self.emit("add", INPUTS, self.span_bytes // 4)
-            if near:
-                self.emit("add", near, block_bytes // 4)
-            if not self.is_wide:
-                self.emit("add", WEIGHTS, PLANE)
-        if not self.is_wide:
-            self.emit("sub", WEIGHTS, THREE_PLANES)
-            self.emit("sub", WEIGHTS, PLANE)
-
-    def add_slice(self, plane: int, near: str | None) -> None:
-        lines = 2 // self.parts * self.slice_bytes // LINE
-        for index in range(8 * plane, 8 * plane + 8):
+    def add_slice(self, lines: int, near: str | None) -> None:
+        for index in range(8):
             if self.is_wide:
                 self.load_expanded(index)
             else:
                 for line in range(index * lines // 8, (index + 1) * lines // 8):
                     self.fetch(line, 0, near)
-                self.load_stored(f"{WEIGHTS}{PLANES[plane]}", index % 8)
+                self.load_stored(index)
             for row in self.rows:
                 self.broadcast(self.input, row, 4 * index)
                 for dot, weights in zip(self.dots[row], self.weights, strict=True):
                     self.emit("vfmadd231ps", dot, weights, self.input)
 
-    def load_stored(self, slice: str, index: int) -> None:
+    def load_stored(self, index: int) -> None:
         if self.format.name == "bf16":
-            self.emit("vmovups", self.spare, f"[{slice}+{index * self.isa.width}]")
+            self.emit("vmovups", self.spare, f"[{WEIGHTS}+{index * self.isa.width}]")
             self.emit("vpslld", self.weights[0], self.spare, 16)
             self.emit("vpand", self.weights[1], self.spare, self.constant(0))
             return
@@ -273,7 +266,7 @@ class FloatTile(Tile):
         for vector, weights in enumerate(self.weights):
             offset = index * line + vector * (self.slice_bytes if self.parts == 1 else line // 2)
             instruction = "vmovups" if self.format.bits == 32 else "vcvtph2ps"
-            self.emit(instruction, weights, f"[{slice}+{offset}]")
+            self.emit(instruction, weights, f"[{WEIGHTS}+{offset}]")
 
 
 class IntegerTile(Tile):
@@ -445,11 +438,11 @@ class IntegerTile(Tile):
             else:
                 self.emit("vpxor", dot, dot, dot)
 
-    def add_quads(self, quads: range, start: tuple[int, str] | None = None) -> None:
-        """Words add to what they hold. Halves begin anew, from the input's word at `start`."""
+    def add_quads(self, quads: range, start: tuple[int, str] | None = None, begins: bool = True) -> None:
+        """Words add to what they hold. Halves may begin anew, from the input's word at `start`."""
         for quad in quads:
             (self.load_expanded if self.is_wide else self.load_stored)(quad)
-            is_first = self.has_halves and quad == quads[0]
+            is_first = self.has_halves and begins and quad == quads[0]
             for row in self.rows:
                 self.broadcast(self.input, row, 4 * quad)
                 if is_first and start:
@@ -616,7 +609,10 @@ class RunTile(IntegerTile):
                 start = (4 * run, WORDS) if self.format.has_zero else None
                 if not self.has_halves:
                     self.start_words(start)
-                self.add_quads(range(run * quads, (run + 1) * quads), start)
+                if self.is_wide and quads == 16:
+                    self.add_long_run(start)
+                else:
+                    self.add_quads(range(run * quads, (run + 1) * quads), start)
                 self.load_scales(run)
                 for row, vector, dot in self.each_dot():
                     self.add_pair_products(totals[row][vector], dot, self.weights[vector])
@@ -625,6 +621,17 @@ class RunTile(IntegerTile):
             self.emit("add", SCALES, together * LINE)
             if self.format.has_zero:
                 self.emit("add", WORDS, 4 * together)
+
+    def add_long_run(self, start: tuple[int, str] | None) -> None:
+        """Unrolled, it would overflow the micro-op cache of a Skylake core that is shared."""
+        self.add_quads(range(1), start)
+        strides = {WEIGHTS: len(self.vectors) * self.isa.width, INPUTS: 4}
+        with self.loop(SPARE_WORD, 3):
+            self.add_quads(range(1, 6), begins=False)
+            for pointer, stride in strides.items():
+                self.emit("add", pointer, 5 * stride)
+        for pointer, stride in strides.items():
+            self.emit("sub", pointer, 15 * stride)
 
     def add_minimums(self, first_word: int, is_fresh: bool) -> None:
         for pair in range(self.pairs):

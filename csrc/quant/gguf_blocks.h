@@ -29,25 +29,6 @@ struct NibbleBlock : BlockTraits {
 
 struct Q4_0 : NibbleBlock<4, false> {
     static constexpr const char* kName = "Q4_0";
-    static constexpr bool kFromFloats = true;
-
-    // Tries scales that put the largest weight near the level -8, each refined by least squares.
-    static NOINLINE Lanes fit_scale(const Lanes* weights) {
-        Lanes extreme = splat(0), best = splat(0), gain = splat(0);
-        for (int k = 0; k < kBlock; k++) extreme = where_greater(abs(weights[k]), abs(extreme), weights[k], extreme);
-        UNROLL_BY(1) for (float level = -6.8f; level > -9.3f; level -= 0.3f) {
-            Lanes inverse = inverse_or_zero(extreme) * splat(level), products = splat(0), squares = splat(0);
-            UNROLL_BY(2) for (int k = 0; k < kBlock; k++) {
-                Lanes rounded = round_within(weights[k] * inverse, -8, 7);
-                products = fma(rounded, weights[k], products);
-                squares = fma(rounded, rounded, squares);
-            }
-            Lanes scale = products * inverse_or_zero(squares);
-            best = where_greater(scale * products, gain, scale, best);
-            gain = max(scale * products, gain);
-        }
-        return best;
-    }
 };
 
 struct Q4_1 : NibbleBlock<4, true> {

@@ -32,7 +32,8 @@ class LLM:
         draft_tokens: "auto" lets the planner size each draft. A number gives a fixed chain.
         tree_nodes: Gives a tree of this many drafted tokens instead.
         weights: The target's precision: "stored", "f32", "f16", "bf16", "int8", "w8a8" or "int4".
-        draft_weights: The same for a draft model or a head.
+        draft_weights: The same for a draft model or a head. "auto" is int4 for a draft model that
+            costs much beside its target, and otherwise int8.
         verifier: How sampled drafts are checked: "auto", "coupled" or "rejection". The last takes
             no seed.
         backend: "native", "torch", or "auto": a CUDA GPU, else native if it can, else PyTorch.
@@ -64,7 +65,7 @@ class LLM:
         draft_tokens: int | str = "auto",
         tree_nodes: int | None = None,
         weights: str = "stored",
-        draft_weights: str = "int8",
+        draft_weights: str = "auto",
         verifier: str = "auto",
         backend: str = "auto",
         threads: int | None = None,

@@ -46,7 +46,7 @@ class EngineArgs:
     draft_tokens: int | str = "auto"
     tree_nodes: int | None = None
     weights: str = "stored"
-    draft_weights: str = "int8"  # a small model is no quicker in w8a8, and less accurate
+    draft_weights: str = "auto"
     verifier: str = "auto"
     backend: str = "auto"
     threads: int | None = None

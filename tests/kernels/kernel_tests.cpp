@@ -48,7 +48,7 @@ std::shared_ptr<Matrix> matrix_of(const Gemm& gemm, int outputs, int inputs, con
 // Against sums in double precision, of the weights that the matrix says it holds.
 void test_products(const Kernels& kernels, int format, int outputs, int inputs) {
     const std::map<std::string, double> kWeightErrors{
-        {"f32", 0},    {"f16", 2e-3},  {"bf16", 2e-2}, {"Q8_0", 3e-2}, {"Q4_0", 0.6},
+        {"f32", 0},    {"f16", 2e-3},  {"bf16", 2e-2}, {"Q8_0", 3e-2},
         // Rotated back, errors are normal and have no bound. These are six deviations.
         {"w8a8", 0.054}, {"w6a8", 0.12}, {"w5a8", 0.23}, {"w4a8", 0.43}};
     const std::map<int, double> kInputErrors{{32, 1e-6}, {8, 3e-2}};

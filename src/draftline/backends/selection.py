@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 _DTYPES = {"auto": "stored", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _FOR_BATCHES = "w8a8"
+# In int4 a draft's call is at least a fifth quicker than in int8, and it loses up to a point of
+# acceptance. With four calls a step, that pays where its 16-bit weights are this share of the
+# bytes that the target reads in a pass.
+_COSTLY_DRAFT = 0.04
 _NATIVE_ONLY = set(WEIGHT_FORMATS) - set(_DTYPES.values())
 
 
@@ -56,7 +60,7 @@ class BackendSelector:
     def __post_init__(self) -> None:
         checks.choice("backend", self.backend, ("auto", "native", "torch"))
         checks.choice("weights", self.weights, WEIGHT_FORMATS)
-        checks.choice("draft_weights", self.draft_weights, WEIGHT_FORMATS)
+        checks.choice("draft_weights", self.draft_weights, ("auto", *WEIGHT_FORMATS))
         self.dtype = checks.choice("dtype", str(self.dtype).removeprefix("torch."), _DTYPES)
         self.device = str(self.device)
         if self.threads is not None:
@@ -148,11 +152,18 @@ class BackendSelector:
         backend = target.backend
         if backend.on_cpu or checkpoint.is_native_only:
             backend, _ = self._native_if_it_can(checkpoint, None)
-        supported = self.draft_weights in backend.weight_formats
+        weights = self.draft_weights
+        if weights == "auto" and "int4" in backend.weight_formats:
+            is_costly = checkpoint.weight_bytes() > _COSTLY_DRAFT * target.model.info.pass_bytes
+            weights = "int4" if is_costly else "int8"
         model: Model = backend.load(
-            checkpoint, self.draft_weights if supported else _DTYPES[self.dtype]
+            checkpoint, weights if weights in backend.weight_formats else _DTYPES[self.dtype]
         )
         return model
+
+    @property
+    def head_weights(self) -> str:
+        return "int8" if self.draft_weights == "auto" else self.draft_weights
 
     def load_int4_copy(self, target: Target) -> Model:
         if target.checkpoint.is_quantised:

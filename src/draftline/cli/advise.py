@@ -21,7 +21,7 @@ def advise(
         float, typer.Option(help="After these it tries no more drafts of its own finding.")
     ] = 3,
     model: flags.TargetFlags,
-    draft_weights: flags.DraftWeights = "int8",
+    draft_weights: flags.DraftWeights = "auto",
     max_tokens: flags.MaxTokens = 128,
     sampling: flags.SamplingFlags,
     raw: flags.Raw = False,
@@ -45,7 +45,7 @@ def advise(
     with display.stages() as progress:
         advice = Adviser(runtime, progress).advise(inputs, options, candidate or (), seconds)
 
-    usual = asdict(flags.TargetFlags()) | {"model": None, "draft_weights": "int8"}
+    usual = asdict(flags.TargetFlags()) | {"model": None, "draft_weights": "auto"}
     words = []
     for name, value in (asdict(model) | {"draft_weights": draft_weights}).items():
         if value is False and usual[name] is None:

@@ -40,7 +40,9 @@ Prompts = Annotated[
     Path | None, typer.Option(help="JSON, JSON Lines, CSV, or text with a prompt on each line.")
 ]
 Sample = Annotated[int, typer.Option(min=1, help="Use this many, from all over the file.")]
-DraftWeights = Annotated[str, _model(help="As --weights, for a draft model or a head.")]
+DraftWeights = Annotated[
+    str, _model(help="As --weights, for a draft model or a head. auto is int4 or int8, by cost.")
+]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text; skip the chat template.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Speculate = Annotated[bool, typer.Option(help="Use the drafters.")]
@@ -110,7 +112,7 @@ class ModelFlags(TargetFlags):
     ] = None
     draft_tokens: Annotated[str, _model(help="auto, or the length of a fixed chain.")] = "auto"
     tree_nodes: Annotated[int | None, _model(help="The size of a fixed tree.")] = None
-    draft_weights: DraftWeights = "int8"
+    draft_weights: DraftWeights = "auto"
     verifier: Annotated[str, _model(help="auto, coupled or rejection.")] = "auto"
     memory: Annotated[
         str | None,

@@ -26,7 +26,7 @@ class HeadDrafter(NetworkDrafter[HeadModel]):
     def __init__(
         self, name: str, revision: str | None, head: DecoderHead | TransformersMtp, target: Target
     ) -> None:
-        model = target.backend.load_head(name, head, target.model, target.selector.draft_weights)
+        model = target.backend.load_head(name, head, target.model, target.selector.head_weights)
         has_own_vocabulary = isinstance(head, DecoderHead) and head.vocabulary is not None
         super().__init__(
             name, revision, model, None if has_own_vocabulary else target.checkpoint.tokenizer

@@ -19,7 +19,7 @@ class MedusaDrafter(BaseDrafter):
     hidden_layers = (FINAL,)
 
     def __init__(self, name: str, revision: str | None, head: Medusa, target: Target) -> None:
-        self.name, self.revision, weights = name, revision, target.selector.draft_weights
+        self.name, self.revision, weights = name, revision, target.selector.head_weights
         self.model = target.backend.load_medusa(name, head, target.model, weights)
         self.info, self.frequent_bands = self.model.info, None
         if head.vocabulary is None:
