@@ -11,6 +11,7 @@ size_t RecurrentCache::bytes() const {
         for (const Record& record : state.records) records.insert(record.get());
     };
     count(state_);
+    if (after_chain_) matrices.insert(after_chain_.get());
     for (const State& snapshot : snapshots_) count(snapshot);
     return matrices.size() * layout_->matrix_bytes() + (records.size() + pending_.size()) * layout_->record_bytes();
 }
@@ -18,6 +19,7 @@ size_t RecurrentCache::bytes() const {
 void RecurrentCache::keep(const std::vector<int>& path) {
     for (int token : path) state_.records.push_back(pending_[token]);
     state_.length += int(path.size());
+    if (state_.length != chain_end_ || (!path.empty() && path.back() + 1 != int(path.size()))) after_chain_.reset();
     pending_.clear();
 }
 
@@ -42,6 +44,7 @@ void RecurrentCache::truncate(int length) {
     state_.length = length;
     pending_.clear();
     next_matrices_.reset();
+    if (length != chain_end_) after_chain_.reset();
 }
 
 RecurrentCache::Record RecurrentCache::new_record() const {
@@ -76,7 +79,12 @@ History RecurrentCache::history(const std::vector<int>& parents, int token) cons
 }
 
 Walk RecurrentCache::plan(const std::vector<int>& parents, int first, bool updates) {
+    constexpr int kLongChain = 33;   // no draft is as long
     int count = int(parents.size());
+    if (chain_end_ < 0 || (updates && first == 0)) {
+        if (after_chain_ && chain_end_ == state_.length) state_.matrices = after_chain_, mark_applied();
+        after_chain_.reset();
+    }
     while (int(pending_.size()) < count) pending_.push_back(new_record());
     Walk walk{layout_, nullptr, nullptr, {}, 0};
     if (!layout_->matrix_bytes()) return walk;
@@ -92,6 +100,16 @@ Walk RecurrentCache::plan(const std::vector<int>& parents, int first, bool updat
         Step& step = walk.steps.emplace_back(Step{{}, root, updates ? Step::kCommitted : 0, -1});
         fill_committed(step.history, 0, position);
         root = step.to;
+    }
+
+    bool is_long_chain = updates && first == 0 && count >= kLongChain;
+    for (int token = 0; token < count; token++) is_long_chain &= parents[token] == token - 1;
+    if (is_long_chain) {
+        after_chain_ = new_matrices(), chain_end_ = -(state_.length + count);
+        walk.after_chain = reinterpret_cast<float*>(after_chain_->data());
+        for (int token = 0; token < count; token++)
+            walk.steps.push_back({history(parents, token), token ? Step::kAfterChain : root, Step::kAfterChain, token});
+        return walk;
     }
 
     // The new tokens and their ancestors, as children[parent + 1], last first.
@@ -121,6 +139,11 @@ Walk RecurrentCache::plan(const std::vector<int>& parents, int first, bool updat
 
 void RecurrentCache::finish() {
     if (next_matrices_) state_.matrices = std::move(next_matrices_);
+    if (chain_end_ < 0) chain_end_ = -chain_end_;
+    mark_applied();
+}
+
+void RecurrentCache::mark_applied() {
     state_.applied = state_.length;
     std::vector<Record>& records = state_.records;
     records.erase(records.begin(), records.end() - std::min<size_t>(records.size(), layout_->taps - 1));

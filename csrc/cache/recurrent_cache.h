@@ -3,6 +3,9 @@
 // A pending token has only a record of its inputs, and `keep` only moves records. The next pass
 // replays the kept ones into the matrices, on its way to the new tokens. So a step reads and writes
 // the matrices once, and a rejected token leaves no trace in them.
+//
+// Replaying would double the work of prefill. So a long chain leaves its last state in a second set of
+// matrices, which the next pass takes up if the whole chain was kept.
 #pragma once
 
 #include <array>
@@ -18,7 +21,7 @@ using History = std::array<float*, kMaxTaps>;
 
 // One step of the recurrence. `from` and `to` are slots: a constant here, or from 0 up in scratch.
 struct Step {
-    static constexpr int kBefore = -2, kCommitted = -1;
+    static constexpr int kAfterChain = -3, kBefore = -2, kCommitted = -1;
 
     History history;
     int from, to;
@@ -32,6 +35,7 @@ struct Walk {
     std::vector<Step> steps;
     int slots;
     int first_token = 0;   // in the pass
+    float* after_chain = nullptr;
 };
 
 class RecurrentCache {
@@ -78,6 +82,8 @@ private:
 
     Record new_record() const;
     std::shared_ptr<Region> new_matrices() const;
+    // The matrices now sum up every kept token.
+    void mark_applied();
     // Fills `history` from entry `from` on, going back from the committed token at `position`.
     void fill_committed(History& history, int from, int position) const;
 
@@ -87,6 +93,8 @@ private:
     std::vector<State> snapshots_;   // by rising length
     std::vector<Record> pending_;
     std::shared_ptr<Region> next_matrices_;   // where a pass writes, if the present ones are shared
+    std::shared_ptr<Region> after_chain_;
+    int chain_end_ = 0;   // the length that those sum up, negated until their pass has finished
 };
 
 }  // namespace draftline

@@ -1,8 +1,6 @@
 // Rows times a weight matrix, a few panels at a time. If there are several tiles, they take turns on a
 // chunk of the inputs, whose weights they share from L1.
 
-// The rows whose sums are held at once.
-constexpr int kHeldRows = 96;
 // In stripes. On Skylake, chunks of one stripe are up to 5% slower, and whole rows up to 20%.
 constexpr int kIntegerChunk = 4, kFloatChunk = 2;
 // The most lines in a panel's expanded stripe. Only AVX-512 expands floats.

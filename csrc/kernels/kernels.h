@@ -25,7 +25,9 @@ constexpr int kLongestSpan = 256;
 // On AVX2, 6 rows x 2 vectors of sums, 2 of weights or keys and 1 of an input fill 15 of the 16 registers.
 constexpr int kTileRows = 6;
 // From this many rows a product expands its weights once for all of them, two bands at a time.
-constexpr int kManyRows = 30;
+constexpr int kManyRows = 24;
+// The most rows that pass over the weights together. Their activations should fit in L2.
+constexpr int kHeldRows = 96;
 // The most queries that share one read of a head's keys and values. Their scores should fit in L2.
 constexpr int kSharedQueries = 2 * kTileRows;
 // The KV cache grows by pages of this many slots.
@@ -142,7 +144,7 @@ struct Kernels {
     // Attends up to kSharedQueries queries to one head. `window` is 0 for none. `scratch` holds
     // kSharedQueries * (padded_dim + slots) floats, with slots rounded up to whole pages.
     void (*attend)(const HeadView&, const Query*, int count, int window, float* scratch);
-    void (*delta_rule)(const DeltaStep&);
+    void (*delta_rule)(const DeltaStep*, int count);
 };
 
 extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvxVnniKernels;

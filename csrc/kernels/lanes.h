@@ -145,26 +145,35 @@ INLINE void store_first(float* to, int count, Lanes a) {
     for (int i = 0; i < count; i++) to[i] = all[i];
 }
 
-template <class Combine>
-INLINE float reduce(Lanes a, Combine combine) {
-    float all[kPanel];
-    store(all, a);
-    UNROLL for (int half = kPanel / 2; half > 0; half /= 2)
-        UNROLL for (int i = 0; i < half; i++) all[i] = combine(all[i], all[i + half]);
-    return all[0];
+template <class T>
+struct Four {
+    typedef T Vector __attribute__((vector_size(16)));
+};
+
+// Combines the two halves of `values`, again and again, until four lanes are left.
+template <class T, class Values, class Combine>
+INLINE typename Four<T>::Vector fold(const Values& values, Combine combine) {
+    typename Four<T>::Vector fours[sizeof values / 16];
+    write(fours, values);
+    UNROLL for (int half = sizeof values / 32; half > 0; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) fours[i] = combine(fours[i], fours[i + half]);
+    return fours[0];
 }
 
-INLINE float sum_of(Lanes a) { return reduce(a, [](float x, float y) { return x + y; }); }
-INLINE int sum_of(Ints a) {
-    using Four = int32_t __attribute__((vector_size(16)));
-    Four fours[kWidth / 4];
-    write(fours, a);
-    UNROLL for (int half = kWidth / 8; half > 0; half /= 2)
-        UNROLL for (int i = 0; i < half; i++) fours[i] += fours[i + half];
-    Four twos = fours[0] + Four{fours[0][2], fours[0][3], fours[0][0], fours[0][1]};
-    return twos[0] + twos[1];
+// The same, down to one.
+template <class T, class Values, class Combine>
+INLINE T reduce(const Values& values, Combine combine) {
+    auto four = fold<T>(values, combine);
+    four = combine(four, decltype(four){four[2], four[3], four[2], four[3]});
+    return combine(four, decltype(four){four[1], four[1], four[1], four[1]})[0];
 }
-INLINE float max_of(Lanes a) { return reduce(a, [](float x, float y) { return x > y ? x : y; }); }
+
+constexpr auto kPlus = [](auto x, auto y) INLINE_LAMBDA { return x + y; };
+constexpr auto kLarger = [](auto x, auto y) INLINE_LAMBDA { return x > y ? x : y; };
+
+INLINE int sum_of(Ints a) { return reduce<int32_t>(a, kPlus); }
+INLINE float sum_of(Lanes a) { return reduce<float>(a, kPlus); }
+INLINE float max_of(Lanes a) { return reduce<float>(a, kLarger); }
 
 // e^x to about one unit in the last place. Below -60 it is 0, which keeps slow subnormal numbers
 // out of the products that follow.

@@ -24,7 +24,7 @@ StateShape DeltaNet::state_shape(const CacheLayout&) const {
 void DeltaNet::reserve(PassSizes& sizes) const {
     ProjectedSublayer::reserve(sizes);
     sizes.reserve_token_scratch(output_.inputs());
-    sizes.reserve_branch_scratch(stride_for(2 * (config_.key_dim + config_.value_dim)), head_size());
+    sizes.reserve_branch_scratch(kStepsTogether * step_size(), head_size());
 }
 
 void DeltaNet::write_record(const Pass& pass, const Token& token, float* record) const {
@@ -45,22 +45,32 @@ void DeltaNet::run_head(const Pass& pass, const Walk& walk, int layer, int head,
     const Kernels& kernels = pass.kernels();
     int key_dim = config_.key_dim, value_dim = config_.value_dim, keys = config_.key_heads * key_dim;
     int key_head = config_.tiled ? head % config_.key_heads : head / (config_.value_heads / config_.key_heads);
-    float *query = scratch, *key = query + key_dim, *value = key + key_dim, *unused = value + value_dim;
-    float* branches = scratch + stride_for(2 * (key_dim + value_dim));
+    float* branches = scratch + kStepsTogether * step_size();
     size_t offset = walk.layout->record_offsets[layer], place = walk.layout->matrix_offsets[layer] + head * head_size();
     auto state = [&](int slot) {
-        return slot == Step::kBefore ? walk.before + place : slot == Step::kCommitted ? walk.committed + place : branches + slot * head_size();
+        if (slot >= 0) return branches + slot * head_size();
+        return (slot == Step::kBefore ? walk.before : slot == Step::kCommitted ? walk.committed : walk.after_chain) + place;
     };
-    for (const Step& step : walk.steps) {
-        config_.convolution.apply(kernels, step.history, offset, key_head * key_dim, key_dim, query);
-        config_.convolution.apply(kernels, step.history, offset, keys + key_head * key_dim, key_dim, key);
-        config_.convolution.apply(kernels, step.history, offset, 2 * keys + head * value_dim, value_dim, value);
+    const struct { int first, count; } parts[] = {
+        {key_head * key_dim, key_dim}, {keys + key_head * key_dim, key_dim}, {2 * keys + head * value_dim, value_dim}};
+    DeltaStep ready[kStepsTogether];
+    for (size_t index = 0; index < walk.steps.size(); index++) {
+        const Step &step = walk.steps[index], &later = walk.steps[std::min(index + 2, walk.steps.size() - 1)];
+        float *query = scratch + index % kStepsTogether * step_size(), *key = query + key_dim, *value = key + key_dim, *next = query;
+        for (auto [first, count] : parts) {
+            for (int at = 0; at < count; at += kPanel) __builtin_prefetch(later.history[0] + offset + first + at);
+            config_.convolution.apply(kernels, step.history, offset, first, count, next);
+            next += count;
+        }
         kernels.activate(Activation::silu, query, nullptr, 2 * key_dim + value_dim);
         query_norm_.apply(kernels, query, query, key_dim);
         key_norm_.apply(kernels, key, key, key_dim);
-        const float* gates = step.history[0] + offset + channels() + 2 * head;
-        float* out = step.token < 0 ? unused : pass.scratch(pass.token(walk.first_token + step.token)) + head * value_dim;
-        kernels.delta_rule({state(step.from), state(step.to), query, key, value, gates[1], gates[0], key_dim, value_dim, out});
+        size_t gates_at = offset + channels() + 2 * head;
+        __builtin_prefetch(later.history[0] + gates_at);
+        const float* gates = step.history[0] + gates_at;
+        float* out = step.token < 0 ? next : pass.scratch(pass.token(walk.first_token + step.token)) + head * value_dim;
+        ready[index % kStepsTogether] = {state(step.from), state(step.to), query, key, value, gates[1], gates[0], key_dim, value_dim, out};
+        if ((index + 1) % kStepsTogether == 0 || index + 1 == walk.steps.size()) kernels.delta_rule(ready, index % kStepsTogether + 1);
     }
 }
 

@@ -23,6 +23,10 @@ public:
     void reserve(PassSizes& sizes) const override;
 
 private:
+    static constexpr int kStepsTogether = 8;
+
+    // The floats of one step's query, key and value, and of an output that nothing reads.
+    size_t step_size() const { return stride_for(2 * (config_.key_dim + config_.value_dim)); }
     // A record has the convolution's inputs, and then each head's beta and decay.
     int channels() const { return 2 * config_.key_heads * config_.key_dim + output_.inputs(); }
     size_t head_size() const { return round_up(config_.value_dim, kPanel) * config_.key_dim; }

@@ -53,13 +53,14 @@ void Linear::prepare_rows(Pool& pool, const float* values, int rows, Scratch<uin
 }
 
 // Narrow bands are grouped into tasks of a microsecond or two, but not at the cost of an idle thread.
-// Many rows need bands in pairs, and are shared out too if the pairs are few.
+// Many rows need bands in pairs, and are shared out too if the pairs are few. A single group
+// of very many goes in parts, since its activations would not stay in cache from task to task.
 Linear::Split Linear::split_for(int threads, const RowGroup* groups, int count) const {
     constexpr int kTaskInputs = 2048;
     int rows = std::max_element(groups, groups + count, [](auto& one, auto& other) { return one.rows < other.rows; })->rows;
     int64_t bands = int64_t(padded_outputs_ / kBand) * count;
     if (rows < kManyRows) return {int(std::max<int64_t>(std::min<int64_t>(kTaskInputs / inputs(), bands / threads), 1)), 1};
-    return {2, int(std::clamp<int64_t>(8 * threads / bands, 1, rows / kManyRows))};
+    return {2, int(std::clamp<int64_t>(8 * threads / bands, count > 1 ? 1 : (rows - 1) / kHeldRows + 1, rows / kManyRows))};
 }
 
 void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out,

@@ -58,34 +58,21 @@ NOINLINE void rotate_panel(const Lanes* weights, Lanes (&out)[kRotatedSpan]) {
 // a half's sum is then within 181^2 = 32761.
 constexpr float kLongestHalf = 179;
 
-using Quarter = float __attribute__((vector_size(kPanel / 4 * sizeof(float))));
-
-INLINE Quarter larger(Quarter a, Quarter b) { return a > b ? a : b; }
-
-INLINE float max_of(Quarter a) { return larger(larger(a, Quarter{a[1]}), larger(Quarter{a[2]}, Quarter{a[3]}))[0]; }
-
-template <class Combine>
-INLINE Quarter fold(Lanes a, Combine combine) {
-    Quarter quarters[4];
-    write(quarters, a);
-    return combine(combine(quarters[0], quarters[2]), combine(quarters[1], quarters[3]));
-}
-
 // The least step that keeps kLongestHalf, and keeps 255 times the sum of a pair within 16 bits. It is
 // NaN if any value is not finite.
 NOINLINE float step_for_bytes(const float (&values)[kRotatedSpan]) {
     Lanes largest = splat(0);
+    using Quarter = Four<float>::Vector;
     Quarter longest{}, poison{};
     UNROLL for (int first = 0; first < kRotatedSpan; first += kBlock) {
         Lanes low = load(values + first), high = load(values + first + kPanel), squares = fma(low, low, high * high);
         largest = max(max(largest, max(abs(low), abs(high))), max(abs(low + swap_neighbours(low)), abs(high + swap_neighbours(high))));
-        Quarter halves = fold(squares + swap_neighbours(squares), [](Quarter a, Quarter b) { return a + b; });
-        longest = larger(longest, halves);
+        Quarter halves = fold<float>(squares + swap_neighbours(squares), kPlus);
+        longest = kLarger(longest, halves);
         poison += halves * 0;
     }
-    Quarter sizes = fold(largest, [](Quarter a, Quarter b) { return larger(a, b); });
-    float for_length = __builtin_sqrtf(max_of(longest)) / kLongestHalf;
-    float least = max_of(Quarter{for_length, max_of(sizes) / 127, 1e-18f});   // below which squares would vanish
+    float for_length = __builtin_sqrtf(reduce<float>(longest, kLarger)) / kLongestHalf;
+    float least = kLarger(kLarger(for_length, max_of(largest) / 127), 1e-18f);   // below which squares would vanish
     return short_step(least) + (poison[0] + poison[2]);
 }
 

@@ -57,7 +57,7 @@ def test_rows_and_threads_change_no_bit(format, instruction_set):
     )
     alone, crowded = (projection_of(matrix, instruction_set, threads) for threads in (1, 16))
     expected = np.concatenate([alone(row[None]) for row in inputs])
-    for rows in (7, 13, 29, 30, 31, 61, 96, 97, 200):
+    for rows in (7, 13, 23, 24, 25, 29, 30, 31, 61, 96, 97, 200):
         assert_array_equal(alone(inputs[:rows]), expected[:rows])
         assert_array_equal(crowded(inputs[:rows]), expected[:rows])
 
