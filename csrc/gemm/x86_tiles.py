@@ -78,7 +78,15 @@ FORMATS = [
     Format("Q5_0", "blocks", 5, has_zero=True),
     Format("Q5_1", "blocks", 5, has_zero=True, has_minimums=True),
     Format("IQ4_NL", "blocks", 4, has_zero=True, table="kNonLinearLevels", has_byte_levels=True),
-    Format("IQ4_XS", "scaled_blocks", 4, has_zero=True, group_bits=6, table="kNonLinearLevels", has_byte_levels=True),
+    Format(
+        "IQ4_XS",
+        "scaled_blocks",
+        4,
+        has_zero=True,
+        group_bits=6,
+        table="kNonLinearLevels",
+        has_byte_levels=True,
+    ),
     Format("MXFP4", "blocks", 4, has_zero=True, table="kFp4Levels"),
     Format("Q2_K", "k_quants", 2, has_minimums=True, group=16, group_bits=4),
     Format("Q3_K", "k_quants", 3, has_zero=True, group=16, group_bits=6),
@@ -369,7 +377,9 @@ class IntegerTile(Tile):
             self.emit("vpsrlw", self.spare, self.spare, low + bits - 16)
             self.emit("vpsllw", self.input, self.input, 32 - low - bits)
             self.emit("vpxor", self.spare, self.spare, self.input)
-        return self.field(self.spare, min(low, 16 - bits), bits, "w", "vpsrl" if has_minimums else "vpsra")
+        return self.field(
+            self.spare, min(low, 16 - bits), bits, "w", "vpsrl" if has_minimums else "vpsra"
+        )
 
     def vnni(self, instruction: str, *registers: str) -> None:
         if self.parts == 1:
@@ -438,7 +448,9 @@ class IntegerTile(Tile):
             else:
                 self.emit("vpxor", dot, dot, dot)
 
-    def add_quads(self, quads: range, start: tuple[int, str] | None = None, begins: bool = True) -> None:
+    def add_quads(
+        self, quads: range, start: tuple[int, str] | None = None, begins: bool = True
+    ) -> None:
         """Words add to what they hold. Halves may begin anew, from the input's word at `start`."""
         for quad in quads:
             (self.load_expanded if self.is_wide else self.load_stored)(quad)

@@ -47,13 +47,9 @@ INLINE float short_step(float least) {
     return read<float>(&bits);
 }
 
-// Values that are within 127 steps of zero, to the nearest step.
-INLINE void round_to_steps(const float* values, int count, float step, int32_t* levels) {
-    Lanes inverse = splat(1 / step);
-    UNROLL_BY(2) for (int i = 0; i < count; i += kPanel) {
-        Lanes rounded = load(values + i) * inverse + splat(kRounder);
-        FOR_PARTS write(levels + i + part * kWidth, Ints(Bits(rounded.parts[part]) << 24) >> 24);
-    }
+// From integers of up to 127 in size, to which kRounder was added.
+INLINE void store_low_bytes(int32_t* levels, Lanes rounded) {
+    FOR_PARTS write(levels + part * kWidth, Ints(Bits(rounded.parts[part]) << 24) >> 24);
 }
 
 struct HalfSums {
@@ -139,8 +135,10 @@ struct RoundedSpan {
             poison = poison + fma(low, splat(0), high * splat(0));
         }
         int32_t levels[Inputs];
-        for (step = short_step(max_of(largest) / 127) + sum_of(poison);;) {
-            round_to_steps(values, Inputs, step, levels);
+        for (int top = 127;;) {   // the level of the largest value
+            step = short_step(max_of(largest) / float(top)) + sum_of(poison);
+            Lanes inverse = splat(1 / step);
+            UNROLL_BY(2) for (int i = 0; i < Inputs; i += kPanel) store_low_bytes(levels + i, load(values + i) * inverse + splat(kRounder));
             int worst = 0;
             UNROLL_BY(1) for (int group = 0; group < kGroups; group++) {
                 Ints both{};   // the sum of sizes lies above the sum
@@ -152,7 +150,7 @@ struct RoundedSpan {
                 worst = greater(worst, ((highest + zero) * sizes + __builtin_abs((highest - zero) * sum)) / 2);
             }
             if (worst <= 32767 || step != step) break;
-            step = short_step(step * (float(worst) / 32200));
+            top = top * 32767 / worst;
         }
         int8_t bytes[Inputs];
         for (int i = 0; i < Inputs; i++) (halves ? bytes : out)[i] = int8_t(levels[i]);

@@ -100,7 +100,8 @@ struct RotatedActivations : Int8Activations {
             } else {
                 span.set_step(step_for_bytes(values));
                 int32_t levels[kRotatedSpan];
-                round_to_steps(values, kRotatedSpan, span.step, levels);
+                Lanes inverse = splat(1 / span.step);
+                UNROLL_BY(2) for (int i = 0; i < kRotatedSpan; i += kPanel) store_low_bytes(levels + i, fma(load(values + i), inverse, splat(kRounder)));
                 for (int i = 0; i < kRotatedSpan; i++) span.values[i] = int8_t(levels[i]), total += levels[i];
                 if constexpr (Halves)
                     UNROLL_BY(1) for (int b = 0; b < kBlocks; b++) {

@@ -38,6 +38,24 @@ def test_a_cache_goes_back_to_its_snapshots_and_into_the_last_path(hybrid):
     assert model.kv_bytes == 0
 
 
+@pytest.mark.parametrize("kept", [0, 20, 49, 50])
+@pytest.mark.parametrize("further", [0, 3])
+def test_a_long_chain_is_taken_up_only_if_all_of_it_is_kept(hybrid, kept, further):
+    model = load(hybrid)
+    cache, expected = model.new_cache(), native_logits(model, TOKENS[:120])
+    prefill(cache, model, TOKENS[:40])
+    model.forward([SequenceInput.chain(cache, TOKENS[40:90])])
+    if further:  # a branch from the token before the last one kept, which makes the path as long
+        parents = [kept - 2 if kept else -1, 50, 51]
+        model.forward([SequenceInput(cache, [TOKENS[39 + max(kept, 1)], 1, 2], parents, [])])
+    cache.keep([*range(kept - 1), 50] if further and kept else range(kept))
+    for other in (cache.fork(40 + kept), cache.fork(40 + max(kept - 1, 0)), cache):
+        for position in (other.length, other.length + 1):
+            (output,) = model.forward([SequenceInput.chain(other, [TOKENS[position]], [0])])
+            other.keep([0])
+            assert_array_equal(output.logits[0], expected[position])
+
+
 def test_a_chat_prefills_only_its_last_turn_again(hybrid):
     """As in Qwen's, an answer begins otherwise than it does in the history."""
     template = (

@@ -81,7 +81,7 @@ def test_bad_caches(model, tmp_path):
 
 def test_bad_weights():
     def matrix(outputs, inputs):
-        return _kernels.Matrix(_kernels.Arena(), "portable", "int8", outputs, inputs)
+        return _kernels.Matrix(_kernels.Arena(), "portable", "Q8_0", outputs, inputs)
 
     for sides in [(0, 4), (4, -1), (2**30, 4)]:
         with pytest.raises(ValueError, match="sides"):

@@ -130,14 +130,15 @@ def test_a_truncated_cache(load_model):
     cache = cache_after(model, TOKENS[:40] + TOKENS[::-1])
     before = cache.nbytes
     cache.truncate(40)
-    assert before - cache.nbytes == 3 * cache.page_bytes + 200 * cache.record_bytes
+    after_chain = cache.matrix_bytes
+    assert before - cache.nbytes == 3 * cache.page_bytes + 200 * cache.record_bytes + after_chain
     assert_array_equal(
         logits_of(model, TOKENS[40:80], 7, cache), logits_of(model, TOKENS[:80])[40:]
     )
 
 
-def test_avx512_gives_the_bits_of_avx2(load_model, instruction_set, monkeypatch):
-    if not instruction_set.startswith("avx512"):
+def test_other_x86_sets_give_the_bits_of_avx2(load_model, instruction_set, monkeypatch):
+    if not instruction_set.startswith(("avx512", "avxvnni")):
         pytest.skip("only these round as AVX2 does")
     wide = logits_of(load_model(), TOKENS, 7)
     monkeypatch.setenv("DRAFTLINE_KERNELS", "avx2")

@@ -109,7 +109,7 @@ def round_to_nearest(matrix, weights):
     return torch.cat(rounded, dim=1)
 
 
-@pytest.mark.parametrize("weights", ["f16", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("weights", ["f16", "bf16", "int4"])
 def test_converted_weights_against_round_to_nearest(weights, tmp_path, instruction_set):
     model = reference({})
     model.save_pretrained(tmp_path)
@@ -124,7 +124,18 @@ def test_converted_weights_against_round_to_nearest(weights, tmp_path, instructi
         assert abs(logits - rounded).max() < TINY_TOLERANCE
 
 
-def test_w8a8_is_nearly_as_close_as_plain_8_bit_weights_and_inputs(tmp_path, instruction_set):
+def test_int8_weights_are_rounded_to_nearest(tmp_path, instruction_set):
+    model = reference({})
+    model.save_pretrained(tmp_path)
+    native = load(tmp_path, "int8")
+    expected = round_to_nearest(model.lm_head.weight.detach(), "int8")
+    np.testing.assert_array_equal(native.matrices[native.layout.output].read(), expected)
+
+
+@pytest.mark.parametrize("weights", ["int8", "w8a8"])
+def test_8_bits_are_nearly_as_close_as_plain_8_bit_weights_and_inputs(
+    weights, tmp_path, instruction_set
+):
     def round_inputs(_, inputs):
         return round_to_nearest(inputs[0][0], "int8")[None]
 
@@ -137,7 +148,7 @@ def test_w8a8_is_nearly_as_close_as_plain_8_bit_weights_and_inputs(tmp_path, ins
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(round_inputs)
     # The bounds for 16-bit sums make the steps coarser.
-    assert (logits_from(tmp_path, "w8a8") - exact).std() < 1.5 * (logits_of(model) - exact).std()
+    assert (logits_from(tmp_path, weights) - exact).std() < 1.5 * (logits_of(model) - exact).std()
 
 
 @torch.no_grad()

@@ -133,7 +133,7 @@ class NativeBackend:
             own_bytes=_new_bytes(matrices, shared),
             kv_bytes_per_token=empty.page_bytes // _kernels.PAGE_SLOTS,
             state_bytes=empty.matrix_bytes + _USUAL_RECORDS * empty.record_bytes,
-            prefill_chunk=96 if sizes["expert_density"] == 1 else 256,  # which experts share out
+            prefill_chunk=_prefill_chunk(sizes["expert_density"]),
             page_size=_kernels.PAGE_SLOTS,
             free_tokens=self._free_tokens(layout),
             supports_resumption=not empty.record_bytes,
@@ -154,6 +154,12 @@ class NativeBackend:
             return {**shared, **pack(name, new, self.instruction_set, self.threads)}
         except MemoryError as error:
             raise too_large(name, new, "more memory than it may take") from error
+
+
+def _prefill_chunk(expert_density: float) -> int:
+    """Experts share out a chunk, and each unpacks its weights for its own few rows. A longer chunk
+    would hold up other requests, and a hybrid keeps a record of each of its tokens."""
+    return 96 if expert_density == 1 else 256 if expert_density >= 1 / 16 else 512
 
 
 def _new_bytes(matrices: Matrices, shared: Matrices) -> int:
