@@ -40,9 +40,10 @@ if(CMAKE_OSX_ARCHITECTURES)
   set(processor "${CMAKE_OSX_ARCHITECTURES}")
 endif()
 if(processor MATCHES "^(x86_64|AMD64)$")
+  file(GLOB generator csrc/gemm/x86/*.py)
   foreach(set avx2 avx512)
-    add_custom_command(OUTPUT ${set}_tiles.h DEPENDS csrc/gemm/x86_tiles.py
-      COMMAND Python::Interpreter ${CMAKE_SOURCE_DIR}/csrc/gemm/x86_tiles.py ${set} ${set}_tiles.h)
+    add_custom_command(OUTPUT ${set}_tiles.h DEPENDS ${generator}
+      COMMAND Python::Interpreter -B ${CMAKE_SOURCE_DIR}/csrc/gemm/x86 ${set} ${set}_tiles.h)
     target_sources(core PRIVATE csrc/gemm/${set}.cpp ${set}_tiles.h)
   endforeach()
   target_include_directories(core PRIVATE ${CMAKE_BINARY_DIR})

@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.py)
 
 .PHONY: demo test lint install test-simulations test-neon test-clang test-threads test-sanitizers \
   test-wheel
 
 demo: install
-	@$(BIN)/draftline bench --limit 1 --show-answers
+	@$(BIN)/draftline bench --limit 4 --max-tokens 64 --show-answers
 
 test: .venv/with-test
 	$(PYTEST) -m 'not simulation'
@@ -53,10 +53,11 @@ $(BIN)/pip:
 
 # Each stamp is older than a changed source, so the extension is rebuilt when it has to be.
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "installing draftline into .venv and compiling its kernels, which takes a few minutes"
+	@echo "installing draftline into .venv and compiling its kernels, which takes a minute or two"
 	@$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
-.venv/with-%: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --editable '.[$*]'
-	touch $@ .venv/installed $(if $(filter lint,$*),.venv/with-test)
+# draftline is installed by now, so pip adds only the extra's packages, and compiles nothing.
+.venv/with-%: .venv/installed
+	$(BIN)/pip install 'draftline[$*]'
+	touch $@ $(if $(filter lint,$*),.venv/with-test)

@@ -1,13 +1,15 @@
 """Writes a checkpoint as GGUF, laid out as llama.cpp's converter does, for peers and for tests.
 
 It takes any native family with a byte-level BPE tokenizer. K-quants are made by llama.cpp's own
-quantiser, which needs llama-cpp-python.
+quantiser: `llama-quantize` must be on the path.
 """
 
 import argparse
-import ctypes
 import json
 import re
+import shutil
+import subprocess
+import sys
 from itertools import islice
 from pathlib import Path
 
@@ -69,11 +71,9 @@ def export(model, file_type, folder):
 
 
 def quantise(source, path, file_type):
-    import llama_cpp
-
-    options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = gguf.LlamaFileType[f"MOSTLY_{file_type}"]
-    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+    if not shutil.which("llama-quantize"):
+        raise SystemExit(f"{file_type} needs llama-quantize; install llama.cpp")
+    if subprocess.run(["llama-quantize", source, path, file_type], stdout=sys.stderr).returncode:
         raise SystemExit(f"llama.cpp cannot quantise {source} to {file_type}")
 
 

@@ -1,4 +1,4 @@
-"""draftline, llama-cpp-python, transformers and any OpenAI-compatible server, on the same prompts.
+"""draftline against llama.cpp's server, Ollama, transformers or any OpenAI-compatible server.
 
 Decoding is greedy. The engines take turns on each prompt, in an order that rotates, from cold
 caches. Decode speed is all tokens after each first one, over the time that they took. The
@@ -8,57 +8,61 @@ all new tokens over all the time.
 
 import argparse
 import functools
-import itertools
 import json
 import os
 import sys
 import time
-import urllib.request
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 from gguf_export import TYPES, export
+from peer_servers import events, llama_server, ollama_server
 
 from draftline import DraftlineError
 from draftline.bench import environment
 from draftline.runtime import EngineArgs, Runtime
 from draftline.text.prompts import read_prompts
 
-PACKAGES = {"llama": "llama-cpp-python", "transformers": "transformers"}
+PACKAGES = {"llama": "xllamacpp", "transformers": "transformers"}
 ENGINES = [f"{name}{mode}" for name in ("draftline", *PACKAGES) for mode in ("", "+draft")]
-ENGINES.append("llama+lookup")
+ENGINES += ["llama+lookup", "ollama"]
+WARM_UP = [{"role": "user", "content": "Hello"}]
 
 
 @dataclass
 class Run:
-    output: object  # token ids, or a server's text
+    output: list  # token ids, or a server's characters
     tokens: int
     first_token_seconds: float
     decode_seconds: float
 
 
-def timed(tokens, limit, eos_ids):
-    """Drains an iterator of token ids."""
-    output, times = [], [time.perf_counter()]
-    for token in itertools.islice(tokens, limit):
-        output.append(int(token))
+def timed(pieces):
+    """Drains an iterator that gives each piece of an answer, and the count of its tokens so far."""
+    output, times, tokens = [], [time.perf_counter()], 0
+    for piece, count in pieces:
+        output += piece
+        tokens = count or tokens
         times.append(time.perf_counter())
-        if token in eos_ids:
-            break
-    return Run(output, len(output), times[1] - times[0], times[-1] - times[1])
+    if not tokens:
+        sys.exit("error: an engine streamed no answer with a count of tokens")
+    return Run(output, tokens, times[1] - times[0], times[-1] - times[1])
 
 
 class Engines:
     """Each method takes "draft", "lookup" or "", and returns a function from messages to a Run."""
 
-    def __init__(self, arguments):
-        self.arguments, self.limit = arguments, arguments.max_tokens
+    def __init__(self, arguments, servers):
+        self.arguments, self.limit, self.servers = arguments, arguments.max_tokens, servers
         model = self.file(arguments.model, arguments.gguf) if arguments.gguf else arguments.model
         self.runtime = Runtime.load(EngineArgs(model=model, weights=arguments.weights))
         self.threads = self.runtime.describe()["threads"]
-        self.eos_ids = self.runtime.inputs.eos_tokens.ids((), chat=True)
+
+    @property
+    def target_file(self):
+        return self.file(self.arguments.model, self.arguments.gguf or TYPES[self.arguments.weights])
 
     def file(self, model, file_type):
         return str(export(model, file_type, self.arguments.gguf_folder))
@@ -70,35 +74,42 @@ class Engines:
         def run(messages):
             self.runtime.clear_cache()
             chunks = self.runtime.stream(messages, max_tokens=self.limit, speculate=bool(drafter))
-            return timed((token for chunk in chunks for token in chunk.token_ids), self.limit, ())
+            tokens = (token for chunk in chunks for token in chunk.token_ids)
+            return timed(([token], count) for count, token in enumerate(tokens, 1))
 
         return run
 
     def llama(self, drafter, length=0):
-        from llama_cpp import Llama
-        from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
-
-        arguments = self.arguments
-
-        def load(model, file_type, **options):
-            options |= {"n_threads": self.threads, "n_threads_batch": self.threads}
-            options |= {"n_ctx": arguments.context, "flash_attn": arguments.llama_flash_attention}
-            return Llama(self.file(model, file_type), use_mmap=False, verbose=False, **options)
-
-        class Draft(LlamaDraftModel):
-            def __call__(self, tokens, /, **_):
-                guesses = small.generate(tokens.tolist(), temp=0)
-                return np.fromiter(itertools.islice(guesses, length), np.intc)
-
-        small = load(arguments.draft, "Q8_0") if drafter == "draft" else None
-        guesser = Draft() if small else LlamaPromptLookupDecoding(3, length)
-        drafting = {"draft_model": guesser, "logits_all": True} if drafter else {}
-        target = load(arguments.model, arguments.gguf or TYPES[arguments.weights], **drafting)
+        method = {"": "", "draft": "DRAFT_SIMPLE", "lookup": "NGRAM_SIMPLE"}[drafter]
+        draft = self.file(self.arguments.draft, "Q8_0") if drafter == "draft" else ""
+        settings = self.threads, self.arguments.context, method, draft, length
+        url = self.servers.enter_context(llama_server(self.target_file, *settings))
 
         def run(messages):
-            for model in filter(None, (target, small)):
-                model.reset()
-            return timed(target.generate(self.encode(messages), temp=0), self.limit, self.eos_ids)
+            body = {"prompt": list(self.encode(messages)), "n_predict": self.limit, "stream": True}
+            body |= {"temperature": 0, "cache_prompt": False}
+            answer = events(f"{url}/completion", body)
+            return timed((event["content"], event["tokens_predicted"]) for event in answer)
+
+        return run
+
+    def ollama(self, drafter):
+        url = self.servers.enter_context(ollama_server(self.target_file))
+        options = {"temperature": 0, "repeat_penalty": 1, "num_thread": self.threads}
+        options["num_ctx"] = self.arguments.context
+
+        def generate(text, limit):
+            body = {"model": "peer", "prompt": text, "raw": True}
+            body["options"] = options | {"num_predict": limit}
+            answer = events(f"{url}/api/generate", body)
+            return timed((event["response"], event.get("eval_count")) for event in answer)
+
+        def run(messages):
+            generate("0", 1)  # which displaces its cached prompt
+            tokenizer = self.runtime.target.checkpoint.tokenizer
+            return generate(
+                tokenizer.decode(self.encode(messages), skip_special_tokens=False), self.limit
+            )
 
         return run
 
@@ -139,30 +150,20 @@ class Engines:
         return run
 
     def server(self, url):
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("PEER_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
+        key = os.environ.get("PEER_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+        def pieces(body):
+            for event in events(f"{url.rstrip('/')}/chat/completions", body, headers):
+                choices, usage = event.get("choices") or (), event.get("usage")
+                text = "".join(choice["delta"].get("content") or "" for choice in choices)
+                if text or usage:
+                    yield text, usage and usage["completion_tokens"]
 
         def run(messages):
             body = {"model": self.arguments.served_name or self.arguments.model}
             body |= {"messages": messages, "temperature": 0, "max_tokens": self.limit}
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
-            route = f"{url.rstrip('/')}/chat/completions"
-            request = urllib.request.Request(route, json.dumps(body).encode(), headers)
-            text, usage, times = "", None, [time.perf_counter()]
-            with urllib.request.urlopen(request, timeout=600) as response:
-                for line in response:
-                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        event = json.loads(line[5:])
-                        usage = event.get("usage") or usage
-                        for choice in event.get("choices") or ():
-                            piece = choice["delta"].get("content") or ""
-                            text += piece
-                            if piece or choice.get("finish_reason"):
-                                times.append(time.perf_counter())
-            if not usage or len(times) < 2:
-                raise SystemExit(f"{url} streamed no answer with usage, so it cannot be timed")
-            return Run(text, usage["completion_tokens"], times[1] - times[0], times[-1] - times[1])
+            return timed(pieces(body | {"stream": True, "stream_options": {"include_usage": True}}))
 
         return run
 
@@ -189,34 +190,34 @@ def parse_arguments():
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the other engines'")
     add("--weights", default="stored", choices=TYPES, help="llama.cpp gets the nearest type")
-    add("--gguf", metavar="TYPE", help="draftline and llama.cpp read one file, such as Q4_K_M")
+    add("--gguf", metavar="TYPE", help="all but transformers read one file, such as Q4_K_M")
     add("--max-tokens", type=int, default=128)
     add("--engines", nargs="*", choices=ENGINES, default=ENGINES)
     add("--url", action="append", default=[], help="such as http://127.0.0.1:8000/v1")
     add("--served-name", help="the model's name on the servers; PEER_API_KEY holds any key")
     add("--llama-draft-tokens", type=int, nargs="+", default=[3], help="each is an engine")
-    add("--llama-lookup-tokens", type=int, nargs="+", default=[3])
-    add("--llama-flash-attention", action="store_true")
-    add("--context", type=int, default=2048, help="llama.cpp's")
+    add("--context", type=int, default=2048, help="llama.cpp's and Ollama's")
     add("--gguf-folder", type=Path, default=Path("build/gguf"))
     add("--torch-dtype", default="float32", help="assisted generation is a loss in bfloat16")
     add("--json", action="store_true")
     return parser.parse_args()
 
 
-def main():
+def main(servers):
     arguments = parse_arguments()
-    prompts, engines = read_prompts(arguments.prompts), Engines(arguments)
+    prompts, engines = read_prompts(arguments.prompts), Engines(arguments, servers)
     runners = {url: engines.server(url) for url in arguments.url}
-    lengths = {"draft": arguments.llama_draft_tokens, "lookup": arguments.llama_lookup_tokens}
+    lengths = arguments.llama_draft_tokens
     for name in arguments.engines:
         engine, _, drafter = name.partition("+")
-        if engine == "llama" and drafter:
-            for length in lengths[drafter]:
-                label = f"{name} {length}" if len(lengths[drafter]) > 1 else name
+        if name == "llama+draft":
+            for length in lengths:
+                label = f"{name} {length}" if len(lengths) > 1 else name
                 runners[label] = engines.llama(drafter, length)
         else:
             runners[name] = getattr(engines, engine)(drafter)
+    for run in runners.values():
+        run(WARM_UP)
     runs, order, prompt_tokens = {name: [] for name in runners}, list(runners), 0
     for index, prompt in enumerate(prompts, 1):
         content = prompt.content
@@ -247,7 +248,8 @@ def main():
 
 if __name__ == "__main__":
     try:
-        main()
+        with ExitStack() as servers:
+            main(servers)
     except ImportError as error:
         sys.exit(f'error: {error}; run `pip install ".[peers]"`, or leave it out of --engines')
     except (DraftlineError, OSError) as error:

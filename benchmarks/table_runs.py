@@ -1,17 +1,21 @@
 """The runs behind `tables.py`. Each is one of the other benchmarks, in a process of its own."""
 
 import json
+import os
 import subprocess
 import sys
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+from gguf_export import export
+
 from draftline import DraftlineError
 from draftline.text.prompts import as_messages, read_prompts
 
 SMALL, TARGET = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
-NO_SIBLING, MOE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"
+NO_SIBLING = "HuggingFaceTB/SmolLM3-3B"
+KERNELS = {"avx2": "avx2", "best": ""}
 LIMIT = ("--max-tokens", 96)
 SHORT = 600  # characters
 
@@ -39,7 +43,8 @@ class Inputs:
     def __init__(self, arguments):
         self.folder, self.corpus = arguments.folder, arguments.corpus
         self.previous, self.heads = arguments.previous, arguments.heads
-        self.gguf = "--gguf-folder", arguments.gguf_folder
+        self.gguf_folder = arguments.gguf_folder
+        self.gguf = "--gguf-folder", self.gguf_folder
         self.folder.mkdir(parents=True, exist_ok=True)
         given, corpus = read_prompts(arguments.prompts), read_prompts(arguments.corpus)
         used = {prompt.id for prompt in given}
@@ -49,6 +54,9 @@ class Inputs:
         self.firsts = self._file("firsts", firsts)
         self.unthinking = self._file("unthinking", firsts, system="/no_think")
         self.held_out = self._file("held-out", mixed(others, 4)[:24])
+        self.held_out_unthinking = self._file(
+            "held-out-unthinking", mixed(others, 4)[:24], system="/no_think"
+        )
         self.short = self._file("short", mixed(short, 7))
         self.similar = self._file("similar", others["math_reasoning"])
         articles = (prompt.content for prompt in by_category(corpus)["summarization"])
@@ -67,34 +75,43 @@ class Inputs:
         return "--prompts", path
 
 
-def output_of(program, *arguments):
+def output_of(program, *arguments, kernels=""):
     start = [Path(__file__).with_name(program)] if "." in program else ["-m", "draftline", program]
     command = [sys.executable, *map(str, (*start, *arguments))]
-    run = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    environment = os.environ | {"DRAFTLINE_KERNELS": kernels}
+    run = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment)
     if run.returncode:
         raise DraftlineError(f"this failed, and the earlier results are kept: {' '.join(command)}")
     return run.stdout
 
 
-def rows_of(program, *arguments):
-    return list(map(json.loads, output_of(program, *arguments).splitlines()))
+def rows_of(program, *arguments, kernels=""):
+    return list(map(json.loads, output_of(program, *arguments, kernels=kernels).splitlines()))
 
 
-def bench(model, weights, inputs):
+def bench(model, inputs):
     prompts = inputs.unthinking if model == NO_SIBLING else inputs.firsts
-    flags = "--model", model, "--weights", weights, *prompts, *LIMIT, "--json"
+    flags = "--model", export(model, "Q4_K_M", inputs.gguf_folder), *prompts, *LIMIT, "--json"
     report = json.loads(output_of("bench", *flags))
     return {part: report[part] for part in ("overall", "categories")}
 
 
-def peers(model, file_type, drafter, inputs):
-    engines = "--engines", "draftline", "draftline+draft", "llama", f"llama+{drafter}"
-    flags = "--model", model, "--gguf", file_type, "--llama-flash-attention", *engines, "--json"
-    return rows_of("peers.py", *flags, *inputs.firsts, *inputs.gguf, *LIMIT)[0]["engines"]
+def peers(inputs):
+    engines = "--engines", "draftline", "draftline+draft", "llama", "llama+draft", "ollama"
+    flags = "--gguf", "Q4_K_M", *engines, *inputs.firsts, *inputs.gguf, *LIMIT, "--json"
+    return rows_of("peers.py", *flags, kernels="avx2")[0]["engines"]
 
 
-def release(weights, inputs):
-    return rows_of("releases.py", inputs.previous, *inputs.held_out, "--weights", weights, "--json")
+def release(model, kernels, inputs):
+    prompts = inputs.held_out_unthinking if model == NO_SIBLING else inputs.held_out
+    flags = "--model", export(model, "Q4_K_M", inputs.gguf_folder), "--weights", "stored", "--json"
+    return rows_of("releases.py", inputs.previous, *prompts, *flags, *LIMIT, kernels=kernels)
+
+
+def release_passes(kernels, inputs):
+    files = (export(TARGET, name, inputs.gguf_folder) for name in ("Q4_K_M", "Q4_0", "Q8_0"))
+    flags = "--models", *files, "--json"
+    return rows_of("release_passes.py", inputs.previous, *flags, kernels=kernels)
 
 
 def load(inputs):
@@ -108,6 +125,8 @@ def similar_load(inputs):
 
 
 def drafters(inputs):
+    if not inputs.heads:
+        raise DraftlineError("the table of drafters needs --heads; or leave it out of --tables")
     eagle, medusa, adapter = (inputs.heads / name for name in ("eagle3", "medusa", "exit"))
     drafts = {
         "SmolLM2-135M": SMALL,
@@ -123,8 +142,8 @@ def drafters(inputs):
 
 
 def passes(inputs):
-    weights = "--weights", "stored", "int8", "w8a8", "int4"
-    return rows_of("passes.py", *weights, "--rows", 1, 2, 4, 6, 8, 12, 16, "--rounds", 5, "--json")
+    flags = "--model", export(TARGET, "Q4_K_M", inputs.gguf_folder), "--rounds", 5, "--json"
+    return rows_of("passes.py", *flags, "--rows", 1, 2, 4, 6, 8, 12, 16)
 
 
 def long_contexts(inputs):
@@ -134,24 +153,26 @@ def long_contexts(inputs):
 
 def accuracy(model, inputs):
     flags = "--model", model, "--tokens", 4096, *inputs.gguf, "--json"
-    weights = "--weights", "stored", "int8", "w8a8", "int4", "Q4_K_M"
+    weights = "--weights", "stored", "int8", "w8a8", "int4", "Q4_K_M", "llama:Q4_K_M"
     return rows_of("perplexity.py", inputs.text, *flags, *weights)
 
 
+MODELS = {"SmolLM2-1.7B": TARGET, "SmolLM3-3B": NO_SIBLING}
 MEASUREMENTS = {
-    "load": load,
-    "similar-load": similar_load,
-    **{f"release-{name}": partial(release, name) for name in ("w8a8", "int4", "stored")},
-    "passes": passes,
-    **{f"pair-{name}": partial(bench, TARGET, name) for name in ("stored", "w8a8", "int4")},
-    **{f"no-sibling-{name}": partial(bench, NO_SIBLING, name) for name in ("stored", "int4")},
+    **{f"requests-{name}": partial(bench, model) for name, model in MODELS.items()},
+    "peers": peers,
     **{
-        f"peers-{name}": partial(peers, TARGET, name, "draft")
-        for name in ("Q4_K_M", "Q8_0", "BF16")
+        f"release-{name}, {label}": partial(release, model, kernels)
+        for name, model in MODELS.items()
+        for label, kernels in KERNELS.items()
     },
-    "peers-moe": partial(peers, MOE, "Q8_0", "lookup"),
+    **{f"release_passes-{label}": partial(release_passes, name) for label, name in KERNELS.items()},
+    "passes": passes,
+    "load-mixed": load,
+    "load-similar": similar_load,
     "drafters": drafters,
-    "long": long_contexts,
+    "long_contexts": long_contexts,
     "accuracy-1.7B": partial(accuracy, TARGET),
     "accuracy-135M": partial(accuracy, SMALL),
 }
+"""Each name begins with that of its table."""

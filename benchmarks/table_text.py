@@ -1,10 +1,12 @@
 """Turns the results of `table_runs.py` into rows. Each function yields a heading row first."""
 
+from itertools import groupby
+
 
 def named(results, prefix):
-    """The results whose names have that prefix, by the rest. These models are stored in bf16."""
+    """The results whose names have that prefix, by the rest."""
     return {
-        name.removeprefix(prefix).replace("stored", "bf16"): result
+        name.removeprefix(prefix): result
         for name, result in results.items()
         if name.startswith(prefix)
     }
@@ -24,67 +26,58 @@ SPEEDUPS = "Decode speed-up", "Interval", "Lowest category", "Tokens a pass", "I
 
 
 def requests(results):
-    yield "Model", "Weights", "Plain, tokens/s", "Speculative", "Whole-request speed-up", *SPEEDUPS
-    for model, prefix in (("SmolLM2-1.7B", "pair-"), ("SmolLM3-3B", "no-sibling-")):
-        for weights, report in named(results, prefix).items():
-            overall = report["overall"]
-            sides = (overall[side]["decode_tokens_per_second"] for side in ("plain", "speculative"))
-            rates, whole = (f"{rate:.1f}" for rate in sides), overall["end_to_end_speedup"]
-            yield model, weights, *rates, f"{whole:.2f}x", *speedups(report)
+    yield "Q4_K_M of", "Plain, tokens/s", "Speculative", "Whole-request speed-up", *SPEEDUPS
+    for model, report in named(results, "requests-").items():
+        overall = report["overall"]
+        sides = (overall[side]["decode_tokens_per_second"] for side in ("plain", "speculative"))
+        rates, whole = (f"{rate:.1f}" for rate in sides), overall["end_to_end_speedup"]
+        yield model, *rates, f"{whole:.2f}x", *speedups(report)
 
 
 def peers(results):
-    rates = "Decode, tokens/s: plain", "Speculative", "Prefill", "Whole requests: plain"
-    yield "File", "Engine", *rates, "Speculative", "Answers unchanged by drafting"
-    for name, engines in named(results, "peers-").items():
-        file = "Granite MoE, Q8_0" if name == "moe" else f"SmolLM2-1.7B, {name}"
-        runs = list(engines.values())
-        for engine, sides in (("draftline", runs[:2]), ("llama-cpp-python", runs[2:])):
-            decode, whole = (
-                [f"{side[f'{kind}_tokens_per_second']:.1f}" for side in sides]
-                for kind in ("decode", "whole_request")
-            )
-            prefill = f"{sides[0]['prefill_tokens_per_second']:.0f}"
-            yield file, engine, *decode, prefill, *whole, sides[1]["same_as_its_plain"]
+    yield "Tokens a second", "Prefill", "Decode", "Whole requests", "Answers unchanged by drafting"
+    for name, engine in results["peers"].items():
+        label = {"ollama": "Ollama"}.get(name) or name.replace("llama", "llama.cpp")
+        kinds = "prefill", "decode", "whole_request"
+        rates = (f"{engine[f'{kind}_tokens_per_second']:.1f}" for kind in kinds)
+        same = engine["same_as_its_plain"]
+        yield label.replace("+draft", ", drafting"), *rates, "" if same is None else same
 
 
 def release(results):
     kinds = "prefill", "decode", "whole requests"
-    yield "Weights", *(f"{kind.capitalize()}, tokens/s: then, now" for kind in kinds)
-    for weights, (row,) in named(results, "release-").items():
-        pairs = ((row["other"][kind], row["this"][kind]) for kind in kinds)
-        yield weights, *(f"{then:.1f}, {now:.1f} ({now / then:.2f}x)" for then, now in pairs)
+    yield "Q4_K_M of, and kernels", *(f"{kind.capitalize()}, tokens/s: then, now" for kind in kinds)
+    for name, (row,) in named(results, "release-").items():
+        pairs = ((row["others"][0][kind], row["this"][kind]) for kind in kinds)
+        yield name, *(f"{then:.1f}, {now:.1f} ({now / then:.2f}x)" for then, now in pairs)
+
+
+def release_passes(results):
+    yield "Speed, against then", "A pass of 1 token", 4, 6, 8, "A prefill of 96"
+    for kernels, rows in named(results, "release_passes-").items():
+        for file, own in groupby(rows, lambda row: row["model"].split(".")[-2]):
+            yield f"{file}, {kernels}", *(f"{row['ratio']:.2f}x" for row in own)
 
 
 def passes(results):
-    sizes = [row["rows"] for row in results["passes"][0]["passes"][1:]]
-    first = "Prefill, tokens/s", "Against the FMA peak", "One token", "Share of bandwidth"
-    yield "Weights", *first, f"{sizes[0]} tokens, against one", *sizes[1:]
-    for result in results["passes"]:
-        one, *more = result["passes"]
-        yield (
-            result["settings"]["weights"].replace("stored", "bf16"),
-            f"{result['prefill_tokens_per_second']:.0f}",
-            f"{result['prefill_share_of_fma']:.0%}",
-            f"{one['ms']:.0f} ms",
-            f"{result['share_of_bandwidth']:.0%}",
-            *(f"{row['against_one_row']:.2f}" for row in more),
-        )
-
-
-def machine(results):
-    result = results["passes"][0]
-    yield "Processor", "Threads", "Kernels", "Memory bandwidth", "fp32 FMA peak"
+    (result,) = results["passes"]
+    one, *more = result["passes"]
+    limits = "Memory bandwidth", "fp32 FMA peak", "Prefill, against that peak"
+    sizes = (f"{more[0]['rows']} tokens, against one", *(row["rows"] for row in more[1:]))
+    yield *limits, "One token", "Share of bandwidth", *sizes
     yield (
-        *(result["hardware"][key] for key in ("processor", "threads", "kernels")),
         f"{result['bandwidth_gb_per_second']:.0f} GB/s",
         f"{result['fma_peak_gflops']:.0f} GFLOP/s",
+        f"{result['prefill_share_of_fma']:.0%}",
+        f"{one['ms']:.0f} ms",
+        f"{result['share_of_bandwidth']:.0%}",
+        *(f"{row['against_one_row']:.2f}" for row in more),
     )
 
 
 def load(results):
     yield "Prompts", "Clients", "Plain, tokens/s", "Speculative", "Speed-up", "Identical"
-    for kind, name in (("Mixed", "load"), ("Maths, with `learned`", "similar-load")):
+    for kind, name in (("Mixed", "load-mixed"), ("Maths, with `learned`", "load-similar")):
         for row in results[name]:
             plain, drafted = row["plain"], row["speculative"]
             figures = f"{plain:.1f}", f"{drafted:.1f}", f"{drafted / plain:.2f}x"
@@ -107,7 +100,7 @@ def long_contexts(results):
         "peak GB": "Peak memory, GB",
     }
     yield tuple(columns.values())
-    for row in results["long"]:
+    for row in results["long_contexts"]:
         yield tuple(row[key] for key in columns)
 
 
@@ -123,10 +116,10 @@ def accuracy(results):
 TABLES = {
     rows_of.__name__: rows_of
     for rows_of in (
-        machine,
         requests,
         peers,
         release,
+        release_passes,
         passes,
         load,
         drafters,

@@ -1,7 +1,8 @@
-"""Measures and writes every table of docs/performance.md. It takes over an hour on two cores.
+"""Measures and writes the tables of docs/performance.md. All take two hours on two cores.
 
 Each result is saved as it ends, so a run that is stopped goes on from there. A result from another
-processor is measured again. It needs the `peers` extra.
+processor is measured again. It needs the `peers` extra, and `llama-quantize` and `ollama` on the
+path.
 """
 
 import argparse
@@ -50,16 +51,18 @@ def main():
     add("--prompts", type=Path, required=True, help="the first of each category is used")
     add("--corpus", type=Path, required=True, help="more of them, such as Spec-Bench's file")
     add("--previous", required=True, help="the interpreter of the release to compare with")
-    add("--heads", type=Path, required=True, help="holds the folders eagle3, medusa and exit")
+    add("--heads", type=Path, help="holds the folders eagle3, medusa and exit")
     add("--folder", type=Path, default=Path("build/tables"), help="for results")
     add("--gguf-folder", type=Path, default=Path("build/gguf"))
+    add("--tables", nargs="+", default=list(TABLES), choices=TABLES)
     add("--again", nargs="+", default=(), choices=MEASUREMENTS, help="ignore these saved results")
     arguments = parser.parse_args()
     inputs = Inputs(arguments)
-    results = {name: result_of(name, inputs, name in arguments.again) for name in MEASUREMENTS}
+    names = (name for name in MEASUREMENTS if name.partition("-")[0] in arguments.tables)
+    results = {name: result_of(name, inputs, name in arguments.again) for name in names}
     page = PAGE.read_text()
-    for name, rows_of in TABLES.items():
-        page = with_table(page, name, list(rows_of(results)))
+    for name in arguments.tables:
+        page = with_table(page, name, list(TABLES[name](results)))
     write_text(PAGE, page)
 
 

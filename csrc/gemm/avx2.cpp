@@ -46,13 +46,13 @@ INLINE Ints look_up(const uint8_t* table, Ints bytes) {
 #include "kernels/lanes.h"
 
 #include "kernels/body.h"
-#include "x86.h"
+#include "generated.h"
 
 #include "avx2_tiles.h"
 
 }  // namespace
 
-const Kernels kAvx2Kernels = kernel_table<Written<Avx2>>("avx2");
-const Kernels kAvxVnniKernels = kernel_table<Written<AvxVnni>>("avxvnni");
+const Kernels kAvx2Kernels = kernel_table<Generated<Avx2>>("avx2");
+const Kernels kAvxVnniKernels = kernel_table<Generated<AvxVnni>>("avxvnni");
 
 }  // namespace draftline

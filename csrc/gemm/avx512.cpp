@@ -52,14 +52,14 @@ INLINE Ints look_up(const uint8_t* table, Ints bytes) {
 #include "kernels/lanes.h"
 
 #include "kernels/body.h"
-#include "x86.h"
+#include "generated.h"
 
 #include "avx512_tiles.h"
 
 }  // namespace
 
-const Kernels kAvx512BwKernels = kernel_table<Written<Avx512Bw>>("avx512bw");
-const Kernels kAvx512VnniKernels = kernel_table<Written<Avx512Vnni>>("avx512");
-const Kernels kAvx512AmdKernels = kernel_table<Written<Avx512Amd>>("avx512");   // only its prefetching differs
+const Kernels kAvx512BwKernels = kernel_table<Generated<Avx512Bw>>("avx512bw");
+const Kernels kAvx512VnniKernels = kernel_table<Generated<Avx512Vnni>>("avx512");
+const Kernels kAvx512AmdKernels = kernel_table<Generated<Avx512Amd>>("avx512");   // only its prefetching differs
 
 }  // namespace draftline

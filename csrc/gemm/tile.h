@@ -14,7 +14,7 @@
 // The most lines of unpacked scales in a panel's stripe.
 constexpr int kStripeScales = 26;
 
-// x86_tiles.py knows the order of these members.
+// The generator in x86/ knows the order of these members.
 struct Tile {
     const void* weights;   // the first slice in the first plane or, if wide, [quad, or input of floats][panel]
     size_t plane_bytes;

@@ -1,4 +1,4 @@
-// The tiles in C++, for NEON and the portable kernels. x86_tiles.py writes the same arithmetic for x86-64.
+// The tiles in C++, for NEON and the portable kernels. The generator in x86/ writes the same arithmetic for x86-64.
 //
 // The including file defines add_quad_products, which adds unsigned weights times signed inputs in fours,
 // and from_biased. With kSignedWeights, 8-bit weights lose their 128 as they are loaded.

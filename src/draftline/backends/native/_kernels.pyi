@@ -24,7 +24,6 @@ SequenceTuple: TypeAlias = tuple[
 
 def instruction_sets() -> list[str]: ...
 def agrees_with_portable(instruction_set: str, /) -> bool: ...
-    """A matrix may also have the format of any type in `BLOCK_TYPES`."""
 
 class Dtype(Enum):
     F32 = 0

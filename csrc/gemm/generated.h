@@ -1,4 +1,4 @@
-// What the header that x86_tiles.py writes needs, and how its tiles are found.
+// What the tiles that x86/ generates need, and how they are found.
 
 struct alignas(64) TileConstants {
     uint32_t mask[kPanel] = {}, ones[kPanel] = {};
@@ -15,7 +15,7 @@ struct alignas(64) TileConstants {
 template <uint32_t Mask, const uint8_t* Table>
 constexpr TileConstants kTileConstants(Mask, Table);
 
-struct WrittenTiles {
+struct GeneratedTiles {
     const char* format;
     size_t stripe_bytes, span_bytes, header_bytes;
     int span_scales;
@@ -23,10 +23,10 @@ struct WrittenTiles {
 };
 
 template <class Set>
-struct Written {
+struct Generated {
     static constexpr bool kHalves = Set::kHalves;
 
-    static constexpr WrittenTiles named(const char* format) {
+    static constexpr GeneratedTiles named(const char* format) {
         int index = 0;
         while (__builtin_strcmp(Set::kFormats[index].format, format) != 0) index++;
         return Set::kFormats[index];
@@ -34,7 +34,7 @@ struct Written {
 
     template <class F>
     static constexpr Tiles tiles() {
-        constexpr WrittenTiles kFound = named(F::kName);
+        constexpr GeneratedTiles kFound = named(F::kName);
         static_assert(kFound.stripe_bytes == kStripeBytes<typename F::Activations> &&
                       kFound.span_bytes == sizeof(typename F::Activations::Span) &&
                       kFound.header_bytes == F::kScaleBytes && kFound.span_scales == F::kSpanScales);
