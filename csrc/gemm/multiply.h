@@ -1,7 +1,7 @@
 // Rows times a weight matrix, a few panels at a time. If there are several tiles, they take turns on a
 // chunk of the inputs, whose weights they share from L1.
 
-// In stripes. On Skylake, chunks of one stripe are up to 5% slower, and whole rows up to 20%.
+// In stripes, which is about 18 KB of weights with AVX-512. On Skylake, whole rows of floats are up to 20% slower.
 constexpr int kIntegerChunk = 4, kFloatChunk = 2;
 // The most lines in a panel's expanded stripe. Only AVX-512 expands floats.
 constexpr int kStripeLines = kWidePanels > 1 ? 128 : 64;
@@ -18,7 +18,7 @@ struct Product {
     Tiles tiles;
 };
 
-// Panels [panel, end), P at a time, for at most kHeldRows.
+// Panels [panel, end), P at a time, for at most kHeldRows. A stream is kTilePanels, as they are stored.
 template <bool Wide, int P = Wide ? kWidePanels : kTilePanels>
 NOINLINE void multiply_panels(const Product& product, const MatrixView& matrix, int panel, int end, const Inputs& inputs,
                               float* out, size_t out_stride) {
@@ -26,53 +26,55 @@ NOINLINE void multiply_panels(const Product& product, const MatrixView& matrix, 
     alignas(64) Lanes sums[kHeldRows * P];
     alignas(64) Quads scales[Wide ? P * kStripeScales : 1], expanded[Wide ? P * kStripeLines : 1];
     const TileHeights& heights = Wide ? product.tiles.wide : product.tiles.narrow;
-    int tiles = 1, height = inputs.rows, taller = 0, stripes = (matrix.inputs - 1) / product.stripe + 1, chunk_stripes = stripes;
+    int tiles = 1, height = inputs.rows, taller = 0;
+    int stripes = (matrix.inputs - 1) / product.stripe + 1, chunk_stripes = stripes;
     if (height > heights.tallest) {
         tiles = (inputs.rows - 1) / heights.tallest + 1, height = inputs.rows / tiles, taller = inputs.rows % tiles;
-        chunk_stripes = Wide ? 1 : product.block_header_bytes ? kIntegerChunk : kFloatChunk;
+        chunk_stripes = lesser(stripes, Wide ? 1 : product.block_header_bytes ? kIntegerChunk : kFloatChunk);
     }
-
-    // In each plane. Each tile fetches its share of a later chunk, so that memory is busy throughout.
     int chunk = chunk_stripes * product.stripe;
-    uint32_t block_bytes = kTilePanels * product.slice_bytes, chunk_bytes = chunk / kBlock * block_bytes;
-    uint32_t turns = tiles / kStreams, share = chunk_bytes / turns;
-    size_t blocks = matrix.inputs / kBlock, stream_bytes = blocks * block_bytes, stream_headers = blocks * product.block_header_bytes;
+
+    // These bytes are in each plane. Each tile fetches its share of a later chunk, so that memory is busy throughout.
+    uint32_t block_bytes = kTilePanels * product.slice_bytes, step = (block_bytes / 4 - 1) / (tiles / kStreams) + 1;
+    size_t blocks = matrix.inputs / kBlock, stream_bytes = blocks * block_bytes, lead = chunk / 8 * (block_bytes / 4 - !Wide * step);
+    size_t stream_headers = blocks * product.block_header_bytes;
     Tile tile;
-    tile.plane_bytes = matrix.plane_bytes, tile.ahead_step = (block_bytes / 4 - 1) / turns + 1, tile.stripe_stride = inputs.stripe_stride;
+    tile.plane_bytes = matrix.plane_bytes, tile.ahead_step = step, tile.stripe_stride = inputs.stripe_stride;
 
     for (; panel < end; panel += P) {
         for (int row = 0; row < inputs.rows; row++) {
             FOR_PANELS sums[row * P + p] = splat(0);
             hide(row);   // memset would be slower
         }
-        const uint8_t *start = matrix.planes + panel / kTilePanels * stream_bytes, *row_data = inputs.data;
-        const uint8_t* first_header = matrix.scales + panel / kTilePanels * stream_headers;
-        for (int first = 0, fetched_rows = 0; first < matrix.inputs; first += chunk, row_data += chunk_stripes * inputs.stripe_stride) {
+        const uint8_t *start = matrix.planes + panel / kTilePanels * stream_bytes;
+        for (int first = 0, stripe = 0, fetched_rows = 0; first < matrix.inputs; first += chunk, stripe += chunk_stripes) {
+            size_t block = first / kBlock;
             int count = lesser(chunk, matrix.inputs - first);
-            const uint8_t *slices = start + size_t(first / kBlock) * block_bytes, *headers = first_header + size_t(first / kBlock) * product.block_header_bytes;
+            const uint8_t* slices = start + block * block_bytes;
+            const uint8_t* headers = matrix.scales + panel / kTilePanels * stream_headers + block * product.block_header_bytes;
             for (int stream = 0; Wide && stream < kStreams; stream++) {
-                Quads* own_scales = scales + stream * kTilePanels * product.panel_scales;
+                Quads *own_scales = scales + stream * kTilePanels * product.panel_scales, *own = expanded + stream * kTilePanels;
                 if (product.unpack_scales) product.unpack_scales(headers + stream * stream_headers, count, own_scales);
-                product.expand(slices + stream * stream_bytes, matrix.plane_bytes, count / kBlock, own_scales, expanded + stream * kTilePanels);
+                product.expand(slices + stream * stream_bytes, matrix.plane_bytes, count / kBlock, own_scales, own);
             }
             bool is_last = first + count == matrix.inputs;
-            uintptr_t next = Wide && is_last ? uintptr_t(start) + kStreams * stream_bytes : uintptr_t(slices) + chunk_bytes - !Wide * share;
+            uintptr_t ahead = Wide && is_last ? uintptr_t(start) + kStreams * stream_bytes : uintptr_t(slices) + lead;
             tile.weights = Wide ? static_cast<const void*>(expanded) : slices;
-            tile.spans = count >> __builtin_ctz(product.input_span), tile.inputs = row_data, tile.sums = sums;
+            tile.spans = count >> __builtin_ctz(product.input_span);
+            tile.inputs = inputs.data + stripe * inputs.stripe_stride, tile.sums = sums;
             for (int t = 0; t < tiles; t++) {
                 int rows = height + (t < taller);
                 tile.scales = Wide ? static_cast<const void*>(scales) : headers;
-                tile.ahead = next + t % kStreams * stream_bytes + t / kStreams * share;
-                if (Wide && fetched_rows < inputs.rows)
-                    for (int last = lesser(fetched_rows + 2, inputs.rows); fetched_rows < last; fetched_rows++)
-                        FOR_PANELS fetch<kL2>(out + fetched_rows * out_stride + panel * kPanel, 64 * p);
+                tile.ahead = ahead + t % kStreams * stream_bytes + t / kStreams * (count / 8 * step);
+                for (int last = lesser(fetched_rows + 2, inputs.rows); Wide && fetched_rows < last; fetched_rows++)
+                    FOR_PANELS fetch<kL2>(out + fetched_rows * out_stride + panel * kPanel, 64 * p);
                 heights.by_rows[rows - 1](tile);
                 tile.inputs += rows * inputs.row_stride, tile.sums += rows * P;
             }
         }
-        row_data = inputs.data + stripes * inputs.stripe_stride;
-        for (int row = 0; row < inputs.rows; row++, row_data += inputs.row_stride) {
-            Lanes scale = splat(product.has_row_scale ? read<float>(row_data) : 1);
+        const uint8_t* spare_stripe = inputs.data + stripes * inputs.stripe_stride;
+        for (int row = 0; row < inputs.rows; row++) {
+            Lanes scale = splat(product.has_row_scale ? read<float>(spare_stripe + row * inputs.row_stride) : 1);
             FOR_PANELS store(out + row * out_stride + (panel + p) * kPanel, sums[row * P + p] * scale);
         }
     }

@@ -51,7 +51,7 @@ struct PackedLevels {
         return quads;
     }
 
-    // Of one panel. `stride` is between the quads in `out`.
+    // Some blocks of one panel. `stride` is between the quads in `out`.
     static NOINLINE void load_blocks(const uint8_t* __restrict slice, size_t plane_bytes, int blocks, Quads* __restrict out, int stride) {
         for (; blocks > 0; blocks--, slice += kTilePanels * kSliceBytes)
             for_counts(kUpTo<kQuads>, [&](auto quad) INLINE_LAMBDA {

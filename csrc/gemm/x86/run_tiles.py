@@ -16,11 +16,11 @@ class RunTile(IntegerTile):
 
     @property
     def pairs(self) -> int:
-        """Of the groups' minimums."""
+        """Counts the pairs of the groups' minimums."""
         return self.format.has_minimums * self.span // self.format.group // 2
 
     def add_runs(self, totals: list[list[str]]) -> None:
-        """It leaves INPUTS at the span's step, and SCALES past the runs' scales."""
+        """Leaves INPUTS at the span's step, and SCALES past the runs' scales."""
         together, quads = max(BLOCK // self.run, 1), self.run // 4
         if self.format.has_zero:
             self.emit("lea", WORDS, f"[{INPUTS}+{self.span + 8}]")
@@ -44,7 +44,7 @@ class RunTile(IntegerTile):
                 self.emit("add", WORDS, 4 * together)
 
     def add_long_run(self, start: tuple[int, str] | None) -> None:
-        """Its two blocks share their code, but for the first quad. Unrolled, they would overflow
+        """A run's two blocks share their code, but for the first quad. Unrolled, they would overflow
         the micro-op cache of a Skylake core that is shared, which costs 3 to 5%."""
         self.add_quads(range(1), start)
         self.lines += ["jmp 6f", "5:"]

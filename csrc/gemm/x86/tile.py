@@ -24,7 +24,7 @@ class Tile:
     """The inputs of one span of activations."""
     span_bytes: int
     header_bytes: int
-    """Of a panel, for each span of weights."""
+    """The bytes of a panel's header, which each span of weights has."""
     span_scales: int
     """Lines of unpacked scales, for each panel and span."""
     stripe = 256
