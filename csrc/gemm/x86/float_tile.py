@@ -21,6 +21,8 @@ class FloatTile(Tile):
             with self.loop(COUNTER, 4):
                 self.add_slice(block_bytes // LINE, near)
                 self.advance(8)
+                if len(self.rows) >= 5:
+                    self.fetch_next_rows()
                 self.emit("add", INPUTS, self.span_bytes // 4)
                 if near:
                     self.emit("add", near, block_bytes // 4)

@@ -223,10 +223,9 @@ class IntegerTile(Tile):
 
     def next_block(self) -> None:
         self.advance(BLOCK)
-        if self.is_wide and self.parts == 2:  # the next tile's rows. It gains nothing on AVX-512
-            for row in self.rows:
-                self.emit("prefetcht0", f"[{INPUTS}+{(row + len(self.rows)) * self.row_bytes}]")
-        if not self.is_wide:
+        if self.is_wide:
+            self.fetch_next_rows()
+        else:
             self.emit("add", WEIGHTS, 2 // self.parts * self.slice_bytes)
 
     def biased_to_floats(self, row: int, step_at: int) -> None:

@@ -119,6 +119,11 @@ class Tile:
         else:
             self.emit("prefetcht0", f"[{AHEAD}{plane}+{offset + self.isa.distance}]")
 
+    def fetch_next_rows(self) -> None:
+        """Fetches the next tile's inputs, on AVX2. AVX-512 gains nothing by it."""
+        for row in self.rows if self.parts == 2 else ():
+            self.emit("prefetcht0", f"[{INPUTS}+{(row + len(self.rows)) * self.row_bytes}]")
+
     def load_expanded(self, index: int) -> None:
         for vector, weights in enumerate(self.weights):
             self.emit("vmovups", weights, self.in_memory(WEIGHTS, index, vector))
