@@ -11,11 +11,12 @@ from pathlib import Path
 from gguf_export import export
 
 from draftline import DraftlineError
+from draftline.backends.native import _kernels
 from draftline.text.prompts import as_messages, read_prompts
 
 SMALL, TARGET = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 NO_SIBLING = "HuggingFaceTB/SmolLM3-3B"
-KERNELS = {"avx2": "avx2", "best": ""}
+KERNELS = sorted({"avx2", _kernels.instruction_sets()[0]})
 LIMIT = ("--max-tokens", 96)
 SHORT = 600  # characters
 
@@ -162,11 +163,11 @@ MEASUREMENTS = {
     **{f"requests-{name}": partial(bench, model) for name, model in MODELS.items()},
     "peers": peers,
     **{
-        f"release-{name}, {label}": partial(release, model, kernels)
+        f"release-{name}, {kernels}": partial(release, model, kernels)
         for name, model in MODELS.items()
-        for label, kernels in KERNELS.items()
+        for kernels in KERNELS
     },
-    **{f"release_passes-{label}": partial(release_passes, name) for label, name in KERNELS.items()},
+    **{f"release_passes-{kernels}": partial(release_passes, kernels) for kernels in KERNELS},
     "passes": passes,
     "load-mixed": load,
     "load-similar": similar_load,
