@@ -77,7 +77,7 @@ def test_it_ranks_explains_and_gives_flags_that_work(command, target, tmp_path, 
     given = [good, foreign, tmp_path / "head", tmp_path / "unfit", tmp_path / "missing/model/x"]
     (tmp_path / "prompts").write_text("one\ntwo")
     flags = ["advise", "-m", target, *QUICK, "--raw", "--prompts", tmp_path / "prompts"]
-    flags += [f"--candidate={name}" for name in given]
+    flags += ["--draft-weights=int8", *(f"--candidate={name}" for name in given)]
     status, output, errors = command(*flags, "--json")
     advice = json.loads(output)
     rows = {
