@@ -1,6 +1,6 @@
 """What the integer formats share: unpacking levels and headers, and the products of bytes."""
 
-from tile import COUNTER, INPUTS, NEXT_HEADER, OWN_SCALES, PLANES, SCALES, WEIGHTS, Tile
+from tile import COUNTER, NEXT_HEADER, OWN_SCALES, PLANES, SCALES, WEIGHTS, Tile
 from variants import BLOCK, LINE, Format, InstructionSet
 
 

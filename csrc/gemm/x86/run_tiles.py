@@ -44,8 +44,8 @@ class RunTile(IntegerTile):
                 self.emit("add", WORDS, 4 * together)
 
     def add_long_run(self, start: tuple[int, str] | None) -> None:
-        """A run's two blocks share their code, but for the first quad. Unrolled, they would overflow
-        the micro-op cache of a Skylake core that is shared, which costs 3 to 5%."""
+        """A run's two blocks share their code, but for the first quad. Unrolled, they would
+        overflow the micro-op cache of a Skylake core that is shared, which costs 3 to 5%."""
         self.add_quads(range(1), start)
         self.lines += ["jmp 6f", "5:"]
         self.loaded.clear()
