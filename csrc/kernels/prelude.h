@@ -12,7 +12,7 @@
 #define PRAGMA(words) _Pragma(#words)
 #if defined(DRAFTLINE_CHECKED_MEMORY)
 #define UNROLL   // with a check at each access, unrolled tiles take many minutes to compile
-#define UNROLL_BY(count) static_assert(count > 0);
+#define UNROLL_BY(count)
 #elif defined(__clang__)
 #define UNROLL PRAGMA(unroll)
 #define UNROLL_BY(count) PRAGMA(unroll count)
@@ -60,7 +60,6 @@ INLINE void for_counts(std::integer_sequence<int, Each...>, const Visit& visit) 
 
 template <int N>
 constexpr std::make_integer_sequence<int, N> kUpTo{};
-
 
 // Calls `visit` with `rows` as a compile-time Count.
 template <int N = kTileRows, class Visit>
