@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from draftline.backends.model import prefill
-from draftline.backends.prefix_cache import Prefix
+from draftline.backends.prefix_cache import NO_HISTORY, Prefix
 from draftline.bench.comparison import Comparison, interleave, report
 from draftline.engine.hidden_states import HiddenStateCache, hidden_layers_of
 from draftline.engine.results import collect
@@ -27,7 +27,9 @@ def share_prefill(runtimes, tokens):
         hidden = HiddenStateCache(list(own), target.info.hidden_size)
         hidden.extend(states[[layers.index(layer) for layer in own.values()]])
         runtime.clear_cache()
-        runtime.engine.prefix_cache.put(Prefix("", tokens, (cache, hidden)))
+        runtime.engine.prefix_cache.put(
+            Prefix.of("", NO_HISTORY, len(tokens), tokens, (cache, hidden))
+        )
 
 
 def main():

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from draftline.storage import remove_partial_files, write_text
+from draftline.storage import replacing, write_text
 
 PRELUDE = """
 import os, resource, signal, sys
@@ -57,5 +57,9 @@ with storage.replacing(path) as partial:
 """
     assert run(program, tmp_path / "file").returncode == -9
     assert (tmp_path / "file").read_text() == "earlier"
-    remove_partial_files(tmp_path)
-    assert [entry.name for entry in tmp_path.iterdir()] == ["file"]
+    assert len(list(tmp_path.glob(".*.partial"))) == 1
+    (tmp_path / ".users.partial").touch()
+    with replacing(tmp_path / "busy") as busy:
+        assert run("storage.write_text(path, 'later')", tmp_path / "other").returncode == 0
+        names = {entry.name for entry in tmp_path.iterdir()}
+        assert names == {"file", "other", ".users.partial", busy.name}

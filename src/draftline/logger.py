@@ -3,6 +3,9 @@
 import logging
 import sys
 from collections.abc import Callable
+from pathlib import PurePath
+
+from draftline.terminal import printable_line
 
 Progress = Callable[[str, float], None]
 """A callback for the name of a stage, and the share of it that is done."""
@@ -16,7 +19,18 @@ class _UnlessConfigured(logging.Handler):
             print(f"draftline: {self.format(record)}", file=sys.stderr)
 
 
+def _escape_arguments(record: logging.LogRecord) -> bool:
+    """A message's arguments may hold users' text, in which a line break would forge a record."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            printable_line(str(value)) if isinstance(value, str | PurePath | Exception) else value
+            for value in record.args
+        )
+    return True
+
+
 log = logging.getLogger("draftline")
+log.addFilter(_escape_arguments)
 log.addHandler(_UnlessConfigured())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)

@@ -89,6 +89,8 @@ class Runtime:
             if args.chat_template is None
             else read_text(_path("chat_template", args.chat_template))
         )
+        if source is not None and not source.strip():
+            raise UsageError(f"the chat template {args.chat_template} is empty; name another file")
         folder = None if args.prefix_cache is None else _path("prefix_cache", args.prefix_cache)
         store_size = checks.size("prefix_cache_size", args.prefix_cache_size)
         selector = BackendSelector(

@@ -1,11 +1,22 @@
 """Writes files so that a kill or a full disk leaves the earlier one whole."""
 
 import os
+import platform
+import re
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
+import psutil
+
 from draftline.errors import DraftlineError, one_line
+
+_HOST = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+_PARTIAL = re.compile(r"\..+\.(?P<pid>\d{1,9})(-(?P<host>[0-9a-f]{8}))?\.partial")
+_ABANDONED_SECONDS = 3600  # with no write
 
 
 def cache_path(*parts: str) -> Path:
@@ -27,12 +38,15 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a name to write to. That file takes the place of `path` once it is on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def replacing(path: Path, *, private: bool = True) -> Iterator[Path]:
+    """Yields a name to write to. That file takes the place of `path` once it is on the disk.
+    A `private` file, and a folder that is made for it, are for their owner alone."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}-{_HOST}.partial")
     try:
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
+            _remove_abandoned_files(path.parent)
+            partial.touch(0o600 if private else 0o666)
             yield partial
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
@@ -43,11 +57,17 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+    with replacing(path, private=False) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Those that a kill left behind. Nothing may be writing there."""
-    for path in folder.rglob(".*.partial"):
-        path.unlink(missing_ok=True)
+@cache  # once is enough, and a cache's folder may hold many files
+def _remove_abandoned_files(folder: Path) -> None:
+    """Removes the partial files that killed processes left. Where the writer ran on another
+    machine, only a file's age can show that."""
+    for path in folder.glob(".*.partial"):
+        if found := _PARTIAL.fullmatch(path.name):
+            is_dead = found["host"] == _HOST and not psutil.pid_exists(int(found["pid"]))
+            with suppress(OSError):
+                if is_dead or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()

@@ -84,7 +84,7 @@ def test_a_shared_beginning_gets_a_snapshot_once_it_is_seen_twice(hybrid):
     llm = LLM(hybrid, draft=None)
     prompts = [[*TOKENS[:100], first, *TOKENS[200:250]] for first in range(4)]
     cached = [llm.generate(prompt, **OPTIONS).stats.cached_tokens for prompt in prompts]
-    assert cached == [0, 0, 100, 100]
+    assert cached == [0, 0, 64, 64]  # unrelated requests share whole pages
 
 
 @pytest.mark.parametrize("name", ["advise", "audit", "bench"])

@@ -122,10 +122,10 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(target, pass
 
 def test_a_prompt_that_several_share_is_prefilled_once(target, passes):
     results = LLM(target, draft=None).generate_batch(
-        [f"{'x' * 500}{letter}" for letter in "abcd"], max_tokens=1
+        [f"{'x' * 512}{letter}" for letter in "abcd"], max_tokens=1
     )
     assert sum(sum(counts) for _, counts in passes) < 560
-    assert min(result.stats.cached_tokens for result in results[1:]) > 480
+    assert min(result.stats.cached_tokens for result in results[1:]) == 512
 
 
 def test_side_requests_leave_a_conversation_cached_in_both_models(target, draft, passes):

@@ -58,7 +58,7 @@ def test_the_ways_that_clients_spell_a_conversation(server, plain):
         *HELLO,
     ]
     usual = [
-        {"role": "system", "content": "Be brief"},
+        {"role": "system", "content": "Be \nbrief"},
         {"role": "assistant", "content": ""},
         *HELLO,
     ]

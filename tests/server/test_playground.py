@@ -8,6 +8,8 @@ from support.serving import HELLO, Server
 from support.tiny import write_model
 from tokenizers import Tokenizer
 
+from draftline.server.api.adapter import KEEP_ALIVE
+
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
@@ -64,3 +66,17 @@ def test_markup_stays_text_and_a_key_is_asked_for(browser, tmp_path):
         expect(page.locator("#speculative .text")).to_have_text(MARKUP * 2)
         assert (page.locator("img, b").count(), page.title()) == (0, "draftline")
         page.close()
+
+
+def test_a_keep_alive_comment_is_skipped(browser, server):
+    def after_a_comment(route):
+        response = route.fetch()
+        route.fulfill(response=response, body=KEEP_ALIVE + response.text())
+
+    page = browser.new_page()
+    page.route("**/completions", after_a_comment)
+    page.goto(server.url)
+    page.fill("#tokens", "4")
+    page.click("#race")
+    expect(page.locator("#verdict")).to_contain_text("The same text, at", timeout=30_000)
+    page.close()

@@ -41,7 +41,7 @@ def model(request, tmp_path):
 
 @pytest.fixture
 def http(model):
-    with model.client(api_key="key", origins=("http://page.test",)) as client:
+    with model.client(api_keys=("key",), origins=("http://page.test",)) as client:
         client.headers["x-api-key"] = "key"
         yield client
 

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from support.tiny import VOCAB, load, write_model
 
-from draftline import LLM, DraftContext
+from draftline import LLM
 from draftline.backends.model import SequenceInput
 from draftline.backends.native.model import NativeModel
+from draftline.spec_decode.base import EngineContext
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
 
 
@@ -19,7 +20,9 @@ def test_a_model_that_drafts_for_itself_is_always_right(target, verifier, temper
 
 def test_its_cache_follows_the_accepted_branch(draft):
     model, tokens = load(draft), [1, 2, 3]
-    context = DraftContext(prompt=(1, 2, 3), prediction=(), vocab_size=VOCAB, hidden_states=None)
+    context = EngineContext(
+        target_cache=None, prompt=(1, 2, 3), prediction=(), vocab_size=VOCAB, hidden_states=None
+    )
     session = ModelDrafter("", None, model).start(context)
     for committed in ([7, 9, 4], [5], [5, 6], [7, 8, 1, 1]):
         for paths in ([()], [(5,), (7,)], [(5, 6), (7, 9), (7, 8, 1)]):
@@ -59,7 +62,7 @@ def test_embeddings_padded_differently(target, tmp_path, padded, verifier, caplo
     assert "failed" not in caplog.text
 
 
-@pytest.mark.parametrize("length", [300, 900])
+@pytest.mark.parametrize("length", [320, 896])
 def test_both_models_reuse_a_prefix(target, draft, plain, monkeypatch, length):
     llm, prefix, counts = LLM(target, draft=draft, draft_tokens=2), "x" * length, []
     llm.generate(prefix + "a", max_tokens=9)

@@ -90,13 +90,13 @@ class Watcher(Constant):
 def test_hidden_states_follow_the_accepted_path_and_survive_a_prefix_hit(target, draft):
     watcher, model = Watcher(), load(target)
     llm = LLM(target, draft=[watcher, draft], tree_nodes=8)
-    for prompt in ("x" * 120, "x" * 110 + "yz"):
+    for prompt in ("x" * 138, "x" * 128 + "yz"):
         result = llm.generate(prompt, max_tokens=30)
         (output,) = model.forward(
             [SequenceInput.chain(model.new_cache(), watcher.tokens[:-1])], [1, 2]
         )
         np.testing.assert_array_equal(watcher.seen, output.hidden)
-    assert result.stats.cached_tokens == 110
+    assert result.stats.cached_tokens == 128
     assert result.stats.accepted_tokens
 
 

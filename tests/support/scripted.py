@@ -90,7 +90,7 @@ class Scripted:
     def client(self, **settings):
         with closing(LocalService(self.llm._runtime)) as service:
             app = create_app(
-                service, Settings(**{"names": ("any",), "api_key": None, "max_queue": 8} | settings)
+                service, Settings(**{"names": ("any",), "api_keys": (), "max_queue": 8} | settings)
             )
             with TestClient(app) as client:
                 yield client

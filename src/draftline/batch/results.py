@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from draftline.errors import UsageError
 from draftline.logger import log
-from draftline.storage import replacing, writing
+from draftline.storage import replacing
 from draftline.text.prompts import Prompt
 
 FORMAT_VERSION = 1
@@ -68,10 +68,12 @@ class ResultsFile:
         path = self._path.resolve()
         if stale:
             aside = self._path.with_suffix(f".superseded{self._path.suffix}")
-            with writing(aside), aside.open("ab") as file:
-                file.writelines(_encoded(row) for row in self._rows() if row["key"] in stale)
-                file.flush()
-                os.fsync(file.fileno())
+            with replacing(aside) as partial:
+                earlier = aside.read_bytes().splitlines() if aside.exists() else []
+                moved = (_encoded(row) for row in self._rows() if row["key"] in stale)
+                # A run that was killed may have moved these rows already.
+                lines = dict.fromkeys([*(line + b"\n" for line in earlier), *moved])
+                partial.write_bytes(b"".join(lines))
             log.info("answers to %d changed or removed rows are now in %s", len(stale), aside)
         with self._file, replacing(path) as partial:
             self._file = self._locked(partial)

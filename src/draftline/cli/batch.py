@@ -67,9 +67,9 @@ def batch(
             results.follow(rows)
         left = {key: prompt for key, prompt in rows.items() if key not in results.done}
         if done := len(rows) - len(left):
-            display.note(f"{done} of {count} rows are in {output} already")
+            display.status(f"{done} of {count} rows are in {output} already")
         if strays := len(results.done) - done:
-            display.note(f"{output} also holds {strays} for rows that are not in {prompts}")
+            display.status(f"{output} also holds {strays} for rows that are not in {prompts}")
         runtime, start = (runtime or model.load()) if left else None, time.perf_counter()
         with display.progress_bar() as bar:
             task = bar.add_task("answering", total=count, completed=done + failed)
@@ -84,9 +84,9 @@ def batch(
                     done, tokens = done + 1, tokens + result.tokens
                 bar.update(task, advance=1, refresh=True)
                 if bar.disable and (done + failed) % max(count // 100, 1) == 0:
-                    display.note(f"row {done + failed} of {count} done")
+                    display.status(f"row {done + failed} of {count} done")
     rate = f", {tokens / (time.perf_counter() - start):.1f} tokens/s" if tokens else ""
-    display.note(f"{done} of {count} rows answered{rate}")
+    display.status(f"{done} of {count} rows answered{rate}")
     if failed:
         display.note(f"error: {failed} could not be; mend them and run the same command again")
         raise typer.Exit(1)

@@ -95,12 +95,13 @@ def bench(
         display.print_json(results)
     else:
         for comparison in comparisons if show_answers else ():
-            print(f"Prompt: {comparison.prompt.content}\n")
+            print(display.for_stdout(f"Prompt: {comparison.prompt.content}\n"))
             for name, result in (
                 ("Plain", comparison.plain),
                 ("Speculative", comparison.speculative),
             ):
-                print(f"{name} ({display.summary(result.stats)}):\n{result.text}\n")
+                text = display.for_stdout(result.text)
+                print(f"{name} ({display.summary(result.stats)}):\n{text}\n")
         print_tables(results)
     if report:
         from draftline.bench.report import render

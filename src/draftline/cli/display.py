@@ -17,18 +17,32 @@ from draftline.engine.results import Chunk, Result, Stats
 from draftline.errors import DraftlineError
 from draftline.logger import log
 from draftline.runtime import Runtime
+from draftline.terminal import printable
 
 FORMAT_VERSION = 1
 
 _GREEN, _RED, _PLAIN = "\x1b[32m", "\x1b[31m", "\x1b[0m"
+# The control characters that json.dumps leaves as they are.
+_JSON_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def status(text: str) -> None:
+    """Prints a note about progress, unless `--log-level` asks only for warnings or errors."""
+    if log.isEnabledFor(logging.INFO):
+        note(text)
+
+
+def for_stdout(text: str) -> str:
+    """Returns text that is safe for a terminal. A pipe or a file gets it unchanged."""
+    return printable(text) if sys.stdout.isatty() else text
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, ensure_ascii=False), flush=True)
+    print(json.dumps(value, ensure_ascii=False).translate(_JSON_ESCAPES), flush=True)
 
 
 def saved(
@@ -52,7 +66,7 @@ def print_table(
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     Console(markup=False, highlight=False, emoji=False).print(table)
 
 
@@ -64,7 +78,7 @@ def stages() -> Iterator[Callable[[str, float], None]]:
 
         def show(label: str, share: float) -> None:
             if bar.disable and label != bar.tasks[0].description:
-                note(label)
+                status(label)
             bar.update(task, description=label, completed=share, refresh=True)
 
         yield show
@@ -81,7 +95,7 @@ def progress_bar() -> Progress:
         auto_refresh=False,
         transient=True,
         redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
+        disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
     )
 
 
@@ -132,9 +146,8 @@ def shown(stream: Generator[Chunk, None, None], show_drafts: bool) -> Generator[
     """Prints each chunk as it passes."""
     with closing(stream):
         for chunk in stream:
-            text = (
-                "".join(map(_coloured, chunk.pieces, chunk.sources)) if show_drafts else chunk.text
-            )
+            coloured = map(_coloured, map(for_stdout, chunk.pieces), chunk.sources)
+            text = "".join(coloured) if show_drafts else for_stdout(chunk.text)
             print(text, end="\n" if chunk.finish_reason else "", flush=True)
             yield chunk
 

@@ -19,6 +19,7 @@ from draftline.cli.serve import serve
 from draftline.cli.train import train
 from draftline.errors import DraftlineError, UsageError
 from draftline.logger import log
+from draftline.terminal import printable
 
 app = typer.Typer(
     help="Exact speculative decoding: the same text, sooner.",
@@ -77,5 +78,5 @@ def main() -> int:
 
 def _fail(message: str, status: int) -> int:
     log.debug("the error's traceback:", exc_info=True)
-    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    print("error:", printable(" ".join(message.splitlines())), file=sys.stderr)
     return status

@@ -1,5 +1,6 @@
 """`draftline serve`"""
 
+import os
 from contextlib import closing
 from importlib.util import find_spec
 from typing import Annotated
@@ -10,6 +11,7 @@ from draftline.cli import flags
 from draftline.cli.settings import read_settings
 from draftline.errors import DraftlineError, UsageError
 
+_KEY_VARIABLE = "DRAFTLINE_API_KEY"
 _ray = flags.panel("Replicas")
 
 
@@ -30,7 +32,8 @@ def serve(
         list[str] | None, typer.Option(help="The model's name to clients. May be repeated.")
     ] = None,
     api_key: Annotated[
-        str | None, typer.Option(envvar="DRAFTLINE_API_KEY", help="What clients must send.")
+        list[str] | None,
+        typer.Option(envvar=_KEY_VARIABLE, help="What clients must send. Repeat for each tenant."),
     ] = None,
     max_queue: Annotated[
         int, typer.Option(min=1, help="The most answers under way or waiting; then 429.")
@@ -38,6 +41,10 @@ def serve(
     allow_origin: Annotated[
         list[str] | None,
         typer.Option(help="A web page's origin to allow by CORS. May be repeated."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(help="A Host header to accept on loopback with no key. May be repeated."),
     ] = None,
     model: flags.ModelFlags,
     replicas: Annotated[int | None, _ray(min=1, help="Run this many copies on Ray Serve.")] = None,
@@ -49,7 +56,10 @@ def serve(
         raise UsageError("--gpus-per-replica and --ray-address are for replicas; add --replicas N")
     if replicas and model.trace:
         raise UsageError("--trace follows one engine; leave out --replicas")
-    if api_key is not None and not api_key.strip():
+    keys, variable = tuple(api_key or ()), os.environ.get(_KEY_VARIABLE)
+    if variable and keys == tuple(variable.split()):  # typer has split one key at its spaces
+        keys = (variable,)
+    if not all(map(str.strip, keys)):
         raise UsageError("the API key is empty; give one, or leave out --api-key")
     needs = {"server": ("fastapi", "uvicorn", "prometheus_client")}
     for extra, modules in (({"ray": ("ray",)} if replicas else {}) | needs).items():
@@ -62,8 +72,9 @@ def serve(
     from draftline.server.app import Settings
 
     origins = tuple(origin.rstrip("/") for origin in allow_origin or ())
-    settings = Settings(tuple(served_name or [model.model]), api_key, max_queue, origins)
-    with http.bind(host, port, keyed=api_key is not None) as listener:
+    hosts = (host, *(allow_host or ()))
+    settings = Settings(tuple(served_name or [model.model]), keys, max_queue, origins, hosts)
+    with http.bind(host, port, keyed=bool(keys)) as listener:
         if replicas:
             from draftline.server.replicas import on_ray
 

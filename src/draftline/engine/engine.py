@@ -73,7 +73,9 @@ class Engine:
         salt, prefixes = request.params.cache_salt, (seq.prefix() for seq in furthest)
         request.admitted = request.admitted or time.monotonic()
         text = request.tokens[: request.unscored.start + 1] if request.unscored else request.tokens
-        computed, shared = self.prefix_cache.find(salt, text, prefixes, self._restorable)
+        computed, shared = self.prefix_cache.find(
+            salt, request.history, text, prefixes, self._restorable
+        )
         if computed:
             cache = computed[0].fork(shared)
             hidden_states = computed[1].fork(cache.length)
@@ -160,6 +162,7 @@ class Engine:
                 cache_salt=request.params.cache_salt,
                 target_cache=seq.cache,
                 messages=request.messages,
+                history=request.history,
             )
             for index, drafter in seq.drafters.items():
                 seq.sessions[index] = GuardedSession(drafter, context)

@@ -9,6 +9,7 @@ import numpy as np
 
 from draftline import checks
 from draftline.backends.model import ModelInfo
+from draftline.backends.prefix_cache import NO_HISTORY, History
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.engine.constraints import Constraints
 from draftline.engine.output_processor import ChatParsing, OutputProcessor
@@ -25,6 +26,7 @@ from draftline.text.chat_prompt import PromptBuilder
 from draftline.text.conversation import Conversation
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.stops import EosTokens
+from draftline.text.tokenizer import ESCAPE
 
 PIECE_LENGTH = 1 << 16
 """Characters. Tokenising takes about 250 bytes for each, so a longer text is read in pieces."""
@@ -42,6 +44,7 @@ class _Shared:
     hint: Grammar | None = None
     chat: ChatParsing | None = None
     messages: Sequence[Message] = ()
+    history: History = NO_HISTORY
 
 
 class InputProcessor:
@@ -91,7 +94,10 @@ class InputProcessor:
             conversation.has_one_call,
             text_is_content=params.schema is not None,
         )
-        shared = _Shared(params, eos_ids, grammar, hint, parsing, prompt.messages)
+        variables = conversation.template_variables.values()
+        preamble = conversation.functions, [it for it in variables if not isinstance(it, bool)]
+        history = History.of(preamble, conversation.messages)
+        shared = _Shared(params, eos_ids, grammar, hint, parsing, prompt.messages, history)
         return self._requests([tokens], shared, choices)
 
     def completions(
@@ -117,6 +123,8 @@ class InputProcessor:
         prediction = self._prediction(params)
         maskable = [token for token in shared.eos_ids if token < size]
         is_fresh = shared.chat and shared.chat.state != "content"
+        # A cut would leave text that no longer matches the schema, the regex or any choice.
+        stops = () if params.is_structured else params.stop
         for prompt in prompts:
             seen = np.unique(prompt) if params.repetition_penalty != 1 else ()
             for choice in range(choices):
@@ -135,9 +143,10 @@ class InputProcessor:
                     prediction=prediction,
                     eos_ids=shared.eos_ids,
                     context_length=self.context_length,
-                    output=OutputProcessor(detokenizer, params.stop, shared.chat),
+                    output=OutputProcessor(detokenizer, stops, shared.chat),
                     choice=choice,
                     messages=shared.messages,
+                    history=shared.history,
                     hint=hint,
                 )
                 requests.append(request)
@@ -146,7 +155,7 @@ class InputProcessor:
     def _cannot_fit(self, text: str) -> bool:
         """Whether it is certainly over the context. It reads no further than it takes to know."""
         longest = self.tokenizer.longest_token
-        if len(text) > self.context_length * longest:
+        if len(text) - text.count(ESCAPE) * len(ESCAPE) > self.context_length * longest:
             return True
         if len(text) <= PIECE_LENGTH:
             return False

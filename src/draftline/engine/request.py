@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
+from draftline.backends.prefix_cache import NO_HISTORY, History
 from draftline.engine.output_processor import OutputProcessor
 from draftline.engine.results import Chunk, FinishReason, Stats
 from draftline.errors import ModelError
@@ -27,12 +28,13 @@ class Request:
         output: OutputProcessor,
         choice: int = 0,
         messages: Sequence[Message] = (),
+        history: History = NO_HISTORY,
         hint: Grammar | None = None,
     ) -> None:
         """`hint` is a grammar that only guides drafts."""
         self.prompt, self.prediction = IndexedTokens.of(prompt), IndexedTokens.of(prediction)
         self.sampler, self.params, self.choice = sampler, sampler.params, choice
-        self.tokens, self.messages = list(prompt), messages
+        self.tokens, self.messages, self.history = list(prompt), messages, history
         self.drafts = Counter[str]()  # passes in which each drafter had a token
         # Drafted tokens by drafter and depth.
         self.drafted, self.accepted = Counter[tuple[str, int]](), Counter[tuple[str, int]]()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakSet
 
+from draftline.backends.prefix_cache import PAGE_TOKENS
 from draftline.engine.engine import Engine
 from draftline.engine.kv_budget import KvBudget
 from draftline.engine.request import Request
@@ -270,12 +271,14 @@ def _uncomputed(handle: RequestHandle) -> int:
 
 
 def _shares_prefix(earlier: RequestHandle, handle: RequestHandle) -> bool:
-    """Whether `earlier` has yet to prefill much of `handle`'s prompt, so that waiting pays."""
+    """Whether `earlier` has yet to prefill much of `handle`'s prompt, so that waiting pays.
+    A wait can be timed, so it compares only whole pages or a whole prompt, as the cache does."""
     if handle.request.params.cache_salt != earlier.request.params.cache_salt:
         return False
     tokens, others = handle.request.tokens, earlier.request.tokens
     end = len(others) - _uncomputed(earlier) + 16
-    return end < len(tokens) and end <= len(others) and tokens[:end] == others[:end]
+    compared = min(end + -end % PAGE_TOKENS, len(others))
+    return end < len(tokens) and end <= len(others) and tokens[:compared] == others[:compared]
 
 
 def _after_fork() -> None:

@@ -58,8 +58,9 @@ class Sequence:
         return self.cache.length - new_tokens < len(self.request.prompt) <= self.cache.length
 
     def prefix(self) -> Prefix[Computed]:
-        tokens = self.request.tokens[: self.cache.length]
-        return Prefix(self.request.params.cache_salt, tokens, (self.cache, self.hidden_states))
+        request, computed = self.request, (self.cache, self.hidden_states)
+        salt, tokens = request.params.cache_salt, request.tokens[: self.cache.length]
+        return Prefix.of(salt, request.history, len(request.prompt), tokens, computed)
 
 
 @dataclass(eq=False)

@@ -1,10 +1,12 @@
 """Writes one JSON line for each step: the draft trees, what was accepted, and the times."""
 
 import json
+import os
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TextIO
 from weakref import WeakKeyDictionary
 
 from draftline.engine.request import Request
@@ -28,7 +30,8 @@ class Trace:
                 with path.open("rb") as file:
                     if file.read(len(_OPENING)) not in (b"", _OPENING):
                         raise UsageError(f"{path} exists and is not a trace; name another file")
-            path.write_bytes(b"")
+                path.chmod(0o600)
+            self._open(path, "w").close()
         self._path: Path | None = path
         self._steps, self._next_request = count(), count()
         self._requests: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
@@ -42,11 +45,16 @@ class Trace:
         line |= {"draft_seconds": draft, "target_seconds": target}
         text = json.dumps(line | {"sequences": list(map(self._sequence, batch))})
         try:
-            with self._path.open("a", encoding="utf-8") as file:
+            with self._open(self._path, "a") as file:
                 file.write(text + "\n")
         except OSError as error:
             log.warning("cannot write %s (%s); the trace ends here", self._path, error.strerror)
             self._path = None
+
+    @staticmethod
+    def _open(path: Path, mode: Literal["w", "a"]) -> TextIO:
+        """A trace holds the answers' tokens, so it is for its owner alone."""
+        return open(path, mode, encoding="utf-8", opener=partial(os.open, mode=0o600))
 
     def _sequence(self, item: ScheduledSequence) -> dict[str, Any]:
         request = item.sequence.request

@@ -95,6 +95,10 @@ class SamplingParams:
             raise UsageError("a schema, a regex and choices each fix the answer; give only one")
 
     @property
+    def is_structured(self) -> bool:
+        return self.schema is not None or self.regex is not None or bool(self.choices)
+
+    @property
     def schema(self) -> Mapping[str, Any] | None:
         """The JSON schema that `response_format` asks for."""
         match self.response_format:

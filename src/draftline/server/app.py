@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from draftline.errors import DraftlineError
 from draftline.server.access_log import AccessLogMiddleware
 from draftline.server.api.routes import routes
 from draftline.server.auth import AuthMiddleware
@@ -26,15 +27,17 @@ _PAGE_POLICY = (
 @dataclass(frozen=True)
 class Settings:
     names: tuple[str, ...]
-    api_key: str | None
+    api_keys: tuple[str, ...]
     max_queue: int
     origins: tuple[str, ...] = ()
     """Those whose pages may use the API."""
+    hosts: tuple[str, ...] = ()
+    """The names, besides loopback's, by which a server with no key may be reached on loopback."""
 
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="draftline", version=version("draftline"), docs_url=None, redoc_url=None)
-    app.add_middleware(AuthMiddleware, api_key=settings.api_key)
+    app.add_middleware(AuthMiddleware, api_keys=settings.api_keys, hosts=settings.hosts)
     if settings.origins:
         app.add_middleware(
             CORSMiddleware,
@@ -43,7 +46,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             allow_headers=["*"],
         )
     app.add_middleware(AccessLogMiddleware)
-    for kind in (ApiError, HTTPException):
+    for kind in (ApiError, DraftlineError, HTTPException):
         app.add_exception_handler(kind, _handle)
     dispatcher = Dispatcher(service, settings.names, settings.max_queue)
     app.include_router(routes(dispatcher))

@@ -30,7 +30,7 @@ class ApiError(Exception):
             return cls(400, str(error))
         # Its message could quote a prompt, so the log gets only where it came from.
         frames = "".join(traceback.format_tb(error.__traceback__))
-        log.error("a request failed with %s:\n%s", type(error).__name__, frames.rstrip())
+        log.error(f"a request failed with {type(error).__name__}:\n{frames.rstrip()}")
         known = isinstance(error, DraftlineError)
         return cls(500, str(error) if known else "the server failed; its log says where")
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -244,8 +245,17 @@ def _with_full_paths(arguments: dict[str, Any]) -> dict[str, Any]:
     """A replica has another working directory."""
 
     def full(name: str) -> str:
-        return os.path.abspath(name) if os.path.isdir(name) else name
+        path = os.path.abspath(os.path.expanduser(name))
+        is_local = os.path.isdir(path) or (os.path.isfile(path) and bool(Path(path).suffix))
+        return path if is_local else name
 
-    draft = arguments["draft"]
-    drafts = list(map(full, draft)) if isinstance(draft, list) else draft
-    return arguments | {"model": full(arguments["model"]), "draft": drafts}
+    # These are a Hub id or a keyword, unless there is such a folder or file.
+    for key in ("model", "draft", "lora", "tokenizer"):
+        if given := arguments.get(key):
+            arguments = arguments | {
+                key: [*map(full, given)] if isinstance(given, list) else full(given)
+            }
+    for key in ("memory", "chat_template", "prefix_cache"):
+        if given := arguments.get(key):
+            arguments = arguments | {key: os.path.abspath(os.path.expanduser(given))}
+    return arguments

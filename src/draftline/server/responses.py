@@ -6,7 +6,7 @@ import json
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
@@ -22,6 +22,8 @@ from draftline.server.service import Service
 from draftline.text.conversation import Conversation
 
 KEEP_ALIVE_SECONDS = 5
+TENANT = "draftline.tenant"
+"""The key in a request's scope of the text that keeps its API key's caches apart."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -104,9 +106,11 @@ class _EventResponse(Response):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _objects(self) -> AsyncGenerator[Json | ApiError, None]:
+    async def _objects(self, tenant: str) -> AsyncGenerator[Json | ApiError, None]:
         try:
             request = await asyncio.to_thread(self._adapter.request)
+            salt = tenant + request.options.get("cache_salt", "")
+            request = replace(request, options={**request.options, "cache_salt": salt})
             async with aclosing(self._dispatcher.service.answer(request)) as events:
                 async for event in events:
                     if isinstance(event, ApiError):
@@ -125,7 +129,7 @@ class _EventResponse(Response):
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         adapter, outcome = self._adapter, "answered"
         whole: Response | None = None
-        async with aclosing(self._objects()) as objects:
+        async with aclosing(self._objects(scope.get(TENANT, ""))) as objects:
             async for item in objects:
                 if isinstance(item, ApiError):
                     outcome = "refused" if item.status < 500 else "failed"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftline.backends.model import Cache, Model, ModelInfo, States
-from draftline.backends.prefix_cache import PrefixCache
+from draftline.backends.prefix_cache import NO_HISTORY, History, PrefixCache
 from draftline.sampling.arrays import Array
 from draftline.spec_decode.protocol import DraftContext, Path, Proposal
 from draftline.text.chat import Message
@@ -21,6 +21,7 @@ class EngineContext(DraftContext):
     """A drafter may add pending tokens to it, which the target's pass resumes or drops."""
     messages: Sequence[Message] = ()
     """The conversation that the prompt was rendered from, if the prompt holds no more."""
+    history: History = NO_HISTORY
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def checked_messages(messages: object) -> list[dict[str, Any]]:
             raise UsageError(f"message {index} needs a role and content, as in {example}")
         content = message.get("content")
         if isinstance(content, list) and all(map(_is_text_part, content)):
-            message = {**message, "content": "".join(part["text"] for part in content)}
+            message = {**message, "content": "\n".join(part["text"] for part in content)}
         elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise UsageError(f"the content of message {index} must be text, as in {example}")
         if not isinstance(message.get("tool_calls") or [], list):

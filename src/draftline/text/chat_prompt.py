@@ -13,6 +13,7 @@ from typing import Any
 from draftline.errors import UsageError
 from draftline.text.abilities import Abilities
 from draftline.text.chat import ChatTemplate, Message, checked_messages, plain_conversation
+from draftline.text.control_tokens import ControlTokens
 from draftline.text.conversation import Conversation
 from draftline.text.formats.registry import format_of
 from draftline.text.formats.syntax import Call, as_text, to_json
@@ -41,14 +42,30 @@ class PromptBuilder:
     ) -> None:
         """`thinking` is for conversations that set no effort."""
         self._template, self._can, self._thinking = template, Abilities(template), thinking
-        added = {tokenizer.token(token) or "" for token in tokenizer.added_ids()}
+        added = {token.content for token in tokenizer.added_tokens()}
         self.format = format_of(template.mentions, added)
+        calls, reasoning, markers = self.format.calls, self.format.reasoning, self.format.markers
+
+        def is_markup(token: str) -> bool:
+            return token in markers or template.mentions(token)
+
+        # Clients send an answer back as it was written, with its reasoning and calls in the text.
+        written = {reasoning.opener, reasoning.closer, *calls.openers, calls.closer}
+        self._escape = ControlTokens(tokenizer, is_markup).escape
+        self._escape_answer = ControlTokens(tokenizer, is_markup, exempt=written).escape
 
     def build(self, conversation: Conversation) -> ChatPrompt:
+        try:
+            return self._build(conversation)
+        except RecursionError:
+            raise UsageError("the messages or tools are nested too deeply; flatten them") from None
+
+    def _build(self, conversation: Conversation) -> ChatPrompt:
         thinks, variables = self._variables(conversation)
+        variables = self._escape(variables)
         continues = variables.pop("continue_final_message", False)
         given = checked_messages(conversation.messages)
-        numbered = [message | {"origins": [at]} for at, message in enumerate(given)]
+        numbered = [self._escaped(message) | {"origins": [at]} for at, message in enumerate(given)]
         messages = self._with_roles_mended([*self._with_calls_mended(numbered)])
         if conversation.callable:
             messages = self._with_tools(messages, conversation, variables)
@@ -73,6 +90,13 @@ class PromptBuilder:
         is_over = end.endswith(reasoning.closer) and not reasoning.before_content
         may_reason = self.format.has_own_reasoning and thinks is not False and not is_over
         return ChatPrompt(text, "opening", may_reason, plain)
+
+    def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Leaves the calls to `_call`, since their arguments have to be parsed first."""
+        is_answer = message["role"] == "assistant"
+        escapes = {"tool_calls": lambda calls: calls}
+        escapes["content"] = self._escape_answer if is_answer else self._escape
+        return {key: escapes.get(key, self._escape)(value) for key, value in message.items()}
 
     def _variables(self, conversation: Conversation) -> tuple[bool | None, dict[str, Any]]:
         """Whether to think, and the template's variables. Those that are given outright win."""
@@ -158,8 +182,8 @@ class PromptBuilder:
                 arguments = json.loads(arguments)
         if not isinstance(arguments, dict):  # a model once wrote them badly
             arguments = {"arguments": arguments}
-        named = {"name": function["name"], "arguments": arguments}
-        return {"id": self._id(call.get("id")), "type": "function", "function": named}
+        named = self._escape({"name": function["name"], "arguments": arguments})
+        return {"id": self._id(self._escape(call.get("id"))), "type": "function", "function": named}
 
     def _id(self, given: object) -> str:
         """Mistral's templates want nine letters or digits."""
@@ -192,8 +216,8 @@ class PromptBuilder:
     def _with_tools(
         self, messages: _Messages, conversation: Conversation, variables: dict[str, Any]
     ) -> _Messages:
-        tools, can = [function.as_tool() for function in conversation.functions], self._can
-        first = messages[0]
+        tools = self._escape([function.as_tool() for function in conversation.functions])
+        first, can = messages[0], self._can
         if can.tools:
             for tool in tools if self._template.mentions("description") else ():
                 tool["function"].setdefault("description", "")  # some fail without one

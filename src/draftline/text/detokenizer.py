@@ -6,6 +6,7 @@ from functools import partial
 from draftline.text.tokenizer import Tokenizer
 
 _TORN = "\N{REPLACEMENT CHARACTER}"
+_MAX_HELD = 16  # tokens; each push decodes all that are held
 
 
 class Detokenizer:
@@ -28,10 +29,17 @@ class Detokenizer:
     def push(self, token: int) -> str:
         self._held.append(token)
         text = self.rest()
-        if not text or text.endswith(_TORN):
-            return ""
-        self._given, self._held = self._held, []
-        return text
+        if text and not text.endswith(_TORN):
+            self._given, self._held = self._held, []
+            return text
+        if not self._decode([token, token]):  # twice, since a decoder may drop a first space
+            self._held.pop()
+        elif len(self._held) > _MAX_HELD:  # invalid bytes; only the last 3 can begin a character
+            settled = self._text_of(self._held[:-3])
+            if text.startswith(settled):
+                self._given, self._held = self._held[:-3], self._held[-3:]
+                return settled
+        return ""
 
     def flush(self) -> str:
         """The text of the tokens held back, where a special token cuts them off."""
@@ -41,8 +49,11 @@ class Detokenizer:
 
     def rest(self) -> str:
         """The text of the tokens held back, for when no more will come."""
-        given, whole = self._decode(self._given), self._decode(self._given + self._held)
+        return self._text_of(self._held)
+
+    def _text_of(self, tokens: list[int]) -> str:
+        given, whole = self._decode(self._given), self._decode(self._given + tokens)
         if whole.startswith(given):
             return whole[len(given) :]
         # One bad byte makes a byte-fallback decoder spoil the good ones before it too.
-        return self._decode(self._held)
+        return self._decode(tokens)

@@ -4,7 +4,7 @@ It is given each token's text, and the text of the special tokens that its forma
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from draftline.text.formats.registry import ChatFormat
@@ -32,14 +32,13 @@ class OutputParser:
         """`schemas` has the functions that may be called."""
         self.state, self._schemas = state, schemas
         self._calls, self._reasoning = format.calls, format.reasoning
-        self._markers: dict[str, State] = dict.fromkeys(
-            (*format.calls.ignored, *format.reasoning.ignored), "content"
-        )
+        self._markers: dict[str, State] = dict.fromkeys(format.calls.ignored, "content")
         self._markers |= dict.fromkeys(format.calls.openers if schemas else (), "call")
         if format.reasoning.before_content:  # with channels, reasoning may come at any point
             self._markers[format.reasoning.opener] = "reasoning"
         self._held, self._after_marker, self._at_start = "", state == "reasoning", True
         self._body = self._searched = self._tries = 0  # places in the held block, and a count
+        self._wrapper_end = ""  # set once the content has opened its wrapper
 
     def push(self, text: str, *, last: bool) -> list[Span]:
         self._held += text
@@ -57,6 +56,7 @@ class OutputParser:
     def _advance(self, last: bool) -> Iterator[Span]:
         start, opener = self._held.lstrip(), self._reasoning.opener
         space = len(self._held) - len(start)
+        wrapper = self._reasoning.wrapper if self._at_start and not self._wrapper_end else ()
         if self.state == "call":
             yield from self._take_block(last)
         elif self._after_marker and (start or last):
@@ -73,6 +73,11 @@ class OutputParser:
                 self.state = "content"
         elif self.state == "reasoning":
             yield from self._take_until("reasoning", {self._reasoning.closer: "content"}, last)
+        elif wrapper and start.startswith(wrapper[0]):
+            self._wrapper_end, self._after_marker = wrapper[1], True
+            yield Span("markup", self._take(space + len(wrapper[0])))
+        elif wrapper and wrapper[0].startswith(start) and not last:
+            return
         elif self._at_start and self._calls.bare and self._schemas and start.startswith("{"):
             self._open_block(space)
         else:
@@ -84,9 +89,16 @@ class OutputParser:
     ) -> Iterator[Span]:
         held = self._held
         found = [(at, -len(marker), marker) for marker in markers if (at := held.find(marker)) >= 0]
-        begun = _begun(held, markers) if not last else len(held)
+        closer = self._wrapper_end
+        if closer and not found and held.rstrip().endswith(closer):
+            # It closes the wrapper only if nothing follows.
+            yield Span(kind, self._take(len(held.rstrip().removesuffix(closer).rstrip())))
+            yield Span("markup", self._take(len(self._held) if last else 0))
+            return
+        awaited = [*markers, closer] if closer else markers
+        begun = _begun(held, awaited) if not last else len(held)
         if not found or begun < min(found)[0]:
-            safe = held[:begun] if last or not markers else held[:begun].rstrip()
+            safe = held[:begun] if last or not awaited else held[:begun].rstrip()
             yield Span(kind, self._take(len(safe)))
             return
         at, _, marker = min(found)
@@ -141,7 +153,7 @@ class OutputParser:
             return []
 
 
-def _begun(text: str, markers: Mapping[str, State]) -> int:
+def _begun(text: str, markers: Collection[str]) -> int:
     """Where the end of `text` starts to spell a marker, or else its length."""
     first = max(len(text) - max(map(len, markers), default=0) + 1, 0)
     starts = (

@@ -23,7 +23,7 @@ class StopStrings:
     """Holds back text that may yet turn out to start a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops, self._longest = stops, max(map(len, stops), default=0)
         self.held = ""
         self.found: str | None = None
 
@@ -35,7 +35,7 @@ class StopStrings:
         if starts := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.held, (start, self.found) = "", min(starts)
             return text[:start]
-        safe = 0
+        safe = max(len(text) - self._longest + 1, 0)
         while not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1
         self.held = text[safe:]

@@ -1,13 +1,18 @@
 """A model's tokenizer, as its authors saved it in tokenizer.json."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken
+from tokenizers import AddedToken, normalizers
 
 from draftline.errors import UsageError
+
+ESCAPE = str(10**15 + secrets.randbelow(9 * 10**15))
+"""Inside the text of an added token, this makes it ordinary text: the normalizer removes it only
+after added tokens are matched. It is digits, which survive a template's `tojson`."""
 
 _LONG_TEXT = 20_000
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -69,6 +74,9 @@ class Tokenizer:
         vocabulary = self._inner.get_vocab(with_added_tokens=False)
         return {token_id: token for token, token_id in vocabulary.items() if token_id not in added}
 
+    def added_tokens(self) -> list[AddedToken]:
+        return list(self._inner.get_added_tokens_decoder().values())
+
     def added_ids(self) -> set[int]:
         return set(self._inner.get_added_tokens_decoder())
 
@@ -76,6 +84,8 @@ class Tokenizer:
         inner, config = self._inner, self.config
         inner.no_padding()
         inner.no_truncation()
+        steps = [normalizers.Replace(ESCAPE, ""), inner.normalizer]
+        inner.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
         known = {token.content for token in inner.get_added_tokens_decoder().values()}
         listed = config.get("added_tokens_decoder") or {}

@@ -55,5 +55,5 @@ class DraftLearner(Learner):
                 self.student.to(self._dtype).save_pretrained(staging)
             paths = [*self._source.tokenizer_files(), *Path(staging).iterdir()]
             for path in sorted(paths, key=lambda path: path.name == "config.json"):
-                with replacing(folder / path.name) as partial:
+                with replacing(folder / path.name, private=False) as partial:
                     (shutil.move if path.parent == Path(staging) else shutil.copy)(path, partial)

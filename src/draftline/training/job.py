@@ -31,7 +31,7 @@ from draftline.runtime import Runtime
 from draftline.spec_decode.planner.policy import FixedChain
 from draftline.spec_decode.registry import load_drafter
 from draftline.spec_decode.siblings import share_vocabulary
-from draftline.storage import remove_partial_files, writing
+from draftline.storage import writing
 from draftline.text.prompts import Prompt
 from draftline.training.answers import add_answers, stored_answers
 from draftline.training.checkpoint import TrainingState
@@ -77,9 +77,9 @@ class TrainingJob:
         self._start, self._rows = time.monotonic(), keyed(self.prompts)
         self._accelerator = accelerator = _accelerator(self.target["device"])
         self._data = self.data or self.out / "data"
-        for folder in (self.out, self._data):
+        for folder, mode in ((self.out, 0o777), (self._data, 0o700)):
             with writing(folder):
-                folder.mkdir(parents=True, exist_ok=True)
+                folder.mkdir(mode, parents=True, exist_ok=True)
         model, revision = split_revision(self.target["model"], self.target["revision"])
         weights, dtype = self.target["weights"], self.target["dtype"]
         settings = settings_of(model, weights, dtype, self.max_tokens, self.raw)
@@ -135,8 +135,6 @@ class TrainingJob:
             shutil.rmtree(states.folder.parent, ignore_errors=True)
 
     def _checkpoint(self, path: Path, job: str) -> TrainingState | None:
-        if self._accelerator.is_local_main_process:
-            remove_partial_files(self.out)
         found = TrainingState.read(path, job) if self._accelerator.is_main_process else None
         shared: list[TrainingState | None] = broadcast_object_list([found])
         return shared[0]

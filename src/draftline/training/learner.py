@@ -151,7 +151,7 @@ def save_head(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Ten
         .contiguous()
         for name, tensor in tensors.items()
     }
-    with replacing(folder / "model.safetensors") as partial:
+    with replacing(folder / "model.safetensors", private=False) as partial:
         save_file(stored, partial, {"format": "pt"})
     marked = {**config, "dtype": "bfloat16", "draftline_format_version": FORMAT_VERSION}
     write_text(folder / "config.json", json.dumps(marked, indent=2) + "\n")

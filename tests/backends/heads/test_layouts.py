@@ -13,9 +13,10 @@ from support import heads
 from support.heads import REDUCED, TARGET_LAYERS, eagle1, eagle3, medusa, vllm_medusa
 from support.tiny import VOCAB, edit_json, write_model
 
-from draftline import LLM, DraftContext, ModelError
+from draftline import LLM, ModelError
 from draftline.backends.model import SequenceInput
 from draftline.sampling.arrays import to_host
+from draftline.spec_decode.base import EngineContext
 from draftline.spec_decode.registry import load_drafters
 
 
@@ -73,7 +74,8 @@ def test_logits_over_several_steps(layout, llm, deep, tmp_path):
     )
     weights, length = load_file(deep / "model.safetensors"), 104
     session = drafter.start(
-        DraftContext(
+        EngineContext(
+            target_cache=None,
             prompt=tuple(text[:length]),
             prediction=(),
             vocab_size=VOCAB,

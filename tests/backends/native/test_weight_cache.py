@@ -71,7 +71,7 @@ def test_the_entry_used_longest_ago_makes_room(tmp_path, monkeypatch):
     logits_of(first), logits_of(second)
     kept, dropped = entries()
     os.utime(kept, (1, 1)), os.utime(dropped, (2, 2))
-    (abandoned := kept.with_name(".killed.partial")).touch(), os.utime(abandoned, (1, 1))
+    (abandoned := kept.with_name(".killed.1.partial")).touch(), os.utime(abandoned, (1, 1))
     monkeypatch.setenv("DRAFTLINE_WEIGHT_CACHE_SIZE", str(int(2.5 * kept.stat().st_size)))
     logits_of(first), logits_of(third)
     assert len(entries()) == 2 and kept in entries()

@@ -35,7 +35,7 @@ FEWEST_PAGES = 4
 
 _Bytes = NDArray[np.uint8]
 _PAGE = _kernels.PAGE_SLOTS
-_OWN_FILE = re.compile(r"\.?v\d+-[0-9a-f]{40}\.(page|state)(\.\d+\.partial)?")
+_OWN_FILE = re.compile(r"\.?v\d+-[0-9a-f]{40}\.(page|state)(\.[\w-]+\.partial)?")
 
 
 class NativePrefixStore:
@@ -50,6 +50,7 @@ class NativePrefixStore:
         with writing(folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._make_room(0)
+        _make_private(folder)
 
     def restore(self, salt: str, text: Sequence[int], cache: Cache) -> tuple[Cache, int]:
         paths = self._paths(salt, text)
@@ -130,6 +131,17 @@ class NativePrefixStore:
         for status, path in sorted(files, key=lambda entry: -entry[0].st_mtime_ns):
             if (nbytes := nbytes + status.st_size) > self._limit:
                 path.unlink(missing_ok=True)
+
+
+def _make_private(folder: Path) -> None:
+    """A folder that holds other files too, such as /tmp, keeps its own mode."""
+    with suppress(OSError):  # it may be another user's
+        paths = list(folder.iterdir())
+        own = [path for path in paths if _OWN_FILE.fullmatch(path.name)]
+        if len(own) == len(paths):
+            folder.chmod(0o700)
+        for path in own:
+            path.chmod(0o600)
 
 
 def _state_of(page: Path) -> Path:

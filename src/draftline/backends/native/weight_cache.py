@@ -8,7 +8,6 @@ longer used ages out.
 import hashlib
 import os
 import shutil
-import time
 import zlib
 from contextlib import suppress
 from functools import cache
@@ -31,7 +30,6 @@ SMALLEST_ENTRY = 1 << 20  # bytes; less is quantised in a moment
 
 _LIMIT_VARIABLE, _USUAL_LIMIT = "DRAFTLINE_WEIGHT_CACHE_SIZE", "20GB"
 _CHECKSUM_BYTES = 4
-_ABANDONED_SECONDS = 3600  # after which no process is still writing a partial file
 
 
 class CacheEntry:
@@ -111,8 +109,7 @@ def _make_room(folder: Path, nbytes: int) -> None:
     total = nbytes
     for path, status in sorted(entries, key=lambda entry: -entry[1].st_mtime):
         total += status.st_size
-        is_partial = path.suffix == ".partial"
-        if time.time() - status.st_mtime > _ABANDONED_SECONDS if is_partial else total > _limit():
+        if total > _limit() and path.suffix != ".partial":
             path.unlink(missing_ok=True)
     if shutil.disk_usage(folder).free < 2 * nbytes:
         raise OSError("the disk is nearly full")

@@ -120,7 +120,7 @@ class _Adapter(ABC, Generic[Body]):
         if options.get("top_p") == 0:
             options |= {"top_p": 1, "temperature": 0}
         options["stop"] = [*filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)]
-        options["prediction"] = body.prediction and schema.text_of(body.prediction.content)
+        options["prediction"] = body.prediction and schema.text_of(body.prediction.content, "")
         options |= _structure(body)
         if body.stream and body.prompt_logprobs is not None:
             raise unsupported("prompt_logprobs", "it cannot be streamed, so leave out stream")

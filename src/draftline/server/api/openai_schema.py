@@ -209,8 +209,8 @@ class Detokenize(Body):
     tokens: Annotated[Items[int], Field(max_length=300_000)]
 
 
-def text_of(content: str | list[TextPart]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+def text_of(content: str | list[TextPart], separator: str = "\n") -> str:
+    return content if isinstance(content, str) else separator.join(part.text for part in content)
 
 
 def _others(prefix: str, given: dict[str, Any], used: set[str]) -> Iterator[str]:

@@ -167,7 +167,7 @@ def _text(content: str | list[InputPart]) -> str:
     return (
         content
         if isinstance(content, str)
-        else "".join(part.text + part.refusal for part in content)
+        else "\n".join(part.text + part.refusal for part in content)
     )
 
 

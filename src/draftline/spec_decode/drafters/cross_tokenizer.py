@@ -20,7 +20,7 @@ from draftline.spec_decode.drafters.draft_model import ModelDrafter, ModelSessio
 from draftline.spec_decode.drafters.network import NetworkDrafter
 from draftline.spec_decode.drafters.vocabulary_map import VocabularyMap
 from draftline.spec_decode.protocol import Path
-from draftline.text.tokenizer import Tokenizer
+from draftline.text.tokenizer import ESCAPE, Tokenizer
 
 _OPEN_TOKENS = 2  # at the end of the text, which what follows may yet merge with
 _OPEN_BYTES = 64  # committing drops the open tokens from the cache, so it waits for this much
@@ -83,7 +83,7 @@ class CrossTokenizerDrafter(NetworkDrafter[Model]):
         """A conversation is put in the draft's own chat template, if that takes it."""
         if context.messages:
             with suppress(DraftlineError):
-                return self._template.render(context.messages, None).encode()
+                return self._template.render(context.messages, None).replace(ESCAPE, "").encode()
         return self.map.target.of(context.prompt)
 
 
@@ -101,7 +101,7 @@ class CrossTokenizerSession(BaseSession):
         )
         self._own, self._target = drafter.map.own, drafter.map.target
         settled = prompt[: max(len(prompt) - _OPEN_TOKENS, 1)]
-        self.draft = ModelSession(drafter.draft, settled, context.cache_salt)
+        self.draft = ModelSession(drafter.draft, settled, context)
         self._settled, self._rest = self._own.of(settled[-1:]), self._own.of(prompt[len(settled) :])
         self._last_token = context.prompt[-1]
         self.logits: dict[Path, Array] = {}

@@ -10,9 +10,10 @@ from draftline.backends.model import COMMITTED, SequenceInput
 from draftline.backends.selection import Target
 from draftline.models.heads.dflash import DFlash
 from draftline.sampling.arrays import Array
+from draftline.spec_decode.base import EngineContext
 from draftline.spec_decode.drafters.head import HeadDrafter, HeadSession
 from draftline.spec_decode.drafters.network import PendingPass
-from draftline.spec_decode.protocol import DraftContext, Path
+from draftline.spec_decode.protocol import Path
 
 
 class DFlashDrafter(HeadDrafter):
@@ -21,14 +22,14 @@ class DFlashDrafter(HeadDrafter):
         self.masks = [head.mask_token] * (head.block_size - 1)
         self.block_size = head.block_size - head.first_guess
 
-    def start(self, context: DraftContext) -> "DFlashSession":
+    def start(self, context: EngineContext) -> "DFlashSession":
         return DFlashSession(self, context)
 
 
 class DFlashSession(HeadSession):
     """Logits are kept under a path of masks that is as long as those that they are for."""
 
-    def __init__(self, drafter: DFlashDrafter, context: DraftContext) -> None:
+    def __init__(self, drafter: DFlashDrafter, context: EngineContext) -> None:
         super().__init__(drafter, context)
         self._masks = drafter.masks
         self._depths = [tuple(drafter.masks[:depth]) for depth in range(drafter.block_size)]

@@ -6,15 +6,16 @@ Its logits are used as they are. Correcting them by their recent errors gains un
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 from draftline.backends.model import COMMITTED, Cache, Model, SequenceInput, prefill
 from draftline.backends.prefix_cache import Prefix, PrefixCache
 from draftline.backends.selection import Target
 from draftline.errors import UsageError
-from draftline.spec_decode.base import BaseSession
+from draftline.spec_decode.base import BaseSession, EngineContext
 from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession, PendingPass
-from draftline.spec_decode.protocol import DraftContext, Path
+from draftline.spec_decode.protocol import Path
 from draftline.text.tokenizer import Tokenizer
 
 # Of a long prompt the draft prefills the instruction at its head and the question at its tail.
@@ -53,8 +54,8 @@ class ModelDrafter(NetworkDrafter[Model]):
         super().__init__(name, revision, model, tokenizer)
         self.prefix_cache = PrefixCache()
 
-    def start(self, context: DraftContext) -> BaseSession:
-        return ModelSession(self, context.prompt, context.cache_salt)
+    def start(self, context: EngineContext) -> BaseSession:
+        return ModelSession(self, context.prompt, context)
 
 
 def load_quantised_copy(name: str, target: Target) -> ModelDrafter:
@@ -66,11 +67,14 @@ def load_quantised_copy(name: str, target: Target) -> ModelDrafter:
 
 
 class ModelSession(NetworkSession):
-    def __init__(self, drafter: ModelDrafter, prompt: Sequence[int], salt: str) -> None:
+    def __init__(
+        self, drafter: ModelDrafter, prompt: Sequence[int], context: EngineContext
+    ) -> None:
         super().__init__(drafter, prompt)
         self._model, self._prefix_cache = drafter.model, drafter.prefix_cache
-        self._tokens, self._salt = list(prompt), salt
-        earlier, shared = self._prefix_cache.find(salt, prompt)
+        self._tokens = list(prompt)
+        self._prefix = partial(Prefix.of, context.cache_salt, context.history, len(prompt))
+        earlier, shared = self._prefix_cache.find(context.cache_salt, context.history, prompt)
         self._computed = earlier.fork(shared) if earlier else _DraftCache(self._model.new_cache())
         # Pending tokens: a chain over the last committed tokens, then a tree of paths.
         self._chain: list[int] = []
@@ -111,9 +115,7 @@ class ModelSession(NetworkSession):
 
     def close(self) -> None:
         self._computed.truncate(self._computed.end)
-        self._prefix_cache.put(
-            Prefix(self._salt, self._tokens[: self._computed.end], self._computed)
-        )
+        self._prefix_cache.put(self._prefix(self._tokens[: self._computed.end], self._computed))
 
     def _uncomputed_indices(self) -> tuple[range, range]:
         """The indices of the tokens to prefill. Of a long stretch, only its head and tail are.

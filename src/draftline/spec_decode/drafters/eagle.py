@@ -12,13 +12,14 @@ import numpy as np
 from draftline.backends.model import COMMITTED, SequenceInput
 from draftline.backends.selection import Target
 from draftline.models.heads.mtp import read_mtp
+from draftline.spec_decode.base import EngineContext
 from draftline.spec_decode.drafters.head import HeadDrafter, HeadSession
 from draftline.spec_decode.drafters.network import PendingPass
-from draftline.spec_decode.protocol import DraftContext, Path
+from draftline.spec_decode.protocol import Path
 
 
 class EagleDrafter(HeadDrafter):
-    def start(self, context: DraftContext) -> "EagleSession":
+    def start(self, context: EngineContext) -> "EagleSession":
         return EagleSession(self, context)
 
 

@@ -14,8 +14,8 @@ from draftline.backends.selection import Target
 from draftline.models.heads.mtp import TransformersMtp
 from draftline.models.heads.spec import DecoderHead
 from draftline.models.heads.target import FINAL
+from draftline.spec_decode.base import EngineContext
 from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession
-from draftline.spec_decode.protocol import DraftContext
 
 _USUAL_BACKLOG = 16  # the few tokens that each step leaves are part of an ordinary call
 
@@ -39,11 +39,13 @@ class HeadSession(NetworkSession):
     _token_offset = 0
     """Position i of its cache joins the target's state there with token i + this."""
 
-    def __init__(self, drafter: HeadDrafter, context: DraftContext) -> None:
+    def __init__(self, drafter: HeadDrafter, context: EngineContext) -> None:
         super().__init__(drafter, context.prompt)
         self._drafter, self._model, self._context = drafter, drafter.model, context
         self._tokens = list(context.prompt)
-        earlier, shared = drafter.prefix_cache.find(context.cache_salt, context.prompt)
+        earlier, shared = drafter.prefix_cache.find(
+            context.cache_salt, context.history, context.prompt
+        )
         self._cache = earlier.fork(shared - 1) if earlier else drafter.model.new_cache()
 
     @property
@@ -56,8 +58,10 @@ class HeadSession(NetworkSession):
 
     def close(self) -> None:
         self._cache.truncate(self._cache.length)
-        text = self._tokens[: self._cache.length + 1]
-        self._drafter.prefix_cache.put(Prefix(self._context.cache_salt, text, self._cache))
+        text, context = self._tokens[: self._cache.length + 1], self._context
+        self._drafter.prefix_cache.put(
+            Prefix.of(context.cache_salt, context.history, len(context.prompt), text, self._cache)
+        )
 
     @property
     def _uncached(self) -> int:

@@ -84,7 +84,6 @@ class _Writer:
 
     def _write(self, observations: Observations) -> None:
         with replacing(self._path) as partial:
-            partial.touch(0o600)
             if self._path.exists():
                 shutil.copymode(self._path, partial)
             with partial.open("wb") as file:

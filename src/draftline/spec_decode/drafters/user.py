@@ -2,11 +2,12 @@
 
 import pkgutil
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from draftline.errors import UsageError, one_line
 from draftline.spec_decode.base import BaseDrafter, BaseSession, EngineContext
-from draftline.spec_decode.protocol import Drafter, DraftSession, Path, Proposal
+from draftline.spec_decode.protocol import DraftContext, Drafter, DraftSession, Path, Proposal
 
 
 def instantiate(path: str) -> object:
@@ -42,7 +43,9 @@ class UserDrafter(BaseDrafter):
         self.hidden_layers = getattr(drafter, "hidden_layers", ())
 
     def start(self, context: EngineContext) -> "UserSession":
-        session: DraftSession | None = self._drafter.start(context)
+        # The engine's own context holds the target's cache, through which the output could change.
+        public = {field.name: getattr(context, field.name) for field in fields(DraftContext)}
+        session: DraftSession | None = self._drafter.start(DraftContext(**public))
         if session is None:
             raise TypeError("start() must return an object with propose() and commit()")
         return UserSession(session)

@@ -23,7 +23,8 @@ class Reasoning:
     markers: tuple[str, ...] = ()
     """Special tokens that are part of those two."""
     before_content: str = ""
-    ignored: tuple[str, ...] = ()
+    wrapper: tuple[str, ...] = ()
+    """An opener and a closer that the model may put around the whole of its content."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class ChatFormat:
             *calls.markers,
             *calls.ignored,
             *reasoning.markers,
-            *reasoning.ignored,
+            *reasoning.wrapper,
         }
 
 
@@ -71,7 +72,7 @@ _REASONING = {
     ),
     "<|channel>": Reasoning("<|channel>thought", "<channel|>", markers=("<|channel>",)),
     "[THINK]": Reasoning("[THINK]", "[/THINK]"),
-    "<response>": Reasoning(ignored=("<response>", "</response>")),  # Granite 3.3
+    "<response>": Reasoning(wrapper=("<response>", "</response>")),  # Granite 3.3
     "think>": Reasoning(),
 }
 
