@@ -45,7 +45,7 @@ def replacing(path: Path, *, private: bool = True) -> Iterator[Path]:
     try:
         with writing(path):
             path.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
-            _remove_abandoned_files(path.parent)
+            _sweep_once(path.parent)
             partial.touch(0o600 if private else 0o666)
             yield partial
             with partial.open("rb") as file:
@@ -61,8 +61,7 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-@cache  # once is enough, and a cache's folder may hold many files
-def _remove_abandoned_files(folder: Path) -> None:
+def remove_abandoned_files(folder: Path) -> None:
     """Removes the partial files that killed processes left. Where the writer ran on another
     machine, only a file's age can show that."""
     for path in folder.glob(".*.partial"):
@@ -71,3 +70,6 @@ def _remove_abandoned_files(folder: Path) -> None:
             with suppress(OSError):
                 if is_dead or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                     path.unlink()
+
+
+_sweep_once = cache(remove_abandoned_files)  # a folder of prefixes is written often, and is large

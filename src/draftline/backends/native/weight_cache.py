@@ -23,7 +23,7 @@ from draftline.backends.native.layout import Segment
 from draftline.checkpoint.tensors import read_into
 from draftline.errors import DraftlineError
 from draftline.logger import log
-from draftline.storage import cache_path, replacing
+from draftline.storage import cache_path, remove_abandoned_files, replacing
 
 FORMAT_VERSION = 1
 SMALLEST_ENTRY = 1 << 20  # bytes; less is quantised in a moment
@@ -102,6 +102,7 @@ def build_id() -> int:
 def _make_room(folder: Path, nbytes: int) -> None:
     """Removes the entries that were used longest ago. The new one takes at most half of the disk's
     free space."""
+    remove_abandoned_files(folder)
     entries = []
     for path in folder.iterdir():
         with suppress(FileNotFoundError):  # another process may be making room too
