@@ -94,9 +94,10 @@ class InputProcessor:
             conversation.has_one_call,
             text_is_content=params.schema is not None,
         )
+        # A switch such as enable_thinking holds no text to guess, and may change between turns.
         variables = conversation.template_variables.values()
-        preamble = conversation.functions, [it for it in variables if not isinstance(it, bool)]
-        history = History.of(preamble, conversation.messages)
+        texts = [value for value in variables if not isinstance(value, bool)]
+        history = History.of((conversation.functions, texts), conversation.messages)
         shared = _Shared(params, eos_ids, grammar, hint, parsing, prompt.messages, history)
         return self._requests([tokens], shared, choices)
 

@@ -13,7 +13,7 @@ from typing import Any
 from draftline.errors import UsageError
 from draftline.text.abilities import Abilities
 from draftline.text.chat import ChatTemplate, Message, checked_messages, plain_conversation
-from draftline.text.control_tokens import ControlTokens
+from draftline.text.control_tokens import Escaper, control_tokens
 from draftline.text.conversation import Conversation
 from draftline.text.formats.registry import format_of
 from draftline.text.formats.syntax import Call, as_text, to_json
@@ -42,17 +42,16 @@ class PromptBuilder:
     ) -> None:
         """`thinking` is for conversations that set no effort."""
         self._template, self._can, self._thinking = template, Abilities(template), thinking
-        added = {token.content for token in tokenizer.added_tokens()}
-        self.format = format_of(template.mentions, added)
+        added = tokenizer.added_tokens()
+        self.format = format_of(template.mentions, {token.content for token in added})
         calls, reasoning, markers = self.format.calls, self.format.reasoning, self.format.markers
-
-        def is_markup(token: str) -> bool:
-            return token in markers or template.mentions(token)
-
+        control = control_tokens(added, lambda tag: tag in markers or template.mentions(tag))
         # Clients send an answer back as it was written, with its reasoning and calls in the text.
         written = {reasoning.opener, reasoning.closer, *calls.openers, calls.closer}
-        self._escape = ControlTokens(tokenizer, is_markup).escape
-        self._escape_answer = ControlTokens(tokenizer, is_markup, exempt=written).escape
+        self._escape = Escaper(control).escape
+        self._escape_answer = Escaper(
+            token for token in control if token.content not in written
+        ).escape
 
     def build(self, conversation: Conversation) -> ChatPrompt:
         try:
@@ -93,10 +92,10 @@ class PromptBuilder:
 
     def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
         """Leaves the calls to `_call`, since their arguments have to be parsed first."""
-        is_answer = message["role"] == "assistant"
-        escapes = {"tool_calls": lambda calls: calls}
-        escapes["content"] = self._escape_answer if is_answer else self._escape
-        return {key: escapes.get(key, self._escape)(value) for key, value in message.items()}
+        escape_content = self._escape_answer if message["role"] == "assistant" else self._escape
+        others = message.keys() - {"content", "tool_calls"}
+        escaped = {key: self._escape(message[key]) for key in others}
+        return message | escaped | {"content": escape_content(message["content"])}
 
     def _variables(self, conversation: Conversation) -> tuple[bool | None, dict[str, Any]]:
         """Whether to think, and the template's variables. Those that are given outright win."""

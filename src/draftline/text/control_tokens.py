@@ -1,30 +1,34 @@
 """Keeps users' text from being tokenised as a chat's control tokens, such as `<|im_start|>`."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
 from tokenizers import AddedToken
 
-from draftline.text.tokenizer import ESCAPE, Tokenizer
+from draftline.text.tokenizer import ESCAPE
 
 
-class ControlTokens:
-    def __init__(
-        self, tokenizer: Tokenizer, is_markup: Callable[[str], bool], exempt: Collection[str] = ()
-    ) -> None:
-        """Covers the special tokens, and the other added tags for which `is_markup` is true."""
-        self._escaped = {
-            token.content: _escaped(token)
-            for token in tokenizer.added_tokens()
-            if token.special or (token.content[:1] in "<[" and is_markup(token.content))
-            if len(token.content) > 1 and token.content not in exempt
-        }
+def control_tokens(
+    added: Iterable[AddedToken], is_markup: Callable[[str], bool]
+) -> list[AddedToken]:
+    """Returns the special tokens, and the other added tags for which `is_markup` is true."""
+    return [
+        token
+        for token in added
+        if token.special or (token.content[:1] in "<[" and is_markup(token.content))
+        if len(token.content) > 1
+    ]
+
+
+class Escaper:
+    def __init__(self, tokens: Iterable[AddedToken]) -> None:
+        self._escaped = {token.content: _escaped(token) for token in tokens}
         self._pattern = re.compile(_trie(self._escaped) if self._escaped else "(?!)")
 
     def escape(self, value: Any) -> Any:
-        """Returns a copy of a JSON-like value in which no string spells a control token."""
+        """Returns a copy of a JSON-like value in which no string spells one of the tokens."""
         if isinstance(value, str):
             count = 1
             while count:  # a match may have hidden another that overlaps it
