@@ -26,12 +26,12 @@ from draftline.backends.model import COMMITTED, Output, SequenceInput
 from draftline.backends.prefix_cache import shared_length
 from draftline.engine.results import total
 from draftline.engine.streams import as_completed
+from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime
 from draftline.sampling.params import SamplingParams
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
 from draftline.spec_decode.drafters.lookup import LookupDrafter
 from draftline.spec_decode.planner import constants
-from draftline.text.prompts import read_prompts
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 96)
 SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.8, "seed": 1}}

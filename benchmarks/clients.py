@@ -14,10 +14,10 @@ from pathlib import Path
 
 from draftline.engine.results import Chunk
 from draftline.engine.scheduler import RequestHandle
+from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime
 from draftline.sampling.params import SamplingParams
 from draftline.spec_decode.registry import load_drafters
-from draftline.text.prompts import read_prompts
 
 TURN_SECONDS = 0.3
 

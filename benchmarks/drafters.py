@@ -12,10 +12,10 @@ from draftline.backends.prefix_cache import NO_HISTORY, Prefix
 from draftline.bench.comparison import Comparison, interleave, report
 from draftline.engine.hidden_states import HiddenStateCache, hidden_layers_of
 from draftline.engine.results import collect
+from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime
 from draftline.sampling.params import SamplingParams
 from draftline.spec_decode.registry import load_drafters
-from draftline.text.prompts import read_prompts
 
 
 def share_prefill(runtimes, tokens):

@@ -14,8 +14,8 @@ from pathlib import Path
 from draftline import DraftlineError
 from draftline.bench.comparison import interleave
 from draftline.engine.results import collect
+from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime
-from draftline.text.prompts import read_prompts
 
 INSTRUCTION = "\n\nWrite a detailed summary of each of the articles above."
 

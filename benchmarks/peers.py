@@ -22,8 +22,8 @@ from peer_servers import events, llama_server, ollama_server
 
 from draftline import DraftlineError
 from draftline.bench import environment
+from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime
-from draftline.text.prompts import read_prompts
 
 PACKAGES = {"llama": "xllamacpp", "transformers": "transformers"}
 ENGINES = [f"{name}{mode}" for name in ("draftline", *PACKAGES) for mode in ("", "+draft")]

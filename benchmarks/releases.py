@@ -13,7 +13,8 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from draftline.text.prompts import as_messages, read_prompts
+from draftline.prompts.layouts import as_messages
+from draftline.prompts.rows import read_prompts
 
 WORKER = """
 import dataclasses, json, sys

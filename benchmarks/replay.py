@@ -8,9 +8,9 @@ from pathlib import Path
 
 from draftline.bench.pass_costs import PassTimer
 from draftline.bench.replay import Replay, record
+from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime
 from draftline.spec_decode.planner.policy import FixedChain
-from draftline.text.prompts import read_prompts
 
 
 def main():

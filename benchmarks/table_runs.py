@@ -12,7 +12,8 @@ from gguf_export import export
 
 from draftline import DraftlineError
 from draftline.backends.native import _kernels
-from draftline.text.prompts import as_messages, read_prompts
+from draftline.prompts.layouts import as_messages
+from draftline.prompts.rows import read_prompts
 
 SMALL, TARGET = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 NO_SIBLING = "HuggingFaceTB/SmolLM3-3B"

@@ -21,6 +21,7 @@ from draftline.batch.keys import keyed
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.engine.trace import Trace
 from draftline.logger import log
+from draftline.prompts.rows import read_prompts
 from draftline.server.app import Settings, create_app
 from draftline.server.auth import OPEN_PATHS
 from draftline.server.replicas import _with_full_paths
@@ -29,7 +30,6 @@ from draftline.text.conversation import Conversation
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.formats.registry import format_of
 from draftline.text.output_parser import OutputParser
-from draftline.text.prompts import read_rows
 
 CHATML = """{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{{ note }}
 {% for m in messages %}<|start|>{{ m.role }} {{ m.content }}
@@ -140,7 +140,7 @@ def test_superseded_answers_survive_a_full_disk(tmp_path, monkeypatch):
         (tmp_path / "in.txt").write_text(text)
         file = results.ResultsFile(tmp_path / "out.jsonl")
         file.use_settings("same")
-        return file, keyed(read_rows(tmp_path / "in.txt"))
+        return file, keyed(read_prompts(tmp_path / "in.txt"))
 
     def full(_):
         raise OSError(28, "No space left on device")

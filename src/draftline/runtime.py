@@ -23,6 +23,8 @@ from draftline.engine.request import Request
 from draftline.engine.results import Chunk, Result, collect
 from draftline.engine.scheduler import MAX_RUNNING, Scheduler
 from draftline.errors import UsageError
+from draftline.prompts.layouts import as_messages
+from draftline.prompts.rows import Prompt
 from draftline.sampling.params import GenerateOptions, SamplingParams, params_from
 from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.planner.planner import Planner
@@ -32,7 +34,7 @@ from draftline.text.chat import ChatTemplate, Message
 from draftline.text.conversation import ChatOptions, Conversation
 from draftline.text.encoding import read_text
 
-Input = str | Sequence[int] | Sequence[Message]
+Input = str | Sequence[int] | Sequence[Message] | Conversation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +159,14 @@ class Runtime:
             return [{"role": "user", "content": content}]
         return content
 
+    def input_for(self, row: Prompt, raw: bool) -> Input:
+        """Returns what to send for a row of a prompt file, with any tools that it has."""
+        if not (options := row.chat_options):
+            return self.as_input(row.content, raw)
+        if raw and isinstance(row.content, str):
+            raise UsageError(f"{min(options)} needs a list of messages, not a raw prompt")
+        return Conversation.of(as_messages(row.content), options)
+
     def request(
         self,
         prompt: Any,
@@ -166,6 +176,8 @@ class Runtime:
         chat: bool | None = None,
     ) -> Request:
         """Unless `chat` says, a list that holds a mapping is a conversation."""
+        if isinstance(prompt, Conversation):
+            return self.inputs.chat(prompt, params)[0]
         if chat is None:
             chat = isinstance(prompt, list | tuple) and any(
                 isinstance(item, Mapping) for item in prompt

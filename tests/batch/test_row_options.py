@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from draftline import UsageError
 from draftline.batch.options import row_options, warn_of_unused_options
 from draftline.batch.rows import request_for
-from draftline.text.prompts import Prompt, read_prompts, read_rows
+from draftline.prompts.rows import read_prompts, read_rows
 
 REUSING_FIXTURES = settings(
     max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture]
@@ -57,7 +57,7 @@ def test_a_whole_number_as_pandas_writes_it(tmp_path):
         ("p.csv", "prompt;max_tokens\na;1,000", "max_tokens is 1,000"),
         ("p.csv", "prompt;max_tokens\na;1.000", "max_tokens is 1.000"),
         ("p.jsonl", '{"prompt": "a", "n": 3}', "n is not supported"),
-        ("p.jsonl", '{"prompt": "a", "functions": [{"name": "f"}]}', "functions is not supported"),
+        ("p.jsonl", '{"prompt": "a", "images": ["a.png"]}', "images is not supported"),
     ],
 )
 def test_refusals(tmp_path, name, text, cause):
@@ -95,8 +95,12 @@ ROW_FIELDS = [
     "response_format",
     "chat_template_kwargs",
     "user",
+    "history",
+    "contents",
+    "chosen",
 ]
-NAMES = [*ROW_FIELDS, "role", "content", "from", "value"]  # a message's fields are the template's
+TURN_WORDS = ["role", "content", "from", "value", "parts", "text", "name", "parameters"]
+NAMES = [*ROW_FIELDS, *TURN_WORDS, "assistant", "tool_call", "function_call", "tool_calls"]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(NAMES),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NAMES), inner),
@@ -115,12 +119,11 @@ FRAGMENTS = st.sampled_from([*NAMES, *'\n\n\n,,;\t""{}[]: 1\\é\r', '{"prompt": 
 def test_any_file_gives_requests_or_errors_that_name_a_line(tmp_path, plain, data, name):
     (tmp_path / name).write_bytes(data)
     with suppress(UsageError):
-        for row in read_rows(tmp_path / name):
-            if isinstance(row, Prompt):
-                with suppress(UsageError):
-                    assert request_for(plain._runtime, row, {}, raw=False).prompt
-            else:
-                assert f"{name}, line " in str(row)
+        prompts, errors, _ = read_rows(tmp_path / name)
+        assert all(f"{name}, line " in str(error) for error in errors)
+        for row in prompts:
+            with suppress(UsageError):
+                assert request_for(plain._runtime, row, {}, raw=False).prompt
 
 
 @REUSING_FIXTURES

@@ -3,7 +3,7 @@ import pytest
 from draftline import LLM, Result, Stats
 from draftline.bench import spec_bench
 from draftline.bench.comparison import Comparison, compare, summarise
-from draftline.text.prompts import Prompt
+from draftline.prompts.rows import Prompt
 
 PROMPT = Prompt("1", "all", "one prompt, five times")
 

@@ -12,7 +12,7 @@ from support.serving import ENVIRONMENT, eventually
 from support.tiny import edit_json, write_model
 
 from draftline.batch import keys
-from draftline.text.prompts import Prompt, read_prompts
+from draftline.prompts.rows import Prompt, read_prompts
 
 
 @pytest.fixture

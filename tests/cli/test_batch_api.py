@@ -99,3 +99,17 @@ def test_a_repeated_custom_id_is_refused(run):
 def test_it_needs_no_server_extra():
     code = "import sys, draftline.batch.openai; sys.exit('fastapi' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_what_no_flag_sets_is_as_on_the_server(run, plain, tmp_path):
+    def choices(*flags):
+        (tmp_path / "out.jsonl").unlink(missing_ok=True)
+        body = run([row("a", n=3, ignore_eos=True)], *flags)[1]["a"]["response"]["body"]
+        return {choice["message"]["content"] for choice in body["choices"]}, body["usage"]
+
+    texts, usage = choices()
+    room = plain._runtime.inputs.context_length - usage["prompt_tokens"]
+    assert (len(texts), usage["completion_tokens"]) == (3, 3 * room)
+    assert room != 512
+    texts, usage = choices("--temperature=0", "--max-tokens=9")
+    assert (len(texts), usage["completion_tokens"]) == (1, 27)

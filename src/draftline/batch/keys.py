@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from draftline.checkpoint.protocol import Checkpoint
+from draftline.prompts.rows import Prompt
 from draftline.text.encoding import read_text
-from draftline.text.prompts import Prompt
 
 
 def fingerprint(value: object) -> str:

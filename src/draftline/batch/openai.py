@@ -11,14 +11,13 @@ from draftline.engine.request import Request
 from draftline.engine.results import Chunk
 from draftline.engine.streams import chunks_as_completed
 from draftline.errors import UsageError
+from draftline.prompts.rows import Prompt
 from draftline.runtime import Runtime
-from draftline.sampling.params import GenerateOptions
 from draftline.server import preparation
 from draftline.server.api import openai_schema as schema
 from draftline.server.api.adapter import Adapter, Json, check_answers
 from draftline.server.api.openai import ChatAdapter, CompletionAdapter
 from draftline.server.errors import ApiError
-from draftline.text.prompts import Prompt
 
 
 @dataclass(eq=False)
@@ -45,7 +44,7 @@ class _Row:
 
 
 def answer(
-    runtime: Runtime, rows: Mapping[str, Prompt], options: GenerateOptions, *, concurrency: int
+    runtime: Runtime, rows: Mapping[str, Prompt], options: Mapping[str, Any], *, concurrency: int
 ) -> Answers:
     """`options` stand in for what a body leaves out."""
     preparer, refused = preparation.Preparer(runtime), list[tuple[str, Exception]]()
@@ -71,11 +70,11 @@ def answer(
     yield from refused
 
 
-def _adapter(record: Mapping[str, Any], options: GenerateOptions, model: str) -> Adapter:
+def _adapter(record: Mapping[str, Any], options: Mapping[str, Any], model: str) -> Adapter:
     given = {name: value for name, value in record["body"].items() if value is not None}
     defaults = _as_body(options)
     if "max_completion_tokens" in given:
-        del defaults["max_tokens"]
+        defaults.pop("max_tokens", None)
     if given.get("stream"):
         raise UsageError("a row of a batch cannot be streamed; leave out stream")
     if record.get("method", "POST") != "POST":
@@ -89,9 +88,9 @@ def _adapter(record: Mapping[str, Any], options: GenerateOptions, model: str) ->
             raise UsageError(f"url is {url!r:.60}; use /v1/chat/completions or /v1/completions")
 
 
-def _as_body(options: GenerateOptions) -> dict[str, Any]:
-    body: dict[str, Any] = {**options, "top_k": options.get("top_k") or 0}
-    body["logit_bias"] = {str(token): bias for token, bias in (body["logit_bias"] or {}).items()}
-    if body["prediction"]:
+def _as_body(options: Mapping[str, Any]) -> dict[str, Any]:
+    body = dict(options)
+    body["logit_bias"] = {str(token): bias for token, bias in body.get("logit_bias", {}).items()}
+    if "prediction" in body:
         body["prediction"] = {"type": "content", "content": body["prediction"]}
     return body

@@ -6,16 +6,15 @@ from decimal import Decimal
 from typing import Any
 
 from draftline.errors import UsageError
+from draftline.prompts.rows import Prompt, warn_of_unused_fields
 from draftline.sampling.params import GenerateOptions
-from draftline.text.conversation import ChatOptions
-from draftline.text.prompts import Prompt, warn_of_unused_fields
 
-_ROW_OPTIONS = (*GenerateOptions.__annotations__, *ChatOptions.__annotations__)
+_ROW_OPTIONS = tuple(GenerateOptions.__annotations__)
 
 # Fields with which other engines change an answer, and the values that leave it alone.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences"), (1, "1", "1.0")),
-    **dict.fromkeys(("functions", "stop_token_ids", "bad_words", "images"), ([],)),
+    **dict.fromkeys(("stop_token_ids", "bad_words", "images", "videos", "audios"), ([],)),
     "function_call": ("none", "auto"),
     **dict.fromkeys(("echo", "ignore_eos", "min_tokens", "top_logprobs"), (0,)),
     **dict.fromkeys(("suffix", "grammar", "json_schema"), ("",)),
@@ -43,7 +42,7 @@ def row_options(prompt: Prompt) -> dict[str, Any]:
 
 def warn_of_unused_options(prompts: Iterable[Prompt]) -> None:
     """An API request's fields are checked as the server checks them."""
-    plain = (prompt for prompt in prompts if not prompt.is_api_request)
+    plain = [prompt for prompt in prompts if not prompt.is_api_request]
     warn_of_unused_fields(plain, [*_ROW_OPTIONS, *_UNSUPPORTED])
 
 

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 from draftline.errors import UsageError
 from draftline.logger import log
+from draftline.prompts.rows import Prompt
 from draftline.storage import replacing
-from draftline.text.prompts import Prompt
 
 FORMAT_VERSION = 1
 

@@ -9,10 +9,9 @@ from draftline.engine.request import Request
 from draftline.engine.results import result_record
 from draftline.engine.streams import as_completed
 from draftline.errors import UsageError
+from draftline.prompts.rows import Prompt
 from draftline.runtime import Runtime
 from draftline.sampling.params import GenerateOptions, SamplingParams
-from draftline.text.conversation import ChatOptions
-from draftline.text.prompts import Prompt
 
 
 class Answer(NamedTuple):
@@ -28,10 +27,7 @@ Answers = Generator[tuple[str, Answer | Exception], None, None]
 def request_for(runtime: Runtime, prompt: Prompt, options: GenerateOptions, raw: bool) -> Request:
     """The row's own options take the place of these."""
     given: dict[str, Any] = dict(options) | row_options(prompt)
-    chat_options: Any = {name: given.pop(name, None) for name in ChatOptions.__annotations__}
-    return runtime.request(
-        runtime.as_input(prompt.content, raw), SamplingParams(**given), chat_options
-    )
+    return runtime.request(runtime.input_for(prompt, raw), SamplingParams(**given))
 
 
 def answer(

@@ -10,10 +10,10 @@ import numpy as np
 from draftline.bench.pass_costs import PassTimer
 from draftline.engine.results import Chunk, Result, Stats, collect, result_record, total
 from draftline.errors import UsageError
+from draftline.prompts.rows import Prompt
 from draftline.runtime import Input, Runtime
 from draftline.sampling.params import GenerateOptions
 from draftline.spec_decode.planner.policy import FixedChain
-from draftline.text.prompts import Prompt
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,11 @@ def checked_inputs(
     runtime: Runtime, prompts: Sequence[Prompt], options: GenerateOptions, raw: bool
 ) -> list[Input]:
     """A stream checks its prompt at once, so a bad one fails before any runs."""
-    inputs = [runtime.as_input(prompt.content, raw) for prompt in prompts]
-    for prompt, given in zip(prompts, inputs, strict=True):
+    inputs = []
+    for prompt in prompts:
         try:
-            runtime.stream(given, **options).close()
+            inputs.append(runtime.input_for(prompt, raw))
+            runtime.stream(inputs[-1], **options).close()
         except UsageError as error:
             raise UsageError(f"prompt {prompt.id}: {error}") from error
     return inputs
@@ -50,7 +51,7 @@ def compare(
     on_tokens: Callable[[int], None] = lambda count: None,
 ) -> Comparison:
     """Runs both from cold caches."""
-    given = runtime.as_input(prompt.content, raw)
+    given = runtime.input_for(prompt, raw)
     plain_options = options | {"speculate": False, "cache_salt": "plain"}
     with (
         closing(runtime.stream(given, **plain_options)) as plain_stream,

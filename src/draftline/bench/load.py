@@ -12,9 +12,10 @@ from itertools import cycle, islice
 from typing import Any
 
 from draftline.errors import DraftlineError, UsageError, one_line
+from draftline.prompts.layouts import as_messages
+from draftline.prompts.rows import Prompt
 from draftline.runtime import Runtime
 from draftline.sampling.params import GenerateOptions
-from draftline.text.prompts import Prompt
 
 Client = Callable[[Prompt, GenerateOptions], tuple[str, int]]
 """Gives an answer's text and its number of tokens."""
@@ -22,7 +23,7 @@ Client = Callable[[Prompt, GenerateOptions], tuple[str, int]]
 
 def in_process(runtime: Runtime, raw: bool) -> Client:
     def ask(prompt: Prompt, options: GenerateOptions) -> tuple[str, int]:
-        (result,) = runtime.generate_batch([runtime.as_input(prompt.content, raw)], **options)
+        (result,) = runtime.generate_batch([runtime.input_for(prompt, raw)], **options)
         return result.text, len(result.token_ids)
 
     return ask
@@ -46,9 +47,7 @@ def over_http(url: str, raw: bool) -> Client:
         if isinstance(content, str) and raw:
             body["prompt"], route = content, "completions"
         else:
-            body["messages"] = (
-                [{"role": "user", "content": content}] if isinstance(content, str) else content
-            )
+            body |= {"messages": as_messages(content), **prompt.chat_options}
         request = urllib.request.Request(f"{base}/v1/{route}", json.dumps(body).encode(), headers)
         try:
             with urllib.request.urlopen(request, timeout=3600) as response:

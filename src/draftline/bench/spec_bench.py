@@ -8,9 +8,10 @@ from typing import Any
 
 from draftline.bench.comparison import Comparison, checked_inputs, compare
 from draftline.engine.results import Stats, total
+from draftline.prompts.layouts import as_messages
+from draftline.prompts.rows import Prompt
 from draftline.runtime import Runtime
 from draftline.sampling.params import GenerateOptions
-from draftline.text.prompts import Prompt, as_messages
 
 TASKS = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
 

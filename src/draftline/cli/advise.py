@@ -31,7 +31,7 @@ def advise(
     from draftline.bench.advise import Adviser
     from draftline.bench.comparison import checked_inputs
     from draftline.cli import display
-    from draftline.text.prompts import evenly_spaced, read_prompts, warn_of_unused_fields
+    from draftline.prompts.rows import evenly_spaced, read_prompts, warn_of_unused_fields
 
     options, chosen = (
         sampling.options(max_tokens=max_tokens),

@@ -15,9 +15,9 @@ from draftline.logger import log
 
 if TYPE_CHECKING:
     from draftline.batch.rows import Answers
+    from draftline.prompts.rows import Prompt
     from draftline.runtime import Runtime
     from draftline.sampling.params import GenerateOptions
-    from draftline.text.prompts import Prompt
 
 
 def batch(
@@ -26,6 +26,7 @@ def batch(
         typer.Argument(help="JSON Lines (OpenAI's Batch API too), JSON, CSV, or lines of text."),
     ],
     *,
+    context: typer.Context,
     output: Annotated[Path, typer.Option("--output", "-o", help="JSON Lines of results.")],
     model: flags.ModelFlags,
     max_tokens: flags.MaxTokens = 512,
@@ -41,30 +42,30 @@ def batch(
     from draftline.cli import display
 
     options = sampling.options(max_tokens=max_tokens, speculate=speculate)
-    rows, errors = _read(prompts)
-    count, failed, tokens = len(rows) + len(errors), len(errors), 0
+    given = {name: value for name, value in options.items() if flags.is_given(context, name)}
+    rows, errors, failed = _read(prompts)
+    count, tokens = len(rows) + failed, 0
     settings = keys.settings_of(model.model, model.weights, model.dtype, max_tokens, raw)
     settings |= sampling.changed() | keys.prompt_settings(model.chat_template, model.thinking)
     with closing(ResultsFile(output)) as results:
         for error in errors:
             display.note(f"error: {error}")
         # A first run loads first, so that a model that cannot run is not downloaded.
-        runtime = model.load() if rows and not results.done else None
-        if rows:
-            checkpoint = (
-                runtime.target.checkpoint
-                if runtime
-                else open_checkpoint(
-                    model.model,
-                    revision=model.revision,
-                    lora=model.lora,
-                    trust_remote_code=model.trust_remote_code,
-                )
+        runtime = None if results.done else model.load()
+        checkpoint = (
+            runtime.target.checkpoint
+            if runtime
+            else open_checkpoint(
+                model.model,
+                revision=model.revision,
+                lora=model.lora,
+                trust_remote_code=model.trust_remote_code,
             )
-            results.use_settings(
-                keys.by_contents(settings, checkpoint, model.max_context), keys.by_name(settings)
-            )
-            results.follow(rows)
+        )
+        results.use_settings(
+            keys.by_contents(settings, checkpoint, model.max_context), keys.by_name(settings)
+        )
+        results.follow(rows)
         left = {key: prompt for key, prompt in rows.items() if key not in results.done}
         if done := len(rows) - len(left):
             display.status(f"{done} of {count} rows are in {output} already")
@@ -74,7 +75,7 @@ def batch(
         with display.progress_bar() as bar:
             task = bar.add_task("answering", total=count, completed=done + failed)
             for key, result in (
-                _answers(runtime, left, options, raw, concurrency) if runtime else ()
+                _answers(runtime, left, options, given, raw, concurrency) if runtime else ()
             ):
                 if isinstance(result, Exception):
                     failed += 1
@@ -96,9 +97,11 @@ def _answers(
     runtime: "Runtime",
     rows: Mapping[str, "Prompt"],
     options: "GenerateOptions",
+    given: Mapping[str, object],
     raw: bool,
     concurrency: int,
 ) -> "Answers":
+    """`given` are the options that the user set. For the rest, API requests have the server's."""
     from draftline.batch.rows import answer
 
     plain = {key: prompt for key, prompt in rows.items() if not prompt.is_api_request}
@@ -111,16 +114,15 @@ def _answers(
             log.warning("the rows name another model; %s answers them, as --model says", name)
         if raw:
             log.warning("--raw has no effect on API requests; their url decides")
-        yield from openai.answer(runtime, requests, options, concurrency=concurrency)
+        yield from openai.answer(runtime, requests, given, concurrency=concurrency)
 
 
-def _read(path: Path) -> tuple[Mapping[str, "Prompt"], list[UsageError]]:
+def _read(path: Path) -> tuple[Mapping[str, "Prompt"], list[UsageError], int]:
     from draftline.batch.keys import keyed
     from draftline.batch.options import warn_of_unused_options
-    from draftline.text.prompts import Prompt, read_rows
+    from draftline.prompts.rows import read_rows
 
-    read = read_rows(path, whole_requests=True)
-    prompts = [row for row in read if isinstance(row, Prompt)]
+    prompts, errors, bad = read_rows(path, whole_requests=True)
     warn_of_unused_options(prompts)
     for name, times in Counter(prompt.id for prompt in prompts).most_common(1):
         if times > 1 and any(prompt.is_api_request for prompt in prompts):
@@ -131,4 +133,4 @@ def _read(path: Path) -> tuple[Mapping[str, "Prompt"], list[UsageError]]:
             log.warning(
                 "%d rows of %s have the id %r, and so will their results", times, path, name
             )
-    return keyed(prompts), [row for row in read if isinstance(row, UsageError)]
+    return keyed(prompts), errors, bad

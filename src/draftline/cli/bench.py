@@ -38,7 +38,7 @@ def bench(
     from draftline.bench import spec_bench
     from draftline.cli import display
     from draftline.cli.bench_tables import print_tables
-    from draftline.text.prompts import read_prompts, warn_of_unused_fields
+    from draftline.prompts.rows import read_prompts, warn_of_unused_fields
 
     options = sampling.options(max_tokens=max_tokens)
     chosen = read_prompts(prompts)[:limit]

@@ -7,8 +7,8 @@ from typing import Any
 from draftline.bench import load
 from draftline.cli import display, flags
 from draftline.errors import UsageError
+from draftline.prompts.rows import Prompt
 from draftline.sampling.params import GenerateOptions
-from draftline.text.prompts import Prompt
 
 _MAX_CLIENTS = 512
 

@@ -215,6 +215,12 @@ def _bias(text: str) -> tuple[int, float]:
         raise UsageError(f"--logit-bias takes ID=BIAS, such as 504=-2.5, not {text!r}") from None
 
 
+def is_given(context: typer.Context, name: str) -> bool:
+    """Whether the user set that flag, even to its default."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
 class Command(TyperCommand):
     """Shows a switch bare. Typer would put `<bool>` after it, as if it took a value."""
 

@@ -32,7 +32,7 @@ def train(
 ) -> None:
     """Train a drafter on a model's own answers. Run again, it goes on where it was stopped."""
     from draftline.batch.options import warn_of_unused_options
-    from draftline.text.prompts import Prompt, read_rows
+    from draftline.prompts.rows import read_rows
 
     checks.choice("the kind", kind, ("eagle3", "medusa", "draft", "exit"))
     if kind == "draft" and not draft:
@@ -41,22 +41,17 @@ def train(
         raise UsageError(f"`train {kind}` makes a new head; leave out --draft")
     checks.number("--minutes", minutes, 0.001, 1e6)
     checks.number("--epochs", epochs, 0.001, 1e6)
-    disk_bytes, read = 0 if disk == "0" else checks.size("--disk", disk), read_rows(prompts)
-    rows, bad = (
-        [row for row in read if isinstance(row, Prompt)],
-        [row for row in read if isinstance(row, UsageError)],
-    )
-    if len(bad) > len(rows):
-        raise bad[0]
+    disk_bytes = 0 if disk == "0" else checks.size("--disk", disk)
+    rows, errors, bad = read_rows(prompts)
+    if bad > len(rows):
+        raise errors[0]
     if bad:
-        log.warning("leaving out %d of %d rows; the first is %s", len(bad), len(read), bad[0])
+        log.warning("leaving out %d of %d rows; the first is %s", bad, bad + len(rows), errors[0])
     warn_of_unused_options(rows)
     try:
         from draftline.training.job import TrainingJob
     except (ImportError, OSError) as error:
         raise ModelError(f"training needs PyTorch ({one_line(error)}); {INSTALL_TORCH}") from error
-    source = context.get_parameter_source("weights")
-    is_format_named = source is not None and source.name != "DEFAULT"
     TrainingJob(
         kind=kind,
         prompts=rows,
@@ -69,4 +64,4 @@ def train(
         max_tokens=max_tokens,
         raw=raw,
         target=model.arguments(),
-    ).run(partial(model.load, "answers" if is_format_named else "training"))
+    ).run(partial(model.load, "answers" if flags.is_given(context, "weights") else "training"))

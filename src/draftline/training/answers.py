@@ -10,8 +10,8 @@ from draftline.batch.results import ResultsFile
 from draftline.batch.rows import answer
 from draftline.engine.scheduler import MAX_RUNNING
 from draftline.logger import log
+from draftline.prompts.rows import Prompt
 from draftline.runtime import Runtime
-from draftline.text.prompts import Prompt
 
 
 def stored_answers(folder: Path, settings: str) -> dict[str, list[int]]:

@@ -27,12 +27,12 @@ from draftline.checkpoint.registry import open_checkpoint
 from draftline.errors import ModelError, UsageError
 from draftline.logger import log
 from draftline.models.heads.eagle import usual_layers
+from draftline.prompts.rows import Prompt
 from draftline.runtime import Runtime
 from draftline.spec_decode.planner.policy import FixedChain
 from draftline.spec_decode.registry import load_drafter
 from draftline.spec_decode.siblings import share_vocabulary
 from draftline.storage import writing
-from draftline.text.prompts import Prompt
 from draftline.training.answers import add_answers, stored_answers
 from draftline.training.checkpoint import TrainingState
 from draftline.training.distillation import DraftLearner

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from draftline.errors import UsageError
 from draftline.logger import log
-from draftline.text.fields import PROMPT_FIELDS, field_name
+from draftline.prompts.fields import PROMPT_FIELDS, field_name
 
 _MAX_TITLE_LINES = 10
-_DELIMITERS = ",;\t"
+_DELIMITERS = ",;\t|"
 _PLAIN_HEADINGS = re.compile(r'"?(\w[\w ]*)?"?(?:[,;]"?(\w[\w ]*)?"?)+')
-_WHOLE_CELL = re.compile(r'(?!").*|"(?:[^"]|"")*"')
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,18})(\.\d+)?")
 _TEXT_COLUMNS = ("prompt", "id", "category", "stop", "prediction", "cache_salt")
 
@@ -38,58 +37,48 @@ class Heading(NamedTuple):
     delimiter: str
 
 
-def find_heading(text: str, usual: str | None) -> Heading | None:
-    """The first line that names a prompt column. `usual` is the delimiter that the file's suffix
-    implies. With none, the line must be hard to take for a sentence."""
+def find_heading(text: str, default_delimiter: str | None) -> Heading | None:
+    """Returns the first line that names a prompt column. A file whose suffix implies a delimiter
+    must have one. In any other, the line must be hard to take for a sentence."""
     start = len(text) - len(text.lstrip())
+    first = text.count("\n", 0, start) + 1
     lines = text[text.rfind("\n", 0, start) + 1 :].split("\n", _MAX_TITLE_LINES + 1)
-    for number, line in enumerate(lines[: _MAX_TITLE_LINES + 1], text.count("\n", 0, start) + 1):
-        for delimiter in sorted(_DELIMITERS, key=lambda mark: mark != usual):
+    for number, line in enumerate(lines[: _MAX_TITLE_LINES + 1], first):
+        for delimiter in sorted(_DELIMITERS, key=lambda mark: mark != default_delimiter):
             cells = line.split(delimiter, 1000)
             is_plain = len(cells) > 1 and (delimiter == "\t" or _PLAIN_HEADINGS.fullmatch(line))
-            if (usual or is_plain) and any(field_name(cell) in PROMPT_FIELDS for cell in cells):
+            has_prompt = any(field_name(cell) in PROMPT_FIELDS for cell in cells)
+            if has_prompt and (default_delimiter or is_plain):
                 return Heading(number, delimiter)
+    if default_delimiter and text.strip():
+        columns = f"the table's columns are {lines[0].strip()!r:.100}"
+        raise UsageError(f"line {first}: {columns}; name one of them prompt")
     return None
 
 
 def table_rows(text: str, heading: Heading) -> Iterator[tuple[Cells | UsageError, int]]:
-    """Each row, and the line on which it starts."""
+    """Yields each row, and the line on which it starts."""
     *above, text = text.split("\n", heading.line - 1)
     if titles := [line for line in above if line.strip(' ,;\t"') and not line.startswith("sep=")]:
         log.warning("skipping what is above the table's headings, from %r", titles[0][:60])
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=heading.delimiter,
-        quoting=csv.QUOTE_NONE
-        if heading.delimiter == "\t" and _is_bare(text)
-        else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
-        strict=True,
-    )
-    line = heading.line
+    delimiter, line = heading.delimiter, heading.line
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        columns = [cell.strip().strip('"') for cell in next(reader)]
-        names = [field_name(column) for column in columns]
-        if names.count("prompt") > 1:
+        columns = [cell.strip() for cell in next(reader)]
+        if [*map(field_name, columns)].count("prompt") > 1:
             cause = f"the table's columns are {', '.join(columns):.100}"
-            yield UsageError(f"{cause}; name exactly one of them prompt"), line
-            return
+            raise UsageError(f"line {line}: {cause}; name exactly one of them prompt")
         line = heading.line + reader.line_num
         for cells in reader:
             if any(map(str.strip, cells)):
-                yield _row(columns, cells, heading.delimiter), line
+                yield _row(columns, cells, delimiter), line
             line = heading.line + reader.line_num
     except csv.Error as error:
-        cause = f"the quotes from here on do not pair up ({error})"
-        yield UsageError(f'{cause}; close them, and write a quote inside as ""'), line
-
-
-def _is_bare(text: str) -> bool:
-    """Programs that write tabs seldom quote. Spreadsheets do, and quotes close where cells do."""
-    widths = {line.count("\t") for line in text.split("\n") if line}
-    quoted = all(map(_WHOLE_CELL.fullmatch, re.split("[\t\n]", text)))
-    return len(widths) == 1 and widths != {0} and not quoted
+        raise UsageError(
+            f"line {line}: the quotes from here on do not pair up ({error}); put quotes around "
+            'the whole cell, and write a quote inside it as ""'
+        ) from None
 
 
 def _row(columns: list[str], cells: list[str], delimiter: str) -> Cells | UsageError:

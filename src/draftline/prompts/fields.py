@@ -2,14 +2,15 @@
 
 import re
 
-CHAT_FIELDS = ("messages", "turns", "conversations", "conversation")
+CHAT_FIELDS = ("messages", "turns", "conversations", "conversation", "contents")
 TASK_FIELDS = ("instruction", "question", "problem", "query", "input")
-"""Each holds the prompt of a row that has no `prompt`, and none of the fields before it."""
-PROMPT_FIELDS = ("prompt", *CHAT_FIELDS, *TASK_FIELDS)
+PROMPT_FIELDS = ("messages", "prompt", *CHAT_FIELDS[1:], *TASK_FIELDS)
+"""The first of these that a row has holds its prompt."""
 
 _ALIASES = {
-    **dict.fromkeys(("system_prompt", "system_message"), "system"),
+    **dict.fromkeys(("system_prompt", "system_message", "system_instruction"), "system"),
     **dict.fromkeys(("max_completion_tokens", "max_new_tokens", "max_output_tokens"), "max_tokens"),
+    "functions": "tools",
     "stop_sequences": "stop",
     "repeat_penalty": "repetition_penalty",
     "temp": "temperature",

@@ -1,10 +1,11 @@
 import csv
 import json
+import re
 
 import pytest
 
 from draftline import UsageError
-from draftline.text.prompts import read_prompts, read_rows, warn_of_unused_fields
+from draftline.prompts.rows import read_prompts, read_rows, warn_of_unused_fields
 
 USER = [{"role": "user", "content": "Ça va?"}]
 RECORDS = [
@@ -56,7 +57,8 @@ def test_a_table_with_no_prompt_column(tmp_path):
         ("p.txt", "Be brief, prompt, and kind\nb, c", ["Be brief, prompt, and kind", "b, c"]),
         ("p.txt", "Define: token,prompt\nb, c", ["Define: token,prompt", "b, c"]),
         ("p.tsv", "prompt\nHello, world", ["Hello, world"]),
-        ("p.tsv", 'prompt\tid\n"Hi\t1\n5 inch"\t2\n"a" b\t3', ['"Hi', '5 inch"', '"a" b']),
+        ("p.tsv", 'prompt\tid\n5 inch"\t2\nSay "a"\t3', ['5 inch"', 'Say "a"']),
+        ("p.csv", "id|prompt\n1|a, b", ["a, b"]),
         ("p.csv", 'id, prompt\n1, "a, b"', ["a, b"]),
         ("p.csv", "sep=;\nid;prompt\n1;a, b", ["a, b"]),
         ("p.txt", "ID\tPrompt\tExpected answer\n1\tHi, you\tHello", ["Hi, you"]),
@@ -136,19 +138,37 @@ def test_what_is_passed_over_is_named(tmp_path, caplog):
     assert "not used: 'expected_answer'" in caplog.text
 
 
-def test_no_error_counts_the_lines_before_it(tmp_path, monkeypatch):
-    """That would take a time that grows with the square of the bad rows."""
-    counted, initialise = [], json.JSONDecodeError.__init__
+def test_rows_with_one_fault_get_one_message(tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n' + "{'prompt': 'a'}\n" * 500 + "{}\n{}")
+    prompts, errors, bad = read_rows(tmp_path / "p.jsonl")
+    assert (len(prompts), bad) == (1, 502)
+    places = [str(error).partition("p.jsonl, ")[2].partition(":")[0] for error in errors]
+    assert places == ["line 2 and 499 more rows", "line 502", "line 503"]
 
-    def noting(error, *arguments):
-        initialise(error, *arguments)
-        counted.append(error.lineno - 1)
 
-    monkeypatch.setattr(json.JSONDecodeError, "__init__", noting)
-    (tmp_path / "p.jsonl").write_text("{'prompt': 'a'}\n" * 500)
-    rows = read_rows(tmp_path / "p.jsonl")
-    assert (len(rows), len(counted), sum(counted)) == (500, 500, 0)
-    assert "line 500:" in str(rows[-1])
+@pytest.mark.parametrize(
+    ("heading", "encoding", "cause"),
+    [("city", "utf-8", "line 1: the table's columns"), ("prompt", "cp1252", "line 2: .* UTF-8")],
+)
+def test_a_table_that_cannot_be_read_gets_one_message(command, tmp_path, heading, encoding, cause):
+    (tmp_path / "p.csv").write_text(f"id,{heading}\n" + "1,Zürich\n" * 40, encoding)
+    status, _, errors = command("batch", tmp_path / "p.csv", "-o", tmp_path / "out.jsonl")
+    assert (status, len(errors.splitlines())) == (2, 1)
+    assert re.search(cause, errors)
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.parametrize("name", ["p.json", "p.jsonl", "p.txt"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_values_that_follow_one_another(tmp_path, name, indent):
+    (tmp_path / name).write_text("\n".join(json.dumps(row, indent=indent) for row in RECORDS))
+    assert len(read_prompts(tmp_path / name)) == 3
+
+
+def test_no_line_of_a_broken_document_is_taken_for_a_row(tmp_path):
+    (tmp_path / "p.jsonl").write_text(json.dumps(RECORDS, indent=2)[:-1])
+    with pytest.raises(UsageError, match="not valid JSON"):
+        read_rows(tmp_path / "p.jsonl")
 
 
 def test_plain_text(tmp_path):
@@ -172,7 +192,7 @@ def test_plain_text(tmp_path):
             "line 4: this is not valid",
         ),
         (b'[\n {"prompt": "a"},\n\n {"text": "b"}\n]', "line 4, item 2: there is no prompt"),
-        (b'{"conversations": [{"from": "tool", "value": "a"}]}', "line 1: turn 1 is not text"),
+        (b'{"conversations": [{"from": "narrator", "value": "a"}]}', "line 1: turn 1 is not text"),
         (b'id,prompt\n1,"a\nb"\n2,one, two', "line 4: there are 3 cells under 2 headings"),
         (b'id,prompt\n1,a\n2,"open\n3,b', "line 3: the quotes"),
         (b"id,prompt\n1,", "line 2: there is no prompt"),
@@ -184,7 +204,7 @@ def test_plain_text(tmp_path):
         (b'{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "keep one"),
         (b'{"prompt": "a"}\n{"prom', "line 2: this is not valid JSON"),
         (b"one\ncaf\xe9", "line 2: this is not UTF-8"),
-        ("text".encode("utf-16-le"), "not UTF-8"),
+        (b'prompt\tid\n"a" b\t3', "line 2: the quotes"),
     ],
 )
 def test_bad_files(tmp_path, data, cause):

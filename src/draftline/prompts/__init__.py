@@ -1,0 +1,1 @@
+"""Reads prompt files for every command, in the layouts of common datasets."""
