@@ -18,6 +18,7 @@ from support.reference import reference
 from support.tiny import edit_json, write_model, write_tokenizer
 
 from draftline import LLM, ModelError, UsageError
+from draftline.checkpoint import reachability
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.cli.flags import ModelFlags
 from draftline.runtime import EngineArgs, Runtime
@@ -213,3 +214,37 @@ def test_training_data_belongs_to_one_revision(hub, command, tmp_path, monkeypat
         files = ["--prompts", tmp_path / "prompts.txt", "--out", tmp_path / str(index)]
         assert command("train", "medusa", *files, "-m", *model)[0] == 0
     assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.fixture
+def silent_hub(hub, monkeypatch):
+    """Makes the Hub hold every request. Returns the paths that it is then asked for."""
+    released, asked = threading.Event(), []
+
+    def hold(handler):
+        asked.append(handler.path)
+        released.wait(60)
+
+    def fall_silent():
+        monkeypatch.setattr(Repository, "do_GET", hold)
+        monkeypatch.setattr(reachability, "_probes", {})
+        return asked
+
+    yield fall_silent
+    released.set()
+
+
+def test_a_downloaded_model_asks_a_silent_hub_for_no_file(hub, silent_hub):
+    for path in (hub.root / NEW).iterdir():
+        huggingface_hub.hf_hub_download(ID, path.name)
+    asked = silent_hub()
+    assert answer(ID) == answer(hub.root / NEW)
+    assert asked == ["/"]
+
+
+def test_auto_goes_on_without_a_draft_that_a_silent_hub_has(hub, silent_hub, monkeypatch, caplog):
+    monkeypatch.setattr("draftline.spec_decode.siblings.sibling_of", lambda *_: ID)
+    asked = silent_hub()
+    assert answer(hub.root / OLD)
+    assert asked == ["/"]
+    assert "the Hub cannot be reached" in caplog.text

@@ -27,7 +27,7 @@ def run(command, target, tmp_path):
         prompts, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
         prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))
         status, _, errors = command("batch", prompts, "-o", output, "-m", target, *flags)
-        lines = output.read_text().splitlines() if output.exists() else []
+        lines = output.read_bytes().splitlines() if output.exists() else []
         written = {row["custom_id"]: row for row in map(json.loads, lines)}
         assert len(written) == len(lines)
         return status, written, errors
@@ -42,7 +42,7 @@ def test_rows_get_the_apis_output_rows(run, plain):
         row("choices", n=3, temperature=1, seed=5),
         row("text", "/v1/completions", prompt=["a", "b"], echo=True),
     ]
-    status, written, _ = run(rows, "--max-tokens=5")
+    status, written, _ = run(rows, "--max-tokens=5", "--temperature=0")
     assert status == 0
     for result in written.values():
         assert result["id"].startswith("batch_req_")

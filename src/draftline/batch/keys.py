@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from draftline.checkpoint.protocol import Checkpoint
@@ -39,13 +39,23 @@ def prompt_settings(chat_template: str | None, thinking: bool | None) -> dict[st
     return {name: str(value) for name, value in given.items() if value is not None}
 
 
+def api_settings(rows: Mapping[str, Prompt], given: Iterable[str]) -> dict[str, str]:
+    """To an API request, a flag that is given at its default differs from one that is left out."""
+    names = sorted(set(given) - {"speculate", "prediction"})
+    return {"given": " ".join(names)} if any(row.is_api_request for row in rows.values()) else {}
+
+
 def by_contents(
-    settings: Mapping[str, str], checkpoint: Checkpoint, max_context: int | None
+    settings: Mapping[str, str],
+    checkpoint: Checkpoint,
+    max_context: int | None,
+    *,
+    sampled: bool = False,
 ) -> str:
     """The model counts by its files, whatever it is called."""
     files = [hashlib.sha256(path.read_bytes()).hexdigest() for path in checkpoint.tokenizer_files()]
     config = dict(checkpoint.config.values), sorted(checkpoint.eos_token_ids)
-    model = [checkpoint.weights_digest(), config, files]
+    model = [checkpoint.weights_digest(sampled=sampled), config, files]
     return fingerprint({**settings, "model": model, "max_context": max_context})
 
 

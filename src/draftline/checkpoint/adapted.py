@@ -8,8 +8,8 @@ from typing import Any
 
 from draftline.checkpoint.adapter import CONFIG, EMBEDDING, OUTPUT, Adapter
 from draftline.checkpoint.config import Config
-from draftline.checkpoint.files import sample_digest
 from draftline.checkpoint.folder import FolderCheckpoint
+from draftline.checkpoint.identity import digest_of
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.checkpoint.tensors import Tensors
 from draftline.errors import ModelError
@@ -70,9 +70,10 @@ class AdaptedCheckpoint:
     def weight_bytes(self) -> int:
         return self._base.weight_bytes()
 
-    def weights_digest(self) -> str:
-        own = sample_digest([self.adapter.weights_path]), self.adapter.files.read_text(CONFIG)
-        return hashlib.sha256(repr((self._base.weights_digest(), own)).encode()).hexdigest()[:16]
+    def weights_digest(self, *, sampled: bool = False) -> str:
+        base = self._base.weights_digest(sampled=sampled)
+        own = digest_of([self.adapter.weights], sampled), self.adapter.files.read_text(CONFIG)
+        return hashlib.sha256(repr((base, own)).encode()).hexdigest()[:16]
 
     def tokenizer_files(self) -> list[Path]:
         return self._text.tokenizer_files()

@@ -6,13 +6,13 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline.checkpoint.config import Config
 from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.identity import WeightFile
 from draftline.checkpoint.pickles import as_safetensors
 from draftline.checkpoint.safetensors import read_tensors
 from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor, Transposed
@@ -84,12 +84,12 @@ class Adapter:
         return name, self._config.get("revision")
 
     @cached_property
-    def weights_path(self) -> Path:
+    def weights(self) -> WeightFile:
         files = self.files
         if not (path := files.find("adapter_model.safetensors")):
             pickled = files.find("adapter_model.bin") or files.require("adapter_model.safetensors")
             path = as_safetensors(files, pickled)
-        return path
+        return WeightFile.at(path)
 
     @property
     def vocab_size(self) -> int | None:
@@ -149,7 +149,7 @@ class Adapter:
     def _modules(self) -> dict[str, dict[str, Tensor]]:
         """Its tensors, by the module that they change and then by the rest of their names."""
         modules = defaultdict[str, dict[str, Tensor]](dict)
-        stored = read_tensors(self.files, [self.weights_path], prefix="base_model.model.").left
+        stored = read_tensors(self.files, [self.weights], prefix="base_model.model.").left
         for name, tensor in stored.items():
             if not (part := _PART.fullmatch(name)) or tensor.dtype not in ("F32", "F16", "BF16"):
                 raise self._not_merged(f"holds {name!r:.80}")

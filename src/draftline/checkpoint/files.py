@@ -1,11 +1,10 @@
 """Finds a model's files in a folder or on the Hugging Face Hub."""
 
 import errno
-import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from draftline.checkpoint.reachability import LONG_WAIT, SHORT_WAIT, hub_answers
 from draftline.errors import ModelError, UsageError, one_line
 from draftline.logger import log
 
@@ -45,11 +45,13 @@ class ModelFiles:
         """The Hub commit that the files come from."""
         self._unreachable: ModelError | None = None
         self._announced = False
+        self._starts_cached = False
+        """If so, a file that is not cached is likely to be one that the model lacks."""
         if anchor:
             self.pin(anchor)
 
     def pin(self, anchor: str) -> None:
-        self._unreachable = None
+        self._unreachable, self._starts_cached = None, self.is_cached(anchor)
         self.folder = self.require(anchor).parents[anchor.count("/")]
         """Where the files that have been fetched are."""
         if not self._folder:
@@ -59,6 +61,8 @@ class ModelFiles:
         """The names of all its files, or none if they cannot be had."""
         if self._folder:
             return self.cached_listing()
+        if not self._can_ask_for("the file"):
+            return []
         try:
             return hub.list_repo_files(self.source, revision=self._pinned)
         except Exception as error:  # the client passes on its HTTP library's errors too
@@ -82,10 +86,10 @@ class ModelFiles:
     def holds_no_weights_but(self, name: str) -> bool:
         """Whether it has that file, and no model's weights. The Hub is asked only if nothing that
         tells is in the cache."""
-        if any(map(self._cached, _WEIGHTS)):
+        if any(map(self.is_cached, _WEIGHTS)):
             return False
-        if self._folder or self._cached(name) or self._cached("config.json"):
-            return bool(self._cached(name))
+        if self._folder or self.is_cached(name) or self.is_cached("config.json"):
+            return bool(self.is_cached(name))
         names = self.listing()
         return name in names and not any(weights in names for weights in _WEIGHTS)
 
@@ -100,7 +104,7 @@ class ModelFiles:
         cached = hub.try_to_load_from_cache(self.source, name, revision=self._pinned)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        return None if self._unreachable else self._download(name)
+        return self._download(name) if self._can_ask_for(name) else None
 
     def require(self, name: str) -> Path:
         return self.find(name) or self._refuse_packaging(name)
@@ -153,13 +157,19 @@ class ModelFiles:
     def _pinned(self) -> str | None:
         return self.revision or self._wanted
 
-    def _cached(self, name: str) -> bool:
+    def is_cached(self, name: str) -> bool:
         if self._folder:
             return (self._folder / name).is_file()
         return isinstance(hub.try_to_load_from_cache(self.source, name, revision=self._pinned), str)
 
     def _has_weights(self, name: str) -> bool:
         return bool(self.find(name) or self.find(f"{name}.index.json"))
+
+    def _can_ask_for(self, name: str) -> bool:
+        seconds = SHORT_WAIT if self._starts_cached else LONG_WAIT
+        if not self._unreachable and not hub_answers(seconds):
+            self._unreachable = ModelError(self._explain(name, ConnectionError()))
+        return not self._unreachable
 
     def _download(self, name: str) -> Path | None:
         if name in (_SAFETENSORS, _PICKLED) and not self._announced:
@@ -268,15 +278,9 @@ def cached_repositories() -> list[hub.CachedRepoInfo]:
     return [repo for repo in repos if repo.repo_type == "model"]
 
 
-def sample_digest(paths: Iterable[Path]) -> str:
-    """From samples all through the files."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            for place in range(256):
-                file.seek(path.stat().st_size * place // 256)
-                digest.update(file.read(1024))
-    return digest.hexdigest()[:16]
+def is_obtainable(model: str) -> bool:
+    """Whether it is on this machine, at least in part, or can be fetched without a wait."""
+    return ModelFiles(model, anchor=None).is_cached("config.json") or hub_answers(SHORT_WAIT)
 
 
 def _exists(path: str | os.PathLike[str]) -> bool:

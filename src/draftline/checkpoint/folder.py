@@ -9,7 +9,8 @@ from typing import Any
 import tokenizers
 
 from draftline.checkpoint.config import Config
-from draftline.checkpoint.files import ModelFiles, sample_digest
+from draftline.checkpoint.files import ModelFiles
+from draftline.checkpoint.identity import WeightFile, digest_of
 from draftline.checkpoint.pickles import as_safetensors
 from draftline.checkpoint.safetensors import read_tensors
 from draftline.checkpoint.tensors import Tensors
@@ -107,21 +108,22 @@ class FolderCheckpoint:
         return self.files.is_pickled
 
     def tensors(self) -> Tensors:
-        return read_tensors(self.files, self.files.weights())
+        self.files.weights()  # which refuses pickled ones
+        return read_tensors(self.files, self._weights)
 
     def head_tensors(self, stem: str | None = None) -> Tensors:
         files = self.files
         if stem and (own_file := files.find(f"{stem}.safetensors")):
-            return read_tensors(files, [own_file])
+            return read_tensors(files, [WeightFile.at(own_file)])
         if stem and (own_file := files.find(f"{stem}.pt")):
             return self._converted([own_file])
         return self._converted(files.weights(pickled=True)) if self.is_pickled else self.tensors()
 
     def weight_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.files.weights(pickled=True))
+        return sum(file.size for file in self._weights)
 
-    def weights_digest(self) -> str:
-        return sample_digest(self.files.weights(pickled=True))
+    def weights_digest(self, *, sampled: bool = False) -> str:
+        return digest_of(self._weights, sampled)
 
     def tokenizer_files(self) -> list[Path]:
         return [*filter(None, map(self._text_files.find, _TOKENIZER_FILES))]
@@ -130,7 +132,12 @@ class FolderCheckpoint:
         return self.files.damaged(part, cause)
 
     def _converted(self, pickles: Sequence[Path]) -> Tensors:
-        return read_tensors(self.files, [as_safetensors(self.files, path) for path in pickles])
+        converted = [WeightFile.at(as_safetensors(self.files, path)) for path in pickles]
+        return read_tensors(self.files, converted)
+
+    @cached_property
+    def _weights(self) -> list[WeightFile]:
+        return [*map(WeightFile.at, self.files.weights(pickled=True))]
 
     @cached_property
     def _text_files(self) -> ModelFiles:

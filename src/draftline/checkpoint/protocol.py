@@ -76,8 +76,8 @@ class Checkpoint(Protocol):
     def weight_bytes(self) -> int:
         """As stored. It fetches the weights."""
 
-    def weights_digest(self) -> str:
-        """Enough to tell one fine-tune from another. Stored training data is keyed by it."""
+    def weights_digest(self, *, sampled: bool = False) -> str:
+        """Hashes the weights that it reads, as `digest_of` does. Stored results are keyed by it."""
 
     def tokenizer_files(self) -> list[Path]:
         """The tokenizer and chat template in transformers' layout, to save with a trained copy."""

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.errors import USE_ORIGINAL, ModelError, one_line
+from draftline.checkpoint.identity import WeightFile
+from draftline.errors import USE_ORIGINAL, ModelError
 
 
 class Block(NamedTuple):
@@ -117,7 +118,7 @@ class StoredTensor(Tensor):
     """It is read with `pread`, because mapped pages would count towards the process's memory beside
     the packed copy."""
 
-    path: Path
+    file: WeightFile
     offset: int
 
     @property
@@ -132,37 +133,25 @@ class StoredTensor(Tensor):
     def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
         (count, *row), numpy_type = self._as_array
         rows = np.empty(((count if last is None else last) - first, *row), numpy_type)
-        try:
-            read_into(
-                rows.reshape(-1).view(np.uint8), self.path, self.offset + first * rows.strides[0]
-            )
-        except OSError as error:
-            raise self._unreadable(error) from error
+        with self.file.reading() as path:
+            read_into(rows.reshape(-1).view(np.uint8), path, self.offset + first * rows.strides[0])
         return rows
 
     def unstacked(self) -> list["StoredTensor"]:
         size = self.nbytes // self.shape[0]
         return [
-            StoredTensor(self.dtype, self.shape[1:], self.path, self.offset + index * size)
+            StoredTensor(self.dtype, self.shape[1:], self.file, self.offset + index * size)
             for index in range(self.shape[0])
         ]
 
     def identity(self) -> list[object]:
-        try:
-            file = self.path.stat()
-        except OSError as error:
-            raise self._unreadable(error) from error
-        times = file.st_mtime_ns, file.st_ctime_ns
-        return [self.dtype, self.shape, self.offset, file.st_ino, file.st_size, times]
+        return [self.dtype, self.shape, self.offset, self.file.identity]
 
     @property
     def _as_array(self) -> tuple[tuple[int, ...], str]:
         if block := BLOCK_TYPES.get(self.dtype):
             return (*self.shape[:-1], self.shape[-1] // block.weights * block.nbytes), "u1"
         return self.shape, _NUMPY_TYPES[self.dtype]
-
-    def _unreadable(self, error: OSError) -> ModelError:
-        return ModelError(f"cannot read {self.path} ({one_line(error)}); try again")
 
 
 def read_into(values: NDArray[np.uint8], path: Path, start: int) -> None:

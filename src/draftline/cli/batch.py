@@ -62,8 +62,12 @@ def batch(
                 trust_remote_code=model.trust_remote_code,
             )
         )
+        earlier = keys.by_contents(settings, checkpoint, model.max_context, sampled=True)
         results.use_settings(
-            keys.by_contents(settings, checkpoint, model.max_context), keys.by_name(settings)
+            keys.by_contents(
+                settings | keys.api_settings(rows, given), checkpoint, model.max_context
+            ),
+            {earlier, *keys.by_name(settings)},
         )
         results.follow(rows)
         left = {key: prompt for key, prompt in rows.items() if key not in results.done}

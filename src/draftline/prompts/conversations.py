@@ -87,9 +87,8 @@ def _messages_in(turn: Any, number: int) -> Iterator[_Message]:
             yield {"role": "assistant", "content": "", "calls": _calls(calls, number)}
         case {"role": "assistant", "function_call": dict(call)}:
             yield {"role": "assistant", "content": turn.get("content") or "", "calls": [call]}
-        case {"role": str(role)} if (
-            "value" not in turn
-        ):  # a template may know more roles than we do
+        case {"role": str(role)} if "value" not in turn:
+            # A template may know roles that we do not.
             is_kept = role == "developer" or role.lower() not in _ROLES
             yield turn | {"role": role if is_kept else _ROLES[role.lower()]}
         case (

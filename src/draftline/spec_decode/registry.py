@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from draftline.backends.model import Model
 from draftline.backends.selection import Target
+from draftline.checkpoint.files import is_obtainable
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.errors import ModelError, UsageError
 from draftline.extras import is_module
@@ -198,6 +199,8 @@ def _best_network(
         if any(isinstance(entry, str) and entry.startswith(f"{name}@") for entry in entries):
             break  # it is loaded at that revision
         try:
+            if name != "mtp" and not is_obtainable(name):
+                raise ModelError(f"{name} is not in the local cache and the Hub cannot be reached")
             if name == head:
                 return [load_drafter(name, target)], faults
             return [_load_model(target.selector.open(name), target)], faults

@@ -84,10 +84,11 @@ class TrainingJob:
         weights, dtype = self.target["weights"], self.target["dtype"]
         settings = settings_of(model, weights, dtype, self.max_tokens, self.raw)
         settings |= prompt_settings(self.target["chat_template"], self.target["thinking"])
-        digest = open_checkpoint(
-            model, revision=revision, lora=self.target["lora"]
-        ).weights_digest()
-        self._settings = fingerprint([settings, digest])
+        checkpoint = open_checkpoint(model, revision=revision, lora=self.target["lora"])
+        # Data that was begun under the sampled digest stays under it.
+        self._settings = fingerprint([settings, checkpoint.weights_digest(sampled=True)])
+        if not stored_answers(self._data, self._settings):
+            self._settings = fingerprint([settings, checkpoint.weights_digest()])
         own = self._data / f"answers-{accelerator.process_index}.jsonl"
         # While it is open, no other run can use the folder.
         with closing(ResultsFile(own)) as results:

@@ -210,7 +210,7 @@ def _merged(module: Any, adapter: Adapter) -> Any:
     try:
         from peft import PeftModel
 
-        _ = adapter.weights_path  # it is fetched
+        _ = adapter.weights  # it is fetched
         with quietly(), warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             if adapter.vocab_size:

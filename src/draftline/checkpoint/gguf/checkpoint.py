@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from draftline.checkpoint.config import Config
-from draftline.checkpoint.files import sample_digest
 from draftline.checkpoint.gguf.architectures import architecture_of
 from draftline.checkpoint.gguf.config import ROPE_TENSORS, read_config
 from draftline.checkpoint.gguf.header import Header, HeaderError, read_header
 from draftline.checkpoint.gguf.sources import GgufSource
 from draftline.checkpoint.gguf.tensors import as_in_transformers, stored_tensors
 from draftline.checkpoint.gguf.vocabulary import Vocabulary
+from draftline.checkpoint.identity import digest_of
 from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor, Tensors
 from draftline.errors import ModelError
 from draftline.text.chat import ChatTemplate
@@ -37,7 +37,7 @@ class GgufCheckpoint:
         self._metadata = Config(self.name, self._headers[0].metadata, "GGUF header")
         self._architecture = architecture_of(self._metadata)
         for header in self._headers:
-            with self._reading(header.path):
+            with self._reading(header.file.path):
                 self._stored |= stored_tensors(self.name, header)
 
     @cached_property
@@ -80,13 +80,14 @@ class GgufCheckpoint:
         return self.tensors()
 
     def weight_bytes(self) -> int:
-        return sum(header.file_bytes for header in self._headers)
+        return sum(header.file.size for header in self._headers)
 
-    def weights_digest(self) -> str:
+    def weights_digest(self, *, sampled: bool = False) -> str:
         """It covers the tokenizer and the template too."""
         with self.location.open("rb") as file:
             header = file.read(self._headers[0].nbytes)
-        return hashlib.sha256(header + sample_digest(self._source.paths).encode()).hexdigest()[:16]
+        weights = digest_of([part.file for part in self._headers], sampled)
+        return hashlib.sha256(header + weights.encode()).hexdigest()[:16]
 
     def tokenizer_files(self) -> list[Path]:
         return []

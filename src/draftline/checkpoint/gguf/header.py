@@ -5,11 +5,12 @@ count is held to a limit and to the file's length before anything is allocated f
 """
 
 import mmap
-import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from draftline.checkpoint.identity import WeightFile
 
 MAGIC = b"GGUF"
 
@@ -33,20 +34,20 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
-    path: Path
+    file: WeightFile
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
     nbytes: int
-    file_bytes: int
 
 
 def read_header(path: Path) -> Header:
+    weights = WeightFile.at(path)
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+        size = weights.size
         _check_start(file.read(24))
         with mmap.mmap(file.fileno(), min(size, _MAX_BYTES), access=mmap.ACCESS_READ) as data:
             try:
-                return _Parser(data).header(path, size)
+                return _Parser(data).header(weights)
             except (struct.error, OverflowError):
                 if size > _MAX_BYTES:
                     raise HeaderError(f"its header claims over {_MAX_BYTES >> 20} MiB") from None
@@ -75,7 +76,7 @@ class _Parser:
     def __init__(self, data: mmap.mmap) -> None:
         self._data, self._at, self._items_left = data, 8, _MAX_ITEMS
 
-    def header(self, path: Path, file_bytes: int) -> Header:
+    def header(self, file: WeightFile) -> Header:
         tensor_count, key_count = self._numbers("Q", 2)
         if max(tensor_count, key_count) > _MAX_ENTRIES:
             raise HeaderError(f"its header claims {tensor_count} tensors and {key_count} keys")
@@ -91,7 +92,7 @@ class _Parser:
             name: TensorInfo(shape, type_number, start + offset)
             for name, (shape, type_number, offset) in entries.items()
         }
-        return Header(path, metadata, tensors, self._at, file_bytes)
+        return Header(file, metadata, tensors, self._at)
 
     def _tensor(self) -> tuple[tuple[int, ...], int, int]:
         if not 1 <= (dimensions := self._number("I")) <= _MAX_DIMENSIONS:

@@ -95,8 +95,8 @@ def stored_tensors(model: str, header: Header) -> dict[str, Tensor]:
         if tensor.offset < end:
             raise HeaderError("its header claims tensors that overlap")
         end = tensor.offset + tensor.nbytes
-    if end > header.file_bytes:
-        raise HeaderError(f"it is cut short: it has {header.file_bytes:,} of {end:,} bytes")
+    if end > header.file.size:
+        raise HeaderError(f"it is cut short: it has {header.file.size:,} of {end:,} bytes")
     return dict(tensors)
 
 
@@ -107,7 +107,7 @@ def _stored(model: str, name: str, info: TensorInfo, header: Header) -> StoredTe
     block = BLOCK_TYPES[dtype].weights if dtype in BLOCK_TYPES else 1
     if not math.prod(info.shape) or info.shape[-1] % block or (block > 1 and not info.shape[1:]):
         raise HeaderError(f"its header claims that {name!r:.80} is {dtype} of {list(info.shape)}")
-    return StoredTensor(dtype, info.shape, header.path, info.offset)
+    return StoredTensor(dtype, info.shape, header.file, info.offset)
 
 
 def _unknown_type(model: str, name: str, number: int) -> ModelError:

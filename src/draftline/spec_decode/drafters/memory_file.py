@@ -49,8 +49,8 @@ class MemoryFile:
 class _Writer:
     def __init__(self, path: Path, target: Checkpoint, table: NextTokenTable) -> None:
         self._path, self._table = Path(os.path.realpath(path)), table
-        self._model, self._model_name = _identity(target), target.name
-        table.add(_read(path, self._model))
+        self._digests, self._model_name = _digests(target), target.name
+        table.add(_read(path, self._digests))
         folder = self._path.parent
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise UsageError(f"cannot write in the folder {folder}; make it, or {_REMEDY}")
@@ -77,7 +77,7 @@ class _Writer:
         try:
             with writing(path), path.with_name(f".{path.name}.lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                self._write(np.concatenate([_read(path, self._model), new]))
+                self._write(np.concatenate([_read(path, self._digests), new]))
             self._saved = count
         except DraftlineError as error:
             log.warning("what was learned has not been saved: %s", error)
@@ -90,7 +90,7 @@ class _Writer:
                 np.savez(
                     file,
                     format_version=FORMAT_VERSION,
-                    model=self._model,
+                    model=self._digests[0],
                     model_name=self._model_name,
                     observations=observations[-self._table.capacity :],
                 )
@@ -100,10 +100,10 @@ def read_memory(path: Path, target: Checkpoint) -> Observations:
     """For a run that adds nothing to the file."""
     if not os.path.exists(path):
         raise UsageError(f"there is no memory file {path}; fill it first, with draftline batch")
-    return _read(path, _identity(target))
+    return _read(path, _digests(target))
 
 
-def _read(path: Path, model: str) -> Observations:
+def _read(path: Path, digests: list[str]) -> Observations:
     """A file that is missing or empty holds nothing yet."""
     try:
         if path.exists() and not path.is_file():
@@ -113,7 +113,7 @@ def _read(path: Path, model: str) -> Observations:
         with path.open("rb") as file, np.load(file) as stored:
             if int(stored["format_version"]) > FORMAT_VERSION:
                 raise UsageError(f"{path} is from a later draftline; upgrade, or {_REMEDY}")
-            if str(stored["model"]) != model:
+            if str(stored["model"]) not in digests:
                 name = str(stored["model_name"])
                 raise UsageError(f"{path} was learned from other weights, {name!r}; {_REMEDY}")
             observations: Observations = stored["observations"]
@@ -130,8 +130,9 @@ def _read(path: Path, model: str) -> Observations:
     return observations
 
 
-def _identity(target: Checkpoint) -> str:
+def _digests(target: Checkpoint) -> list[str]:
+    """Returns those by which a file may know the model. The first is the one to write."""
     try:
-        return target.weights_digest()
+        return [target.weights_digest(), target.weights_digest(sampled=True)]
     except ModelError:  # it was given already loaded, and has no files
-        return target.name
+        return [target.name]
