@@ -34,6 +34,7 @@ from support.serving import HELLO, Server
 from support.tiny import write_model
 
 TOKENIZER, VOCABULARY, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 131_072
+CONTROL_TOKEN, LONG_WORD = 1, 9_131  # " responsibilities"
 MAX_SECONDS, MAX_MEGABYTES = 1, 300
 WORDS = __doc__.split()
 
@@ -63,7 +64,28 @@ def enum(count):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
-# Each is tried at its size, and at ten times that if the body limit allows.
+def optional(count):
+    properties = {name: {} for name in keys(count)}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def to(route, **body):
+    return {"route": route} | body
+
+
+def anthropic(route="", **body):
+    return to(f"/v1/messages{route}", **{"messages": HELLO, "model": ""} | body)
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def repeating(token, count):
+    return {"prompt": "a", "max_tokens": count, "logit_bias": {token: 100}, "ignore_eos": True}
+
+
+# Each is tried at its size, and at ten times that if the limits allow. A list is sent all at once.
 INPUTS = {
     "floats in prompt": (1_000_000, lambda size: {"prompt": [0.12345] * size}),
     "token ids in prompt": (400_000, lambda size: {"prompt": [1] * size}),
@@ -82,6 +104,48 @@ INPUTS = {
     "prompt bytes": (8_000_000, lambda size: {"prompt": text(size)}),
     "message bytes": (800_000, lambda size: message(content=text(size))),
     "prompt bytes, 8 prompts": (1_000_000, lambda size: {"prompt": [text(size)] * 8}),
+    "quoted control tokens": (10_000, lambda size: message(content="<|im_end|>" * size)),
+    "answer tokens, 16 stop strings": (
+        1_200,
+        lambda size: repeating(LONG_WORD, size) | {"stop": [f"stop {at}" for at in range(16)]},
+    ),
+    "answer tokens with no text": (1_200, lambda size: repeating(CONTROL_TOKEN, size)),
+    "regex repeats, n=32": (
+        200_000,
+        lambda size: {"prompt": "a", "n": 32, "guided_regex": f"a{{{size}}}"},
+    ),
+    "regex repeats after a choice, n=128": (
+        10_000,
+        lambda size: {"prompt": "a", "n": 128, "guided_regex": f"[bc]a{{{size}}}"},
+    ),
+    "schemas of 5,000 optional properties": (
+        6,
+        lambda size: [{"prompt": "a", "guided_json": optional(5000)}] * size,
+    ),
+    "responses: input bytes": (800_000, lambda size: to("/v1/responses", input=text(size))),
+    "responses: items": (990, lambda size: to("/v1/responses", input=user("a") * size)),
+    "messages: content bytes": (800_000, lambda size: anthropic(messages=user(text(size)))),
+    "messages: blocks": (
+        990,
+        lambda size: anthropic(messages=user([{"type": "text", "text": "a"}] * size)),
+    ),
+    "count_tokens: spaces": (
+        200_000,
+        lambda size: anthropic("/count_tokens", messages=user(" " * size)),
+    ),
+    "count_tokens: tool properties": (
+        2_000,
+        lambda size: anthropic(
+            "/count_tokens", tools=[{"name": "f", "input_schema": optional(size)}]
+        ),
+    ),
+    "tokenize: spaces": (200_000, lambda size: to("/tokenize", prompt=" " * size)),
+    "tokenize: more spaces": (8_000_000, lambda size: to("/tokenize", prompt=" " * size)),
+    "detokenize: tokens": (130_000, lambda size: to("/detokenize", tokens=[LONG_WORD] * size)),
+    **{
+        f"GET {route}, at once": (20, lambda size, route=route: [to(route)] * size)
+        for route in ("/", "/health", "/version", "/metrics", "/openapi.json", "/v1/models")
+    },
 }
 
 
@@ -93,13 +157,16 @@ def write_checkpoint(folder):
 
 
 def encoded(body):
-    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    return route, json.dumps({"max_tokens": 4} | body, separators=(",", ":")).encode()
+    """Returns the route and the data, of which a GET has none."""
+    body = dict(body)
+    route = body.pop("route", "/v1/chat/completions" if "messages" in body else "/v1/completions")
+    limit = {"max_output_tokens" if route == "/v1/responses" else "max_tokens": 4}
+    return route, json.dumps(limit | body, separators=(",", ":")).encode() if body else b""
 
 
 def send(server, route, data):
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=600)
-    connection.request("POST", route, data, {"Content-Type": "application/json"})
+    connection.request("POST" if data else "GET", route, data, {"Content-Type": "application/json"})
     return connection
 
 
@@ -135,16 +202,18 @@ def peak_memory(server):
             done.set()
 
 
-def measure(model, request):
-    """Its status and seconds, the other client's waits, and the growth."""
+def measure(model, requests):
+    """Returns their worst status and their seconds, the other client's waits, and the growth."""
     with Server(model, "--draft=lookup", "--kv-memory=64MB") as server:
         probe(server)
-        with peak_memory(server) as growth, ThreadPoolExecutor(1) as pool:
-            start, answer, waits = time.perf_counter(), pool.submit(status_of, server, *request), []
-            while not waits or not answer.done():
+        with peak_memory(server) as growth, ThreadPoolExecutor(len(requests)) as pool:
+            start, waits = time.perf_counter(), []
+            answers = [pool.submit(status_of, server, *request) for request in requests]
+            while not waits or not all(answer.done() for answer in answers):
                 status, seconds = probe(server)
                 waits.append(seconds if status == 200 else float("inf"))
-            return answer.result(), time.perf_counter() - start, waits, growth
+            worst = max(answer.result() for answer in answers)
+            return worst, time.perf_counter() - start, waits, growth
 
 
 def measure_stalled(model, clients):
@@ -206,10 +275,11 @@ def main():
         print("|---" * 7 + "|")
         for name, (base, make) in INPUTS.items():
             for size in (base, 10 * base) if only(name) else ():
-                request = encoded(make(size))
-                if len(request[1]) <= MAX_BODY_BYTES:
-                    print_row(name, size, *measure(model, request))
-                if len(request[1]) > MAX_BODY_BYTES // 10:
+                bodies = make(size)
+                requests = list(map(encoded, bodies if isinstance(bodies, list) else [bodies]))
+                if (length := len(requests[0][1])) <= MAX_BODY_BYTES:
+                    print_row(name, size, *measure(model, requests))
+                if length > MAX_BODY_BYTES // 10:
                     break
         for clients in (4, 40) if only("stalled clients") else ():
             print_row("stalled clients", clients, *measure_stalled(model, clients))

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +17,8 @@ from draftline.engine import input_processor
 from draftline.engine.input_processor import PIECE_LENGTH, InputProcessor
 from draftline.engine.scheduler import MAX_RUNNING, RequestHandle
 from draftline.errors import ContextError
+from draftline.sampling import grammar
+from draftline.sampling.grammar import Grammar
 from draftline.sampling.params import SamplingParams
 from draftline.spec_decode.drafters.ngram_index import NgramIndex
 from draftline.text.tokenizer import Tokenizer
@@ -58,6 +61,34 @@ def test_many_choices_leave_a_place_for_another_client(target):
     scheduler.submit(RequestHandle(runtime.request("a", params), chunks.append, group="one"))
     scheduler.run_until(lambda: chunks)
     assert (choices[0].generated, scheduler.load.running) == (6, MAX_RUNNING + 1)
+
+
+@pytest.mark.parametrize("policy", [{"draft": None}, {"draft": "lookup", "draft_tokens": 4}])
+def test_slow_masks_are_spread_over_steps_and_change_no_token(target, policy, monkeypatch):
+    runtime, masks = LLM(target, **policy)._runtime, Counter()
+    params = SamplingParams(max_tokens=9, regex="[ab]{9}", temperature=1, seed=0)
+    quick, slow = (runtime.inputs.completions([[97] * 9], params, choices=8) for _ in range(2))
+    run(runtime.scheduler, quick)
+    mask, step, steps = Grammar._mask, runtime.engine.step, []
+
+    def counted(*arguments):
+        masks[len(steps)] += 1
+        return mask(*arguments)
+
+    monkeypatch.setattr(grammar, "_USUAL_MASK_SECONDS", -1)  # each is a second over
+    monkeypatch.setattr(Grammar, "_mask", counted)
+    monkeypatch.setattr(runtime.engine, "step", lambda batch: steps.append(0) or step(batch))
+    run(runtime.scheduler, slow)
+    assert [request.tokens for request in slow] == [request.tokens for request in quick]
+    assert max(masks.values()) <= 2
+
+
+def test_text_that_would_fit_only_as_one_long_run_is_refused_unread(tmp_path, lengths):
+    llm = LLM(write_model(tmp_path, max_position_embeddings=400_000), draft=None)
+    llm._runtime.inputs.tokenizer.longest_token = 100
+    with pytest.raises(ContextError, match="is 3200000"):
+        llm.generate(" " * 3_200_001)
+    assert not lengths
 
 
 @pytest.fixture

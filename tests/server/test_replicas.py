@@ -2,6 +2,7 @@
 
 import ipaddress
 import pkgutil
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -39,6 +40,20 @@ def test_a_private_member_that_has_gone_is_named(monkeypatch, caplog):
     assert "_asyncio_loop" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("device", "gpus", "count", "share"),
+    [
+        ("auto", 8, 4, 1),
+        ("cuda", 2, 4, 0.5),
+        ("auto", 2, 5, 1 / 3),
+        ("auto", 0, 2, 0),
+        ("cpu", 8, 2, 0),
+    ],
+)
+def test_replicas_spread_over_the_gpus(device, gpus, count, share):
+    assert module._gpu_share({"device": device, "backend": "auto"}, gpus, count) == share
+
+
 def test_two_replicas(endless):
     expected = LLM(endless).chat(HELLO, max_tokens=20).text
 
@@ -55,6 +70,9 @@ def test_two_replicas(endless):
         with pytest.raises(openai.BadRequestError, match="temperature"):
             server.chat(temperature=-1)
         assert server.metric("generated_tokens_total") == 13 * 20
+        schema = {"type": "array", "uniqueItems": True}
+        server.chat(max_tokens=1, extra_body={"guided_json": schema})
+        eventually(lambda: re.search(r"replica \S+: .*except for: uniqueItems", server.log))
 
         for process in filter(psutil.Process.is_running, family):
             assert "dashboard/dashboard.py" not in " ".join(process.cmdline())

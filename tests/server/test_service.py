@@ -1,11 +1,13 @@
-"""A request whose events nobody takes is paused, and loses nothing by it."""
+"""A request that is unread, or slow to prepare, holds up no other."""
 
 import asyncio
+import threading
 
 from support.serving import eventually
 
 from draftline import LLM
 from draftline.server.events import Delta, ServiceRequest, TextPrompts
+from draftline.server.lanes import body_bytes, in_lane
 from draftline.server.service import MAX_UNSENT_CHUNKS, LocalService
 
 
@@ -30,3 +32,22 @@ def test_unsent_output_is_bounded(endless):
         service.close()
     deltas = [event for event in events if isinstance(event, Delta)]
     assert "".join(part.text for delta in deltas for part in delta.parts) == expected
+
+
+def test_large_requests_leave_threads_for_those_of_other_sizes():
+    released = threading.Event()
+
+    async def work(size, function):
+        body_bytes.set(size)
+        return await in_lane(function)
+
+    async def main():
+        stuck = [asyncio.create_task(work(200_000, released.wait)) for _ in range(64)]
+        try:
+            others = asyncio.gather(*(work(size, lambda: "done") for size in (99, 60_000, 900_000)))
+            return await asyncio.wait_for(others, 60)
+        finally:
+            released.set()
+            await asyncio.gather(*stuck)
+
+    assert asyncio.run(main()) == ["done"] * 3

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 _aten = torch.ops.aten
 _WAITS = {_aten._local_scalar_dense, _aten.item, _aten.is_nonzero, _aten.nonzero, _aten.equal}
+_WAITS.add(_aten._grouped_mm)  # as before Hopper
 
 
 class Tape(TorchDispatchMode):

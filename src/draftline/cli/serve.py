@@ -48,7 +48,7 @@ def serve(
     ] = None,
     model: flags.ModelFlags,
     replicas: Annotated[int | None, _ray(min=1, help="Run this many copies on Ray Serve.")] = None,
-    gpus_per_replica: Annotated[float, _ray(min=0, help="For each copy.")] = 0,
+    gpus_per_replica: Annotated[float | None, _ray(min=0, help="By default, up to one.")] = None,
     ray_address: Annotated[str | None, _ray(help="A cluster. By default, this machine.")] = None,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, with a playground at /."""

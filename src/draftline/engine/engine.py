@@ -39,11 +39,14 @@ class Engine:
         more to prefill gives None, and one that fails its error."""
         start = self._clock()
         batch = [ScheduledSequence.of(seq, count) for seq, count in scheduled]
+        _forgive_overtime(batch)
         self._draft(batch, sum(count for _, count in scheduled))
+        _forgive_overtime(batch)
         drafted = self._clock()
         tokens = self._forward(batch)
         computed = self._clock()  # only now is a GPU sure to have finished
         learning = self._learn(batch, computed - drafted)
+        _forgive_overtime(batch)
         for item in batch:
             if item.result is None:
                 with item.isolated():
@@ -184,7 +187,7 @@ class Engine:
                 item.sequence.request.score_prompt(output.logits[:scored])
                 output = Output(output.logits[scored:], output.hidden)
             item.output = output
-            if item.tree:
+            if item.tree and not item.sequence.request.overtime.is_spent:
                 with item.isolated():
                     item.token_at = item.sequence.request.decide(item.tree, output.logits)
         return sum(len(seq.tokens) for seq in inputs)
@@ -217,7 +220,7 @@ class Engine:
     def _commit(self, item: ScheduledSequence) -> None:
         assert item.output
         seq, root, path = item.sequence, len(item.prefill), list[int]()
-        if item.tree and item.token_at:
+        if item.tree and item.token_at and not seq.request.overtime.is_spent:
             path, item.result = seq.request.verify(item.tree, item.output.logits, item.token_at)
         kept = [*range(root), *(root + node for node in path)]
         if self._hidden_layers:
@@ -232,3 +235,8 @@ class Engine:
         if isinstance(item.result, Chunk):
             for session in seq.sessions.values():
                 session.observe(item.result.token_ids)
+
+
+def _forgive_overtime(batch: list[ScheduledSequence]) -> None:
+    for item in batch:
+        item.sequence.request.overtime.seconds = 0

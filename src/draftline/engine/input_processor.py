@@ -31,6 +31,8 @@ from draftline.text.tokenizer import ESCAPE
 PIECE_LENGTH = 1 << 16
 """Characters. Tokenising takes about 250 bytes for each, so a longer text is read in pieces."""
 
+# The larger of these applies. Only runs of one character fit more into a context, and are slow.
+_MAX_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN = 2 << 20, 8
 _PREDICTION_CONTEXTS = 4  # an answer may skip parts of its prediction, so it can be the longer
 
 
@@ -67,6 +69,12 @@ class InputProcessor:
     def encode(self, prompt: str | Sequence[int], *, special: bool = True) -> Sequence[int]:
         if not isinstance(prompt, str):
             return prompt
+        limit = max(_MAX_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * self.context_length)
+        if len(prompt) > limit:
+            raise ContextError(
+                f"the prompt has {len(prompt)} characters, and the limit for a context of "
+                f"{self.context_length} tokens is {limit}; shorten it"
+            )
         if self._cannot_fit(prompt):
             raise self._too_long(f"{len(prompt)} characters")
         return self.tokenizer.encode(prompt, add_special_tokens=special) if prompt else []

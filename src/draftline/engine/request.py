@@ -8,7 +8,7 @@ from draftline.engine.output_processor import OutputProcessor
 from draftline.engine.results import Chunk, FinishReason, Stats
 from draftline.errors import ModelError
 from draftline.sampling.arrays import Array, is_tensor, library_of, row_max, to_host
-from draftline.sampling.grammar import Grammar
+from draftline.sampling.grammar import Grammar, Overtime
 from draftline.sampling.logprobs import TokenLogprob, logprob_of
 from draftline.sampling.sampler import Sampler
 from draftline.spec_decode.drafters.ngram_index import IndexedTokens
@@ -42,6 +42,8 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self._end = min(len(prompt) + self.params.max_tokens, context_length)
         self.eos_ids, self.output, self.hint = eos_ids, output, hint
+        grammar = sampler.grammar or hint
+        self.overtime = grammar.overtime if grammar else Overtime()
         self.prompt_logprobs: list[TokenLogprob] = []
         """From the second token on, as far as prefill has come."""
         self.admitted: float | None = None
@@ -96,7 +98,7 @@ class Request:
         path: list[int] = []
         tokens, pieces, sources = [], [], []
         node: int | None = ROOT
-        while node is not None and not self.finish_reason:
+        while node is not None and not (self.finish_reason or (path and self.overtime.is_spent)):
             if (token := token_at(node)) < 0:
                 raise ModelError(
                     "the model's logits are not finite; its weights may be damaged, or need a "

@@ -1,7 +1,9 @@
 """Holds an answer to a grammar, through llguidance."""
 
 import json
+import time
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import llguidance
@@ -15,6 +17,9 @@ from draftline.text.token_bytes import TokenBytes
 
 # One layout leaves a model no whitespace to get lost in, and makes more tokens forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+# A mask usually takes under a millisecond, but llguidance allows one about 100.
+_USUAL_MASK_SECONDS, _MAX_OVERTIME_SECONDS = 0.002, 0.1
 
 
 def json_rule(schema: Mapping[str, Any], *, warns: bool = True) -> str:
@@ -69,6 +74,18 @@ class _Vocabulary:
         return self._token_bytes.split(data)
 
 
+@dataclass
+class Overtime:
+    """The time that slow masks have taken in this part of a step, for all of a request's choices.
+    Once it is spent they wait for the next step, so that other requests need not wait for them."""
+
+    seconds: float = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self.seconds > _MAX_OVERTIME_SECONDS
+
+
 class Grammar:
     """One answer's place in a grammar. Drafted paths are tried on a second matcher, so nothing
     that they do can reach the first."""
@@ -82,10 +99,12 @@ class Grammar:
             [token for token in eos_ids if token < vocab_size],
         )
         self._masks: dict[tuple[int, ...], NDArray[np.bool]] = {}
-        self._is_left = False
+        self._is_left, self.overtime = False, Overtime()
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._vocab_size, self._eos_ids)
+        other = Grammar(self._matcher.deep_copy(), self._vocab_size, self._eos_ids)
+        other.overtime = self.overtime
+        return other
 
     @property
     def complete(self) -> bool:
@@ -110,12 +129,14 @@ class Grammar:
         grammar, which verification never reaches, all may."""
         key = tuple(path)
         if key not in self._masks:
+            start = time.perf_counter()
             self._masks[key] = self._after(list(path)) if path else self._mask(self._matcher)
+            self.overtime.seconds += max(time.perf_counter() - start - _USUAL_MASK_SECONDS, 0)
             self._check()
         return self._masks[key]
 
     def forced(self, path: Sequence[int]) -> int | None:
-        if self._is_left:
+        if self._is_left or self.overtime.is_spent:
             return None
         allowed = self.allowed(path)
         return int(allowed.argmax()) if np.count_nonzero(allowed) == 1 else None

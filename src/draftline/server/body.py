@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from draftline.server.api.adapter import MAX_STRUCTURE
 from draftline.server.errors import ApiError
+from draftline.server.lanes import body_bytes, in_lane
 
 MAX_BODY_BYTES = 8 << 20
 MAX_NESTING = 64
@@ -29,7 +30,8 @@ class JsonRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             data = await _read(request)
-            body = await asyncio.to_thread(lambda: validate(parse(data)))
+            body_bytes.set(len(data))
+            body = await in_lane(lambda: validate(parse(data)))
             response: Response = await endpoint(body)
             return response
 

@@ -4,11 +4,13 @@ metrics are the same ones, and a replica's death reaches a client as an error in
 import asyncio
 import ipaddress
 import logging
+import math
 import os
 import pkgutil
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from importlib import import_module
@@ -23,6 +25,7 @@ from draftline.logger import log
 from draftline.runtime import EngineArgs, Runtime
 from draftline.server.errors import ApiError
 from draftline.server.events import Accepted, Event, ServiceRequest
+from draftline.server.lanes import body_bytes
 from draftline.server.service import LocalService
 
 _REPORT_SECONDS = 0.5
@@ -36,11 +39,12 @@ _KNOWN_RAY = "2.61"
 
 
 class _LoadBoard:
-    """An actor to which replicas post their load, or why they cannot start."""
+    """An actor to which replicas post their load and their log, or why they cannot start."""
 
     def __init__(self) -> None:
         self._posts: dict[str, tuple[float, Load]] = {}
         self._failure: str | None = None
+        self._log: deque[tuple[int, str]] = deque(maxlen=1000)
 
     def post(self, replica: str, load: Load) -> None:
         self._posts[replica] = time.monotonic(), load
@@ -50,14 +54,31 @@ class _LoadBoard:
         self._posts = {name: post for name, post in self._posts.items() if post[0] > since}
         return {name: load for name, (_, load) in self._posts.items()}
 
+    def log(self, level: int, message: str) -> None:
+        self._log.append((level, message))
+
+    def take_log(self) -> list[tuple[int, str]]:
+        return [self._log.popleft() for _ in range(len(self._log))]
+
     def failure(self, message: str | None = None) -> str | None:
         self._failure = message or self._failure
         return self._failure
 
 
+class _LogToBoard(logging.Handler):
+    def __init__(self, board: Any) -> None:
+        super().__init__()
+        self._board = board
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._board.log.remote(record.levelno, f"replica {_own_name()}: {self.format(record)}")
+
+
 class _Replica:
-    def __init__(self, arguments: dict[str, Any], board: Any) -> None:
+    def __init__(self, arguments: dict[str, Any], board: Any, log_level: int) -> None:
         ray: Any = import_module("ray")
+        log.setLevel(log_level)
+        log.addHandler(_LogToBoard(board))
         try:
             if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
                 _keep_on_loopback()
@@ -65,10 +86,14 @@ class _Replica:
         except DraftlineError as error:
             ray.get(board.failure.remote(str(error)))
             raise
+        except Exception:
+            log.exception("it failed to start:")
+            raise
         self._posting = asyncio.get_running_loop().create_task(self._post(board))
 
-    async def answer(self, request: ServiceRequest) -> AsyncGenerator[list[Event], None]:
+    async def answer(self, request: ServiceRequest, size: int) -> AsyncGenerator[list[Event], None]:
         """With no stream, all events go at the end, so that it can be retried until then."""
+        body_bytes.set(size)
         async with aclosing(self._service.answer(request)) as events:
             if request.stream:
                 async for event in events:
@@ -81,10 +106,9 @@ class _Replica:
             raise RuntimeError("the engine has stopped")
 
     async def _post(self, board: Any) -> None:
-        name = f"{os.uname().nodename}:{os.getpid()}"
         while True:
             for load in (await self._service.loads()).values():
-                board.post.remote(name, load)
+                board.post.remote(_own_name(), load)
             await asyncio.sleep(_REPORT_SECONDS)
 
 
@@ -102,7 +126,7 @@ class RayService:
         """A request of which nothing has come back is tried again, on another replica."""
         began = False
         for _ in range(3):
-            batches = self._handle.answer.remote(request)
+            batches = self._handle.answer.remote(request, body_bytes.get())
             try:
                 async for events in batches:
                     for event in events:
@@ -122,7 +146,11 @@ class RayService:
 
 @contextmanager
 def on_ray(
-    arguments: dict[str, Any], replicas: int, gpus: float, address: str | None, max_requests: int
+    arguments: dict[str, Any],
+    replicas: int,
+    gpus: float | None,
+    address: str | None,
+    max_requests: int,
 ) -> Iterator[RayService]:
     """`arguments` are for each replica's `EngineArgs`."""
     ray = _connect(address)
@@ -131,6 +159,8 @@ def on_ray(
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     name = f"draftline-{secrets.token_hex(4)}"
     try:
+        if gpus is None:
+            gpus = _gpu_share(arguments, ray.cluster_resources().get("GPU", 0), replicas)
         threads, cpus = _share_out(ray, arguments["threads"], replicas, gpus, local=not address)
         board = ray.remote(num_cpus=0, max_restarts=-1)(_LoadBoard).remote()
         deployment = serve.deployment(
@@ -145,20 +175,48 @@ def on_ray(
         serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
         log.info("starting the replicas")
         own = _with_full_paths(arguments) | {"threads": threads}
-        try:
-            handle = serve.run(deployment.bind(own, board), name=name, route_prefix=None)
-        except RuntimeError as error:
-            cause = ray.get(board.failure.remote())
-            raise ModelError(
-                cause or f"the replicas did not start ({one_line(error)}); see Ray's logs"
-            ) from error
-        yield RayService(handle, board)
+        with _relaying_log(ray, board):
+            try:
+                handle = serve.run(
+                    deployment.bind(own, board, log.level), name=name, route_prefix=None
+                )
+            except RuntimeError as error:
+                cause = ray.get(board.failure.remote())
+                raise ModelError(
+                    cause or f"the replicas did not start ({one_line(error)}); see Ray's logs"
+                ) from error
+            yield RayService(handle, board)
     finally:
         if address:
             with suppress(Exception):  # it may never have started
                 serve.delete(name)
         _halt_the_router()
         ray.shutdown()
+
+
+@contextmanager
+def _relaying_log(ray: Any, board: Any) -> Iterator[None]:
+    """Repeats here what the replicas log."""
+    stopping = threading.Event()
+
+    def relay() -> None:
+        is_last = False
+        while not is_last:
+            is_last = stopping.wait(_REPORT_SECONDS)
+            with suppress(Exception):  # then Ray itself is down
+                for level, message in ray.get(board.take_log.remote(), timeout=_SILENT_SECONDS):
+                    log.log(level, message)  # the replica has escaped it
+
+    (thread := threading.Thread(target=relay, daemon=True)).start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
+
+
+def _own_name() -> str:
+    return f"{os.uname().nodename}:{os.getpid()}"
 
 
 def _connect(address: str | None) -> Any:
@@ -223,6 +281,12 @@ def _halt_the_router() -> None:
         halted.wait(_SILENT_SECONDS)
 
 
+def _gpu_share(arguments: dict[str, Any], gpus: float, replicas: int) -> float:
+    """Each replica's, by default: a whole GPU, or as much of one as spreads them evenly."""
+    may_use_any = arguments["device"] in ("auto", "cuda") and arguments["backend"] != "native"
+    return 1 / math.ceil(replicas / gpus) if gpus and may_use_any else 0
+
+
 def _share_out(
     ray: Any, threads: int | None, replicas: int, gpus: float, *, local: bool
 ) -> tuple[int, float]:
@@ -249,13 +313,12 @@ def _with_full_paths(arguments: dict[str, Any]) -> dict[str, Any]:
         is_local = os.path.isdir(path) or (os.path.isfile(path) and bool(Path(path).suffix))
         return path if is_local else name
 
+    arguments = dict(arguments)
     # These are a Hub id or a keyword, unless there is such a folder or file.
     for key in ("model", "draft", "lora", "tokenizer"):
         if given := arguments.get(key):
-            arguments = arguments | {
-                key: [*map(full, given)] if isinstance(given, list) else full(given)
-            }
+            arguments[key] = [*map(full, given)] if isinstance(given, list) else full(given)
     for key in ("memory", "chat_template", "prefix_cache"):
         if given := arguments.get(key):
-            arguments = arguments | {key: os.path.abspath(os.path.expanduser(given))}
+            arguments[key] = os.path.abspath(os.path.expanduser(given))
     return arguments

@@ -17,6 +17,7 @@ from draftline.server.api.adapter import MAX_ANSWERS, Adapter, Json, check_answe
 from draftline.server.api.anthropic import error_body
 from draftline.server.errors import ApiError
 from draftline.server.events import Accepted, Finished, ServiceRequest, TextPrompts, Tokenized
+from draftline.server.lanes import in_lane
 from draftline.server.metrics import Metrics
 from draftline.server.service import Service
 from draftline.text.conversation import Conversation
@@ -108,7 +109,7 @@ class _EventResponse(Response):
 
     async def _objects(self, tenant: str) -> AsyncGenerator[Json | ApiError, None]:
         try:
-            request = await asyncio.to_thread(self._adapter.request)
+            request = await in_lane(self._adapter.request)
             salt = tenant + request.options.get("cache_salt", "")
             request = replace(request, options={**request.options, "cache_salt": salt})
             async with aclosing(self._dispatcher.service.answer(request)) as events:

@@ -13,6 +13,7 @@ from draftline.engine.scheduler import Load, RequestHandle
 from draftline.runtime import Runtime
 from draftline.server.errors import ApiError
 from draftline.server.events import Accepted, Event, ServiceRequest
+from draftline.server.lanes import in_lane
 from draftline.server.preparation import Preparer
 
 MAX_UNSENT_CHUNKS = 512
@@ -60,9 +61,9 @@ class LocalService:
         handles: list[RequestHandle] = []
         try:
             if request.tokenize_only:
-                yield await asyncio.to_thread(self._preparer.tokenized, request)
+                yield await in_lane(self._preparer.tokenized, request)
                 return
-            answers = await asyncio.to_thread(self._preparer.answers, request)
+            answers = await in_lane(self._preparer.answers, request)
             for index, answer in enumerate(answers):
                 handle = RequestHandle(answer.request, partial(deliver, index), is_active, queue)
                 handles.append(handle)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.drafters import Oracle
+from support.families import MIXTURES_AND_HYBRIDS
 from support.heads import TARGET_LAYERS, eagle3
 from support.recording import TapeRecorder, as_on_a_gpu
 from support.reference import on_torch, save
@@ -13,6 +14,7 @@ from draftline import LLM, ModelError
 from draftline.backends.model import SequenceInput
 from draftline.backends.torch.backend import TorchBackend
 from draftline.backends.torch.padding import Shape
+from draftline.backends.torch.slots import SlotAccess
 from draftline.checkpoint.registry import open_checkpoint
 
 PROMPT = "The quick brown fox, the quick brown dog"
@@ -102,6 +104,62 @@ def test_a_model_that_waits_for_the_device_runs_eagerly(start, folder, caplog):
     assert llm.generate(PROMPT, max_tokens=9) == on_torch(folder).generate(PROMPT, max_tokens=9)
 
 
+def test_experts_run_in_graphs_where_grouped_mm_would_wait(start, folder):
+    save(folder, MIXTURES_AND_HYBRIDS["mixtral"])
+    before, llm = TapeRecorder.recordings, start(folder, draft="lookup", draft_tokens=5)
+    assert llm.generate(PROMPT, max_tokens=30) == on_torch(folder).generate(PROMPT, max_tokens=30)
+    assert llm.describe()["cuda_graphs"]
+    assert TapeRecorder.recordings > before or llm.describe()["device"] != "cpu"
+
+
+def taped(folder):
+    return as_on_a_gpu(TorchBackend("cpu", None, False).load(open_checkpoint(folder)))
+
+
+def test_a_capture_that_runs_out_of_memory_is_tried_again(target, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    def run_a_new_shape():
+        batch = [SequenceInput.chain(model.new_cache(), [1], [0]) for _ in range(2)]
+        return model.forward(batch)[0].logits, TapeRecorder.recordings - before
+
+    model, before = taped(target), TapeRecorder.recordings
+    monkeypatch.setattr("draftline.backends.torch.graphs._RETRY_PASSES", 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(TapeRecorder, "record", out_of_memory)
+        expected, _ = run_a_new_shape()
+    results = [run_a_new_shape() for _ in range(4)]
+    assert [captures for _, captures in results] == [0, 0, 1, 1]
+    assert all(torch.equal(logits, expected) for logits, _ in results)
+
+
+def test_graphs_with_as_many_tokens_share_their_logits(target):
+    model = taped(target)
+    for batch, tokens in ((2, 4), (4, 2), (8, 1)):
+        model.forward([SequenceInput.chain(model.new_cache(), [1] * tokens) for _ in range(batch)])
+    with torch.inference_mode():
+        results = [replay().logits for _, replay in model.graphs._recorded.values()]
+    eights = [logits for logits in results if logits.shape[:2].numel() == 8]
+    assert (len(eights), len({logits.data_ptr() for logits in eights})) == (4, 1)
+
+
+def test_one_long_sequence_does_not_pad_the_short_ones(folder, monkeypatch):
+    save(folder, {"max_position_embeddings": 8192})
+    llm, start, copied = on_torch(folder, draft=None), SlotAccess.__init__, []
+    prompts = ["a" * 6000, *map(str, range(32))]
+    expected = [llm.generate(prompt, max_tokens=20) for prompt in prompts]
+
+    def watched(self, pool, writes, reads):
+        copied.append(reads.numel())
+        start(self, pool, writes, reads)
+
+    llm.generate(prompts[0], max_tokens=1)
+    monkeypatch.setattr(SlotAccess, "__init__", watched)
+    assert llm.generate_batch(prompts, max_tokens=20) == expected
+    assert 6000 < max(copied) < 2.1 * 6000
+
+
 class AttentionShapes(TorchFunctionMode):
     """Collects the batch, token and context sizes that attention is called with."""
 
@@ -169,7 +227,7 @@ def test_a_drafter_of_tensors_that_are_nonsense(start, target, fill, caplog):
 
 
 def test_a_short_request_records_nothing_new_and_slots_are_conserved(target):
-    model = as_on_a_gpu(TorchBackend("cpu", None, False).load(open_checkpoint(target)))
+    model = taped(target)
     before, cache = TapeRecorder.recordings, model.new_cache()
     for count in range(1, 20):
         model.forward([SequenceInput.chain(cache, range(count), [count - 1])])

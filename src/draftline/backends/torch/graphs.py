@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import torch
 
 from draftline.backends.torch.network import Computed
-from draftline.backends.torch.padding import Padded, Shape
+from draftline.backends.torch.padding import Padded
 from draftline.errors import one_line
 from draftline.logger import log
 
-MAX_GRAPH_TOKENS = 64
-"""A longer pass has enough arithmetic to hide its launches."""
+_RETRY_PASSES = 1000
+"""After a capture has run out of memory, this many passes that have no graph run without one."""
 
 Inputs = Padded[torch.Tensor]
 
@@ -62,29 +62,48 @@ class CudaRecorder:
 class Graphs:
     def __init__(self, name: str, new_recorder: Callable[[], Recorder]) -> None:
         self._name, self._new_recorder, self.working = name, new_recorder, True
+        self._passes_until_capture = 0
         self.forget()
 
     def forget(self) -> None:
         """For when memory that the graphs read has moved."""
         self._recorded: dict[Hashable, tuple[Inputs, Callable[[], Computed]]] = {}
+        self._results: dict[Hashable, torch.Tensor] = {}
         self._recorder = self._new_recorder()
-
-    def can_run(self, shape: Shape) -> bool:
-        return self.working and shape.tokens <= MAX_GRAPH_TOKENS
 
     def run(self, key: Hashable, inputs: Inputs, work: Callable[[Inputs], Computed]) -> Computed:
         """`key` stands for the shape and all else that `work` depends on. Doing the work twice
         must be harmless."""
-        if key not in self._recorded:
-            held = Padded(*(tensor.clone() for tensor in inputs))
-            try:
-                self._recorded[key] = held, self._recorder.record(lambda: work(held))
-            except RuntimeError as error:
-                log.info("%s runs without CUDA graphs (%s)", self._name, one_line(error))
-                self.working = False
-                self._recorded.clear()
-                return work(inputs)
+        if key not in self._recorded and not self._capture(key, inputs, work):
+            return work(inputs)
         held, replay = self._recorded[key]
         for buffer, values in zip(held, inputs, strict=True):
             buffer.copy_(values)
         return replay()
+
+    def _capture(self, key: Hashable, inputs: Inputs, work: Callable[[Inputs], Computed]) -> bool:
+        if self._passes_until_capture:
+            self._passes_until_capture -= 1
+            return False
+
+        def work_into_shared_results() -> Computed:
+            computed = work(held)
+            hidden = None if computed.hidden is None else self._shared("hidden", computed.hidden)
+            return Computed(self._shared("logits", computed.logits), hidden, None)
+
+        try:
+            held = Padded(*(tensor.clone() for tensor in inputs))
+            self._recorded[key] = held, self._recorder.record(work_into_shared_results)
+        except torch.OutOfMemoryError:
+            self._passes_until_capture = _RETRY_PASSES
+        except RuntimeError as error:
+            log.info("%s runs without CUDA graphs (%s)", self._name, one_line(error))
+            self.working = False
+            self.forget()
+        return key in self._recorded
+
+    def _shared(self, name: str, result: torch.Tensor) -> torch.Tensor:
+        """Copies a result into the buffer that all graphs use for results of its size."""
+        if (key := (name, result.numel())) not in self._results:
+            self._results[key] = result.new_empty(result.numel())
+        return self._results[key].view(result.shape).copy_(result)

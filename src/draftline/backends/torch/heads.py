@@ -12,7 +12,7 @@ from draftline.backends.model import ModelInfo, Output, SequenceInput
 from draftline.backends.torch.head_network import HeadNetwork
 from draftline.backends.torch.head_output import HeadOutput
 from draftline.backends.torch.network import AttentionSpan, Network
-from draftline.backends.torch.padding import Padded, append, pad
+from draftline.backends.torch.padding import Padded, append, pad, run_in_groups
 from draftline.backends.torch.slots import PoolOwner, SlotAccess, SlotCache, SlotPool
 from draftline.models.heads.spec import DecoderHead, attention_of
 from draftline.sampling.arrays import to_device
@@ -51,9 +51,12 @@ class TorchHead(PoolOwner):
         self.pool = SlotPool(256, self.info.kv_bytes_per_token)
 
     def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
-        with self._target.running():
-            results = zip(batch, self._run(batch), strict=True)
+        def run(group: Sequence[SequenceInput]) -> list[Output]:
+            results = zip(group, self._run(group), strict=True)
             return [self._results(seq, *result) for seq, result in results]
+
+        with self._target.running():
+            return run_in_groups(batch, run)
 
     def _run(self, batch: Sequence[SequenceInput]) -> list[tuple[Tensor, Tensor]]:
         """For each sequence, the states and the normed outputs of its tokens with logits."""

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,11 +51,38 @@ class Network:
         """Whether logits stay where they are. NumPy is quicker with those of a CPU."""
         self.pads_to_buckets = self.device.type == "cuda"
         """Whether passes with no graph are padded too. On a CPU, a new shape costs nothing."""
+        self._experts = [part for part in self.base.modules() if hasattr(part, "is_concatenated")]
 
     @property
     def on_one_gpu(self) -> bool:
         devices = {parameter.device for parameter in self.base.parameters()}
         return self.device.type == "cuda" and devices == {self.device}
+
+    @cached_property
+    def _experts_wait(self) -> bool:
+        """transformers multiplies by experts with `_grouped_mm`, which reads the sizes of the
+        groups on the host, except in bfloat16 from Hopper on."""
+        is_recent = self.device.type == "cuda" and torch.cuda.get_device_capability(
+            self.device
+        ) >= (9, 0)
+        return bool(self._experts) and not (is_recent and self.dtype == torch.bfloat16)
+
+    def can_run_without_waits(self, tokens: int) -> bool:
+        """`batched_mm` copies an expert for each token that chose it, so it is for few tokens."""
+        chosen = tokens * getattr(self.config, "num_experts_per_tok", 8)
+        return not self._experts_wait or chosen <= self._experts[0].num_experts
+
+    @contextmanager
+    def without_waits(self) -> Iterator[None]:
+        if not self._experts_wait:
+            yield
+            return
+        usual = self.base.config._experts_implementation  # noqa: SLF001
+        self.base.config._experts_implementation = "batched_mm"  # noqa: SLF001
+        try:
+            yield
+        finally:
+            self.base.config._experts_implementation = usual  # noqa: SLF001
 
     def tables(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The embedding and the output matrix."""

@@ -1,16 +1,19 @@
 """Lays out the tokens of several sequences as the padded arrays that one pass takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.backends.model import COMMITTED, SequenceInput
+from draftline.backends.model import COMMITTED, Output, SequenceInput
 from draftline.backends.torch.network import AttentionSpan
 from draftline.backends.torch.slots import SPARE, SlotCache
 
 Table = TypeVar("Table")
+
+MAX_SHORT_TOKENS = 64
+"""A longer pass is a prefill chunk. It has enough arithmetic to hide its kernels' launches."""
 
 _MIN_CONTEXT = 512
 _TOKEN_STEP = 128  # past this, a power of two could double the arithmetic of a prefill chunk
@@ -33,6 +36,25 @@ class Padded(NamedTuple, Generic[Table]):
     inputs: Table  # [tokens, positions or slots; batch; tokens]
     reads: Table  # [batch, context] slots
     visible: Table  # [span, batch, 1, tokens, context]
+
+
+def run_in_groups(
+    batch: Sequence[SequenceInput], run: Callable[[list[SequenceInput]], list[Output]]
+) -> list[Output]:
+    """Each layer copies a group's keys and values, padded to the longest. So sequences run together
+    only while that is at most twice what they hold. A prefill chunk runs alone."""
+    contexts = [max(seq.cache.length + len(seq.tokens), _MIN_CONTEXT) for seq in batch]
+    chunks = [index for index, seq in enumerate(batch) if len(seq.tokens) > MAX_SHORT_TOKENS]
+    groups: list[list[int]] = []
+    for index in sorted(set(range(len(batch))) - set(chunks), key=lambda index: -contexts[index]):
+        held = [contexts[member] for member in (*groups[-1], index)] if groups else []
+        if not held or len(held) * held[0] > 2 * sum(held):
+            groups.append([])
+        groups[-1].append(index)
+    outputs: dict[int, Output] = {}
+    for group in (*groups, *([index] for index in chunks)):
+        outputs |= zip(group, run([batch[index] for index in group]), strict=True)
+    return [outputs[index] for index in range(len(batch))]
 
 
 def append(batch: Sequence[SequenceInput]) -> Shape:

@@ -8,6 +8,7 @@ from draftline.backends.model import ModelInfo, Output, SequenceInput
 from draftline.backends.torch.head_output import HeadOutput
 from draftline.backends.torch.heads import additive_mask, append_padded, stack_padded
 from draftline.backends.torch.network import AttentionSpan, Network
+from draftline.backends.torch.padding import run_in_groups
 from draftline.backends.torch.slots import PoolOwner, SlotAccess, SlotPool
 
 
@@ -30,6 +31,9 @@ class TransformersMtpHead(PoolOwner):
         self.pool = SlotPool(256, self.info.kv_bytes_per_token)
 
     def forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
+        return run_in_groups(batch, self._run)
+
+    def _run(self, batch: Sequence[SequenceInput]) -> list[Output]:
         module, target = self._module, self._target
         with target.running():
             padded = append_padded(self.pool, batch, [AttentionSpan("attention", 0)], target)

@@ -9,9 +9,16 @@ from typing import Any
 import torch
 
 from draftline.backends.model import COMMITTED, ModelInfo, Output, SequenceInput
-from draftline.backends.torch.graphs import MAX_GRAPH_TOKENS, Graphs, Inputs
+from draftline.backends.torch.graphs import Graphs, Inputs
 from draftline.backends.torch.network import AttentionSpan, Computed, Network
-from draftline.backends.torch.padding import Padded, append, pad
+from draftline.backends.torch.padding import (
+    MAX_SHORT_TOKENS,
+    Padded,
+    Shape,
+    append,
+    pad,
+    run_in_groups,
+)
 from draftline.backends.torch.skipped_blocks import blocks_of, zeroed
 from draftline.backends.torch.slots import PoolOwner, SlotAccess, SlotPool
 from draftline.sampling.arrays import to_device
@@ -47,19 +54,12 @@ class TreeModel(PoolOwner):
     def forward(
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
     ) -> list[Output]:
-        # A prefill chunk runs alone, so that no other sequence is padded to its length.
-        short = [index for index, seq in enumerate(batch) if len(seq.tokens) <= MAX_GRAPH_TOKENS]
-        groups = [short, *([index] for index in range(len(batch)) if index not in short)]
-        outputs: dict[int, Output] = {}
         with self.network.running():
             if (needed := sum(len(seq.tokens) for seq in batch)) > self.pool.free:
                 if self.graphs:
                     self.graphs.forget()
                 self.pool.grow(needed)
-            for group in filter(None, groups):
-                results = self._run([batch[index] for index in group], tuple(hidden_layers))
-                outputs |= zip(group, results, strict=True)
-        return [outputs[index] for index in range(len(batch))]
+            return run_in_groups(batch, partial(self._run, hidden_layers=tuple(hidden_layers)))
 
     def use_graphs(self, graphs: Graphs) -> None:
         """Captures the shapes that a short request needs now, so that it does not stall."""
@@ -86,16 +86,15 @@ class TreeModel(PoolOwner):
 
     def _run(self, batch: Sequence[SequenceInput], hidden_layers: tuple[int, ...]) -> list[Output]:
         shape = append(batch)
-        graphs = (
-            self.graphs if self.graphs and self.graphs.can_run(shape) and not self.eager else None
-        )
+        graphs = self.graphs if self._suits_a_graph(shape.bucket()) else None
         if graphs or self.network.pads_to_buckets:
             shape = shape.bucket()
         padded = pad(batch, shape, self._spans)
         inputs = Padded(*(to_device(array, self.network.device) for array in padded))
         if graphs:
             first, work = 0, partial(self._compute, first_column=0, hidden_layers=hidden_layers)
-            computed = graphs.run((shape, hidden_layers, tuple(self.skipped)), inputs, work)
+            with self.network.without_waits():
+                computed = graphs.run((shape, hidden_layers, tuple(self.skipped)), inputs, work)
         else:
             first = min(
                 (seq.logits_indices[0] for seq in batch if seq.logits_indices),
@@ -111,6 +110,11 @@ class TreeModel(PoolOwner):
             states = None if hidden is None else hidden[:, index, : len(seq.tokens)]
             outputs.append(self.network.output(logits, states))
         return outputs
+
+    def _suits_a_graph(self, shape: Shape) -> bool:
+        is_short = shape.tokens <= MAX_SHORT_TOKENS
+        can_run = self.network.can_run_without_waits(shape.batch * shape.tokens)
+        return bool(self.graphs and self.graphs.working and is_short and can_run and not self.eager)
 
     def _compute(self, padded: Inputs, first_column: int, hidden_layers: Sequence[int]) -> Computed:
         tokens, positions, writes = padded.inputs

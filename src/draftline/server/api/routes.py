@@ -1,6 +1,5 @@
 """The routes of each wire protocol, and vLLM's for tokens."""
 
-import asyncio
 import time
 from typing import Any
 
@@ -15,6 +14,7 @@ from draftline.server.api.responses import ResponsesAdapter
 from draftline.server.body import JsonRoute
 from draftline.server.errors import ApiError
 from draftline.server.events import TextPrompts
+from draftline.server.lanes import in_lane
 from draftline.server.responses import Dispatcher
 
 
@@ -41,7 +41,7 @@ def routes(dispatcher: Dispatcher) -> APIRouter:
     @posts.post("/v1/messages/count_tokens")
     async def count_tokens(body: anthropic_schema.MessagesRequest) -> Response:
         dispatcher.served_name(body.model)
-        found = await dispatcher.tokenize(await asyncio.to_thread(body.conversation))
+        found = await dispatcher.tokenize(await in_lane(body.conversation))
         return JSONResponse({"input_tokens": len(found.token_ids)})
 
     @posts.post("/tokenize")
@@ -51,7 +51,7 @@ def routes(dispatcher: Dispatcher) -> APIRouter:
             raise ApiError(400, "give either prompt or messages", "prompt")
         texts = TextPrompts(prompts=[body.prompt or ""], add_special_tokens=body.add_special_tokens)
         found = await dispatcher.tokenize(
-            await asyncio.to_thread(conversation_of, body) if body.messages else texts
+            await in_lane(conversation_of, body) if body.messages else texts
         )
         sizes = {"count": len(found.token_ids), "max_model_len": found.context_length}
         return JSONResponse(sizes | {"tokens": found.token_ids})

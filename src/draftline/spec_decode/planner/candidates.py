@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import nlargest
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from draftline.sampling.sampler import Sampler
 from draftline.spec_decode.draft_sampler import DraftSampler, Sampled
@@ -101,8 +101,11 @@ class Candidates:
     ) -> list[float]:
         """Adds the drafter's proposals under `nodes`, but for those that are less confident than
         `floor`. Returns its best probability at each."""
-        proposed = self.sessions[drafter].propose([node.path for node in nodes])
-        proposals, grammar = dict(zip(nodes, proposed, strict=True)), self.request.sampler.grammar
+        grammar = self.request.sampler.grammar
+        proposed: Sequence[Any] = [[] for _ in nodes]
+        if not (grammar and grammar.overtime.is_spent):
+            proposed = self.sessions[drafter].propose([node.path for node in nodes])
+        proposals = dict(zip(nodes, proposed, strict=True))
         logits = {node: row for node, row in proposals.items() if not isinstance(row, list)}
         if logits:
             paths = [node.path for node in logits]
