@@ -111,7 +111,7 @@ INPUTS = {
     ),
     "answer tokens with no text": (1_200, lambda size: repeating(CONTROL_TOKEN, size)),
     "regex repeats, n=32": (
-        200_000,
+        20_000,
         lambda size: {"prompt": "a", "n": 32, "guided_regex": f"a{{{size}}}"},
     ),
     "regex repeats after a choice, n=128": (

@@ -16,7 +16,7 @@ from draftline.checkpoint.registry import open_checkpoint
 from draftline.engine import input_processor
 from draftline.engine.input_processor import PIECE_LENGTH, InputProcessor
 from draftline.engine.scheduler import MAX_RUNNING, RequestHandle
-from draftline.errors import ContextError
+from draftline.errors import ContextError, UsageError
 from draftline.sampling import grammar
 from draftline.sampling.grammar import Grammar
 from draftline.sampling.params import SamplingParams
@@ -81,6 +81,11 @@ def test_slow_masks_are_spread_over_steps_and_change_no_token(target, policy, mo
     run(runtime.scheduler, slow)
     assert [request.tokens for request in slow] == [request.tokens for request in quick]
     assert max(masks.values()) <= 2
+
+
+def test_a_long_forced_text_is_refused(plain):
+    with pytest.raises(UsageError, match="forces over 32768 bytes"):
+        plain.generate("a", regex="a{200000}")
 
 
 def test_text_that_would_fit_only_as_one_long_run_is_refused_unread(tmp_path, lengths):

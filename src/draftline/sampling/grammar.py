@@ -18,6 +18,8 @@ from draftline.text.token_bytes import TokenBytes
 # One layout leaves a model no whitespace to get lost in, and makes more tokens forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+# Each mask reads all the text that is forced. llguidance limits that, except at the start.
+_MAX_FORCED_BYTES = 1 << 15
 # A mask usually takes under a millisecond, but llguidance allows one about 100.
 _USUAL_MASK_SECONDS, _MAX_OVERTIME_SECONDS = 0.002, 0.1
 
@@ -54,6 +56,10 @@ class Grammars:
 
     def compile(self, lark: str, eos_ids: Collection[int]) -> "Grammar":
         matcher = llguidance.LLMatcher(self._tokenizer, lark, log_level=0)
+        if len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+            raise UsageError(
+                f"the schema or regex forces over {_MAX_FORCED_BYTES} bytes in a row; shorten it"
+            )
         grammar = Grammar(matcher, self._vocab_size, eos_ids)
         grammar.allowed(())
         return grammar
