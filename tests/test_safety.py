@@ -271,6 +271,12 @@ def test_an_empty_template_is_refused(target, tmp_path):
         LLM(target, chat_template=tmp_path / "empty.jinja")
 
 
+def test_blank_lines_after_a_templates_last_tag_are_no_part_of_it(target, tmp_path):
+    (tmp_path / "t.jinja").write_text("{% if messages %}A:{% endif %}\n\n  \n")
+    llm = LLM(target, chat_template=tmp_path / "t.jinja")
+    assert llm.chat([{"role": "user", "content": "a"}], max_tokens=1).stats.prompt_tokens == 2
+
+
 def test_batch_is_silent_at_the_error_level(command, target, tmp_path):
     (tmp_path / "in.txt").write_text("a\nb\n")
     files = tmp_path / "in.txt", "-o", tmp_path / "out.jsonl"

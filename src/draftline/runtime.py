@@ -108,6 +108,8 @@ class Runtime:
         budget = KvBudget(engine, kv_memory, max_context)
         template = None
         if source is not None:
+            if source.rstrip().endswith("%}"):  # an editor's blank lines would end every prompt
+                source = source.rstrip()
             named_tokens = target.checkpoint.tokenizer.named_tokens
             template = ChatTemplate(os.fspath(args.chat_template), source, named_tokens)
             template.check()
