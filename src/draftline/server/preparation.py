@@ -50,7 +50,9 @@ class Answer:
     token_bytes: TokenBytes
     echo: str = ""
     offset: int = 0
-    _logprobs: list[TokenLogprob] = field(default_factory=list)
+    _unsent: dict[int, TokenLogprob] = field(default_factory=dict)
+    """By place in the answer."""
+    _tokens: int = 0
 
     def opened(self, index: int) -> Opened:
         request, scored = self.request, list[ScoredToken]()
@@ -64,8 +66,9 @@ class Answer:
     def delta(self, index: int, chunk: Chunk) -> Delta:
         scored = None
         if chunk.logprobs is not None:
-            self._logprobs += chunk.logprobs
-            scored = [self._scored(self._logprobs[place]) for place in chunk.content_tokens]
+            self._unsent.update(enumerate(chunk.logprobs, self._tokens))
+            self._tokens += len(chunk.logprobs)
+            scored = [self._scored(self._unsent.pop(place)) for place in chunk.content_tokens]
         return Delta(index, chunk.parts, scored, chunk.pieces, chunk.sources)
 
     def finished(self, index: int, arrived: float, first_token: float, now: float) -> Finished:
