@@ -272,7 +272,7 @@ def test_an_empty_template_is_refused(target, tmp_path):
 
 
 def test_blank_lines_after_a_templates_last_tag_are_no_part_of_it(target, tmp_path):
-    (tmp_path / "t.jinja").write_text("{% if messages %}A:{% endif %}\n\n  \n")
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}:{% endfor %}\n\n  \n")
     llm = LLM(target, chat_template=tmp_path / "t.jinja")
     assert llm.chat([{"role": "user", "content": "a"}], max_tokens=1).stats.prompt_tokens == 2
 

@@ -1,4 +1,4 @@
-"""Records what these tests compare with. Its argument is `logits`, `surface` or `stored`."""
+"""Records what these tests compare with. Its argument is `logits` or `stored`."""
 
 import json
 import os
@@ -49,14 +49,6 @@ def logits(scratch):
     HASHES.write_text(json.dumps(recorded, indent=1) + "\n")
 
 
-def surface(scratch):
-    import test_surface
-
-    facts = test_surface.surface(write_model(scratch))
-    facts |= set(test_surface.SURFACE.read_text().splitlines())
-    test_surface.SURFACE.write_text("".join(f"{fact}\n" for fact in sorted(facts)))
-
-
 def write_target(folder):
     """It goes through the letters from a to h in a fixed order, which a head can learn."""
     sizes = {"hidden_size": 12, "intermediate_size": 8, "num_attention_heads": 2}
@@ -103,4 +95,4 @@ def stored(_):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        {"logits": logits, "surface": surface, "stored": stored}[sys.argv[1]](Path(folder))
+        {"logits": logits, "stored": stored}[sys.argv[1]](Path(folder))
