@@ -68,3 +68,9 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_kernels NOMINSIZE csrc/bindings.cpp)
 target_link_libraries(_kernels PRIVATE core)
 install(TARGETS _kernels LIBRARY DESTINATION draftline/backends/native)
+
+nanobind_add_module(_loops NOMINSIZE csrc/step/bindings.cpp csrc/step/draft_tree.cpp
+  csrc/step/next_token_table.cpp csrc/step/sampler.cpp)
+set_target_properties(_loops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(_loops PRIVATE core)  # for its options alone
+install(TARGETS _loops LIBRARY DESTINATION draftline)

@@ -10,12 +10,12 @@ from copy import copy
 from statistics import median
 
 import numpy as np
+from draftline.spec_decode.guard import GuardedSession
 
 from draftline.backends.model import SequenceInput, prefill
 from draftline.runtime import EngineArgs, Runtime
-from draftline.sampling.arrays import top_probabilities
+from draftline.sampling.logits import top_probabilities
 from draftline.spec_decode.base import EngineContext
-from draftline.spec_decode.guard import GuardedSession
 
 CONTEXT, ROUNDS = 256, 30
 

@@ -30,7 +30,7 @@ using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::
 using States = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Indices = nb::ndarray<const int, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using SequenceTuple = std::tuple<std::shared_ptr<KvCache>, std::vector<int>, std::vector<int>, std::vector<int>,
-                                 std::optional<States>, bool, std::vector<int>, std::optional<Indices>>;
+                                 std::optional<States>, bool, std::optional<Indices>>;
 
 std::vector<int> to_vector(const std::optional<Indices>& indices) {
     return indices ? std::vector<int>(indices->data(), indices->data() + indices->size()) : std::vector<int>();
@@ -81,17 +81,16 @@ Array read_out(Readout& readout, const States& states, const std::optional<Indic
 }
 
 std::tuple<Array, Array, Array> forward(Model& model, std::vector<SequenceTuple> sequences,
-                                        const std::vector<int>& hidden_layers, const std::vector<int>& skipped_blocks,
-                                        int resume_layer) {
+                                        const std::vector<int>& hidden_layers, const std::vector<int>& skipped_blocks) {
     std::vector<SequenceInput> batch;
-    for (auto& [cache, tokens, parents, logits_indices, states, from_target, resumed, bands] : sequences)
+    for (auto& [cache, tokens, parents, logits_indices, states, from_target, bands] : sequences)
         batch.push_back({cache, std::move(tokens), std::move(parents), std::move(logits_indices),
                          states ? StateRows{states->data(), states->shape(0), states->shape(1)} : StateRows{}, from_target,
-                         std::move(resumed), to_vector(bands)});
+                         to_vector(bands)});
     Outputs out;
     {
         nb::gil_scoped_release released;
-        out = model.forward(batch, hidden_layers, skipped_blocks, resume_layer);
+        out = model.forward(batch, hidden_layers, skipped_blocks);
     }
     float* hidden = out.hidden.get();
     return {rows_of(out.logits, out.logits_rows, model.vocab_size(), out.logits_stride),
@@ -294,6 +293,5 @@ NB_MODULE(_kernels, module) {
              "spec"_a, "instruction_set"_a, "pool"_a)
         .def("new_cache", &Model::new_cache)
         .def_prop_ro("kv_bytes", &Model::kv_bytes)
-        .def("forward", forward, "batch"_a, "hidden_layers"_a, "skipped_blocks"_a = std::vector<int>(),
-             "resume_layer"_a = 0);
+        .def("forward", forward, "batch"_a, "hidden_layers"_a, "skipped_blocks"_a = std::vector<int>());
 }

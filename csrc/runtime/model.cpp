@@ -1,7 +1,6 @@
 #include "model.h"
 
 #include <algorithm>
-#include <set>
 
 #include "require.h"
 
@@ -43,29 +42,22 @@ void Model::add_block(const Block& block, int inputs) {
     block.sublayer->reserve(sizes_);
 }
 
-void Model::check(const SequenceInput& sequence, int resume_layer) const {
+void Model::check(const SequenceInput& sequence) const {
     const KvCache& cache = *sequence.cache;
     size_t count = sequence.tokens.size();
     require(cache.layout().layers == cache_layout_->layers, "the cache belongs to another model");
     require(!spec_.head.target_cache || cache.length() > 0, "the target's cache is empty");
     require(sequence.parents.size() == count, "each token needs one parent");
-    require(sequence.resumed.empty() || (resume_layer && sequence.resumed.size() == count),
-            "resuming needs a layer, and an entry for each token");
-    std::set<int> resumed;
-    int64_t pending = cache.pending();
     for (size_t i = 0; i < count; i++) {
         require(sequence.tokens[i] >= 0 && sequence.tokens[i] < spec_.input->vocab_size(),
                 "a token is outside the vocabulary");
-        require(sequence.parents[i] >= -1 && sequence.parents[i] < pending, "a parent must come before its child");
-        if (!sequence.is_resumed(i)) pending++;
-        else require(sequence.resumed[i] < cache.pending() && resumed.insert(sequence.resumed[i]).second,
-                     "only a pending token can be resumed, and only once");
+        require(sequence.parents[i] >= -1 && sequence.parents[i] < cache.pending() + int64_t(i), "a parent must come before its child");
     }
 
     const StateRows& given = sequence.states;
-    require(given.rows == 0 || state_size() || !resumed.empty(), "hidden states are for heads, and for resumed tokens");
-    size_t rows = spec_.input->takes_context() ? std::min(given.rows, count) : state_size() ? count : resumed.size();
-    size_t width = sequence.from_target ? feature_size() : state_size() ? state_size() : hidden_size();
+    require(given.rows == 0 || state_size(), "hidden states are for heads");
+    size_t rows = spec_.input->takes_context() ? std::min(given.rows, count) : state_size() ? count : 0;
+    size_t width = sequence.from_target ? feature_size() : state_size();
     require(given.rows == rows && (rows == 0 || given.width == width), "each token that takes a state needs one state of the right size");
     int previous = spec_.input->takes_context() ? int(rows) - 1 : -1;
     for (int index : sequence.logits_indices) {
@@ -76,19 +68,16 @@ void Model::check(const SequenceInput& sequence, int resume_layer) const {
 }
 
 Outputs Model::forward(const std::vector<SequenceInput>& batch, const std::vector<int>& hidden_layers,
-                       const std::vector<int>& skipped_blocks, int resume_layer) {
+                       const std::vector<int>& skipped_blocks) {
     int layers = int(spec_.layers.size());
-    Plan plan{std::vector<bool>(2 * layers), hidden_layers, resume_layer};
+    Plan plan{std::vector<bool>(2 * layers), hidden_layers};
     for (int block : skipped_blocks) {
         require(block >= 0 && block < 2 * layers, "there is no such block");
         plan.skipped[block] = true;
     }
     int first_skipped = int(std::find(plan.skipped.begin(), plan.skipped.end(), true) - plan.skipped.begin());
     for (int layer : hidden_layers)
-        require(layer >= resume_layer && layer >= 0 && layer <= first_skipped / 2, "there is no such hidden layer in this pass");
-    require(resume_layer == 0 || (resume_layer > 0 && resume_layer < layers && skipped_blocks.empty() && !state_size() &&
-                                  !cache_layout_->is_recurrent()),
-            "only a whole pass of a model with no recurrent layers can resume, at one of its layers");
+        require(layer >= 0 && layer <= first_skipped / 2, "there is no such hidden layer in this pass");
 
     std::vector<KvCache::Claim> claims;
     std::vector<const OutputStage::Bands*> scored;
@@ -96,7 +85,7 @@ Outputs Model::forward(const std::vector<SequenceInput>& batch, const std::vecto
     for (const SequenceInput& sequence : batch) {
         require(sequence.cache != nullptr, "a sequence needs a cache");
         claims.emplace_back(*sequence.cache);
-        check(sequence, resume_layer);
+        check(sequence);
         out.tokens += sequence.tokens.size();
         scored.insert(scored.end(), sequence.logits_indices.size(), &sequence.bands);
     }
@@ -126,7 +115,7 @@ Outputs Model::forward(const std::vector<SequenceInput>& batch, const std::vecto
     }
 
     // A prefill token is done once the cache has all of its state, unless a later hidden state is wanted.
-    int last_layer = std::max(last_stored_layer_, resume_layer);
+    int last_layer = last_stored_layer_;
     for (int layer : hidden_layers) last_layer = std::max(last_layer, layer);
     Pass pass(kernels_, *pool_, sizes_, space_, batch, states,
               {last_layer < layers ? last_layer : -1, skipped_blocks.empty(), head.target_cache != nullptr,
@@ -168,7 +157,7 @@ void Model::run(Pass& pass, const Plan& plan, Outputs& out, float* final_states)
         if (plan.skipped[index]) return void(skipped_scale *= block.residual_scale);
         bool input_given = index == 0 && spec_.input->first_block_inputs();
         pass.for_tokens([&](const Token& token, int row, float* normed) {
-            if (token.role == Role::context) return block.sublayer->read(pass, token, row, token.hidden_state);
+            if (token.is_context) return block.sublayer->read(pass, token, row, token.hidden_state);
             const float* residual = add_residual(token, row);
             if (index % 2 == 0) report(token, index / 2, residual);
             if (input_given) block.sublayer->read(pass, token, row, pass.scratch(token));
@@ -180,9 +169,8 @@ void Model::run(Pass& pass, const Plan& plan, Outputs& out, float* final_states)
     };
 
     spec_.input->run(pass);
-    if (plan.resume_layer) pass.leave(Role::resumed);
     for (int layer = 0; layer < layers; layer++) {
-        if (layer > 0 && (layer == plan.resume_layer || spec_.input->takes_context())) {
+        if (layer > 0 && spec_.input->takes_context()) {
             finish_layers_before(layer);
             pass.join();
         } else if (plan.skipped[2 * layer] && std::count(hidden_layers.begin(), hidden_layers.end(), layer)) {

@@ -53,20 +53,18 @@ public:
 
     // Leaves the tokens pending in their caches. Hidden layer i is the input of layer i, and the
     // number of layers stands for the output of the final norm. Block 2i is layer i's mixer and
-    // 2i + 1 its feed-forward block; tokens that skip any must not be kept, unless a later pass
-    // resumes them from the first layer that they skipped. Bad input changes nothing.
+    // 2i + 1 its feed-forward block; tokens that skip any must not be kept. Bad input changes nothing.
     Outputs forward(const std::vector<SequenceInput>& batch, const std::vector<int>& hidden_layers,
-                    const std::vector<int>& skipped_blocks, int resume_layer = 0);
+                    const std::vector<int>& skipped_blocks);
 
 private:
     struct Plan {
         std::vector<bool> skipped;
         const std::vector<int>& hidden_layers;
-        int resume_layer;
     };
 
     void add_block(const Block& block, int inputs);
-    void check(const SequenceInput& sequence, int resume_layer) const;
+    void check(const SequenceInput& sequence) const;
     void run(Pass& pass, const Plan& plan, Outputs& out, float* final_states) const;
 
     ModelSpec spec_;

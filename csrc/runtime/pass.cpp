@@ -82,16 +82,14 @@ Pass::Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace
 
 void Pass::add_tokens(const SequenceInput& sequence, StateRows states, int& logits_rows) {
     KvCache& cache = *sequence.cache;
-    size_t first = tokens_.size(), taken = 0;
+    size_t first = tokens_.size();
     for (size_t i = 0; i < sequence.tokens.size(); i++) {
         Token& token = tokens_.emplace_back(Token{&cache, sequence.tokens[i], int(first + i)});
         live_.push_back(&token);
-        if (sequence.is_resumed(i)) token.role = Role::resumed;
-        if (options_.with_context && i < states.rows) token.role = Role::context;
-        if (taken < states.rows && (sequence.resumed.empty() || token.role == Role::resumed))
-            token.hidden_state = states.data + taken++ * states.width;
+        token.is_context = options_.with_context && i < states.rows;
+        if (i < states.rows) token.hidden_state = states.data + i * states.width;
         if (options_.reads_only) token.path = {cache.length() - 1, cache.length() - 1, cache.length(), nullptr};
-        else token.path = cache.path_of(sequence.is_resumed(i) ? sequence.resumed[i] : cache.append(sequence.parents[i]), token.branch);
+        else token.path = cache.path_of(cache.append(sequence.parents[i]), token.branch);
         token.position = token.path.position + options_.reads_only;
     }
     for (size_t index = first; index < tokens_.size(); index++) tokens_[index].last = &tokens_.back();
@@ -121,21 +119,14 @@ void Pass::multiply(const Linear& linear) {
 }
 
 void Pass::state_stored(int layer) {
-    if (options_.with_context) return leave(Role::context);
-    if (layer != options_.last_layer) return;
-    live_.erase(std::remove_if(live_.begin(), live_.end(), [](Token* token) { return token->logits_row < 0; }), live_.end());
-}
-
-void Pass::leave(Role role) {
-    live_.erase(std::remove_if(live_.begin(), live_.end(), [&](Token* token) { return token->role == role; }), live_.end());
+    if (!options_.with_context && layer != options_.last_layer) return;
+    auto is_done = [&](Token* token) { return options_.with_context ? token->is_context : token->logits_row < 0; };
+    live_.erase(std::remove_if(live_.begin(), live_.end(), is_done), live_.end());
 }
 
 void Pass::join() {
     live_.clear();
-    for (Token& token : tokens_) {
-        live_.push_back(&token);
-        if (token.role == Role::resumed) std::copy_n(token.hidden_state, sizes_.hidden, residual(token));
-    }
+    for (Token& token : tokens_) live_.push_back(&token);
 }
 
 }  // namespace draftline

@@ -21,26 +21,16 @@ struct StateRows {
 struct SequenceInput {
     std::shared_ptr<KvCache> cache;
     std::vector<int> tokens, parents, logits_indices;
-    // One for each token of a head, each context token of a block drafter, or each resumed token.
+    // One for each token of a head, or each context token of a block drafter.
     StateRows states{};
     bool from_target = false;   // they are a target's, joined end to end
-    // For each token, its index among the pending ones if an earlier pass began it, or else -1. Empty for none.
-    std::vector<int> resumed{};
     std::vector<int> bands{};   // of the output matrix, to score. Empty for all.
-
-    bool is_resumed(size_t token) const { return !resumed.empty() && resumed[token] >= 0; }
-};
-
-enum class Role {
-    usual,
-    resumed,   // it joins at a later layer, with `hidden_state` for its residual stream
-    context,   // each layer makes its keys and values from `hidden_state`, and nothing else
 };
 
 struct Token {
     KvCache* cache;
     int id, index;   // in the vocabulary, and in the pass
-    Role role = Role::usual;
+    bool is_context = false;   // each layer makes its keys and values from `hidden_state`, and nothing else
     const float* hidden_state = nullptr;
     int logits_row = -1;
     int row = 0;        // in the last product
@@ -138,9 +128,7 @@ public:
 
     // A mixer calls this once later tokens have all that they need from this layer.
     void state_stored(int layer);
-    // The tokens of a role stop being live, until `join`.
-    void leave(Role role);
-    // All tokens are live again. The resumed ones start from their states.
+    // Context tokens are live again, for the next layer.
     void join();
 
 private:

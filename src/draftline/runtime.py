@@ -239,7 +239,7 @@ def _path(name: str, given: object) -> Path:
 def _engine(
     model: Model, drafters: list[BaseDrafter], policy: Policy | None, clock: Callable[[], float]
 ) -> Engine:
-    return Engine(model, drafters, policy or Planner(model.info, drafters, clock), clock)
+    return Engine(model, drafters, policy or Planner(model.info, clock), clock)
 
 
 def _fixed_policy(draft_tokens: int | str, tree_nodes: int | None) -> Policy | None:

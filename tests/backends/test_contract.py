@@ -13,7 +13,7 @@ from draftline.backends.model import COMMITTED, SequenceInput, prefill
 from draftline.backends.torch.backend import TorchBackend
 from draftline.backends.torch.chains import ChainModel
 from draftline.checkpoint.registry import open_checkpoint
-from draftline.sampling.arrays import to_host
+from draftline.sampling.logits import to_host
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
 SHAPES = {"full": {}, "one-window": {"model_type": "qwen2", **WINDOWS}}

@@ -16,7 +16,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from draftline import LLM
 from draftline.backends.model import Output
 from draftline.checkpoint.registry import open_checkpoint
-from draftline.spec_decode.base import EngineContext
+from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
 from draftline.text.token_bytes import TokenBytes
 
@@ -79,7 +79,7 @@ def knowing(text, token_bytes, vocab_size):
 
 def start(model, own, target, prompt):
     checkpoint = SimpleNamespace(tokenizer=own, chat_template=None)
-    context = EngineContext(
+    context = SessionContext(
         prompt=tuple(prompt), prediction=(), vocab_size=0, hidden_states=None, target_cache=None
     )
     return CrossTokenizerDrafter("", None, model, checkpoint, target).start(context)
@@ -165,7 +165,7 @@ def test_paths_and_requests_share_the_drafts_passes(target, tmp_path, monkeypatc
     )
     monkeypatch.setattr(drafter.draft, "model", counting)
     more = {"prediction": (), "vocab_size": 0, "hidden_states": None, "target_cache": None}
-    sessions = [drafter.start(EngineContext(prompt=(70, 71, last), **more)) for last in (72, 73)]
+    sessions = [drafter.start(SessionContext(prompt=(70, 71, last), **more)) for last in (72, 73)]
     paths = [(), (74,), (75, 76)]
     drafter.prepare([(session, paths) for session in sessions])
     rows = np.array([session.propose(paths) for session in sessions])

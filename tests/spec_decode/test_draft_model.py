@@ -5,7 +5,7 @@ from support.tiny import VOCAB, load, write_model
 from draftline import LLM
 from draftline.backends.model import SequenceInput
 from draftline.backends.native.model import NativeModel
-from draftline.spec_decode.base import EngineContext
+from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
 
 
@@ -20,7 +20,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(target, verifier, temper
 
 def test_its_cache_follows_the_accepted_branch(draft):
     model, tokens = load(draft), [1, 2, 3]
-    context = EngineContext(
+    context = SessionContext(
         target_cache=None, prompt=(1, 2, 3), prediction=(), vocab_size=VOCAB, hidden_states=None
     )
     session = ModelDrafter("", None, model).start(context)

@@ -10,8 +10,8 @@ from support.tiny import VOCAB, load, write_family, write_model
 from draftline import LLM, ModelError
 from draftline.backends.model import Resumption, SequenceInput, prefill
 from draftline.backends.native.model import NativeModel
-from draftline.sampling.arrays import to_host
-from draftline.spec_decode.base import EngineContext
+from draftline.sampling.logits import to_host
+from draftline.spec_decode.base import SessionContext
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_the_adapters_logits(backend, deep, tmp_path):
 
     cache = target.new_cache()
     session = engine.drafters[0].start(
-        EngineContext(
+        SessionContext(
             prompt=tuple(text[:length]),
             prediction=(),
             vocab_size=VOCAB,

@@ -8,8 +8,8 @@ from support.tiny import write_model
 
 from draftline import LLM
 from draftline.backends.model import BAND, MASKED_LOGIT, SequenceInput
-from draftline.sampling.arrays import to_host
-from draftline.spec_decode.base import EngineContext
+from draftline.sampling.logits import to_host
+from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.drafters.vocabulary_subset import VocabularySubset
 
 SIZE, RARE = 70_001, 50_000
@@ -32,7 +32,7 @@ def test_the_subset_has_the_logits_of_the_whole(draft, backend, tmp_path):
     shipped_heads.qwen_mtp(tmp_path, CASES["qwen3.5"] | LARGE)
     llm = LLM(tmp_path, draft=draft if draft == "mtp" else tmp_path, backend=backend)
     (drafter,), states = llm._runtime.engine.drafters, np.ones((4, 24), np.float32)
-    context = EngineContext(
+    context = SessionContext(
         target_cache=None,
         prompt=(1, RARE, 2),
         prediction=(),

@@ -10,7 +10,7 @@ from draftline.checkpoint.protocol import Checkpoint
 from draftline.models.heads.medusa import Medusa
 from draftline.models.heads.mtp import TransformersMtp
 from draftline.models.heads.spec import DecoderHead
-from draftline.sampling.arrays import Array
+from draftline.sampling.logits import Array
 
 Loaded = TypeVar("Loaded", bound=Model)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.sampling.arrays import Array
+from draftline.sampling.logits import Array
 
 COMMITTED = -1
 """The parent of a token that directly follows a cache's committed tokens."""
@@ -54,19 +54,7 @@ class Cache(Protocol):
         """Drops everything after the first `restorable(length)` committed tokens."""
 
 
-@dataclass(frozen=True, slots=True)
-class Resumption:
-    """Tokens that are pending already, because a pass of only the first layers began them."""
-
-    layer: int
-    """The first that they have not been through."""
-    pending_indices: Sequence[int]
-    """For each of a sequence's tokens, its index among the pending ones, or -1 if it is new."""
-    states: States  # [tokens that are not new, hidden size], at the input of that layer
-
-
-@dataclass(frozen=True, slots=True)
-class SequenceInput:
+class SequenceInput(NamedTuple):
     """New tokens for one sequence."""
 
     cache: Cache
@@ -80,7 +68,6 @@ class SequenceInput:
     first tokens, which are context."""
     from_target: bool = False
     """Whether those are the target's, joined end to end, and not the head's own."""
-    resumption: Resumption | None = None
     bands: NDArray[np.int32] | None = None
     """If given, the model may leave tokens outside these BANDs unscored."""
 
@@ -90,8 +77,7 @@ class SequenceInput:
         return cls(cache, tokens, range(COMMITTED, len(tokens) - 1), logits_indices)
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(NamedTuple):
     logits: Array  # [logits indices, vocabulary] float32; on a GPU, perhaps not yet computed
     hidden: States  # [hidden layers asked for, tokens, hidden size]
 
@@ -126,7 +112,6 @@ class ModelInfo:
     """If not, each branch of a tree costs a pass of its own."""
     supports_rollback: bool = True
     """If not, dropping any token costs a prefill of the whole text."""
-    supports_resumption: bool = False
     batch_invariant: bool = False
     """Whether a token's logits are the same bits whatever else is in its pass."""
 
@@ -152,8 +137,8 @@ class Model(CacheOwner, Protocol):
 
     def without(self, blocks: Sequence[int], *, briefly: bool = False) -> "Model":
         """The same weights and caches, less some blocks: 2i is layer i's mixer and 2i + 1 its
-        feed-forward block. Tokens that it leaves pending must not be kept, unless they are
-        resumed. One that is used `briefly` sets nothing up for later passes."""
+        feed-forward block. Tokens that it leaves pending must not be kept. One that is used
+        `briefly` sets nothing up for later passes."""
 
     def forward(
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()

@@ -15,9 +15,9 @@ from draftline.logger import Progress
 from draftline.runtime import Input, Runtime
 from draftline.sampling.params import GenerateOptions
 from draftline.spec_decode.base import BaseDrafter
-from draftline.spec_decode.drafters.learned import LearnedDrafter
+from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
+from draftline.spec_decode.drafters.learned import MAX_BYTES, LearnedDrafter
 from draftline.spec_decode.drafters.lookup import LookupDrafter
-from draftline.spec_decode.drafters.next_token_table import MAX_BYTES
 from draftline.spec_decode.registry import IMPORT_PATH, load_checkpoint, load_drafter, load_head
 
 WORTHWHILE = 1.05
@@ -109,9 +109,9 @@ class Adviser:
         """Heads and the user's own drafters, which may need the target's hidden states."""
         target = self.runtime.target
         try:
-            if os.path.isdir(entry.draft) or "/" in entry.draft or "@" in entry.draft:
-                return load_head(entry.checkpoint or target.selector.open(entry.draft), target)
             own = IMPORT_PATH.fullmatch(entry.draft) and not entry.draft.startswith("self:")
+            if os.path.isdir(entry.draft) or (not own and {"/", "@"} & set(entry.draft)):
+                return load_head(entry.checkpoint or target.selector.open(entry.draft), target)
             return self._load(entry) if own or entry.draft == "mtp" else None
         except DraftlineError:  # it is reported in its turn
             return None
@@ -163,9 +163,9 @@ class Adviser:
         verdict.extra_bytes = (
             info.own_bytes + bool(drafter.max_backlog) * self._length * info.kv_bytes_per_token
         )
-        if drafter.cross_tokenizer:
+        if is_translated := isinstance(drafter, CrossTokenizerDrafter):
             verdict.note = "another tokenizer: translated through text"
-        if drafter.cross_tokenizer and verdict.origin != "universal":
+        if is_translated and verdict.origin != "universal":
             self.warnings.append(
                 f"{name} is of another family. Its drafts are translated, and right less often."
             )

@@ -16,9 +16,9 @@ from draftline.engine.results import Result, TokenLogprob, collect, total
 from draftline.errors import DraftlineError
 from draftline.logger import Progress
 from draftline.runtime import Input, Runtime
-from draftline.sampling.logits_processors import Distribution, softmax
 from draftline.sampling.params import GenerateOptions, SamplingParams
-from draftline.sampling.verifiers import CoupledVerifier
+from draftline.sampling.rejection import Distribution
+from draftline.sampling.sampler import Sampler
 from draftline.spec_decode.planner.policy import FixedChain, FixedTree
 
 _FP32_NOISE = 2e-3  # in a logit
@@ -71,8 +71,9 @@ class Audit:
                 request, engine = runtime.request(prompt, SamplingParams(**options)), runtime.engine
                 positions = along(engine.target, request, result.token_ids, engine.drafters)
                 for position in islice(positions, 1, None):  # the first token is never drafted
-                    probabilities = softmax(position.scores[0])
-                    test.add(probabilities, _favoured(probabilities, position), position.token)
+                    probabilities = request.sampler.distribution(position.logits, 0)
+                    favoured = _favoured(request.sampler, probabilities, position)
+                    test.add(probabilities, favoured, position.token)
         found = test.result()
         # Rounding can move a token across the edge of top-k or top-p.
         allowed = 0 if _is_exact(runtime) else test.tokens // 100
@@ -98,14 +99,16 @@ class Audit:
         return {"cause": _cause_in_fp32(again) if again else "rounding", "in_fp32": again}
 
 
-def _favoured(probabilities: Distribution, position: Position) -> NDArray[np.bool]:
+def _favoured(
+    sampler: Sampler, probabilities: Distribution, position: Position
+) -> NDArray[np.bool]:
     """The tokens that a verifier would give too often if it were too kind to the drafters."""
     favoured = np.zeros(len(probabilities), bool)
-    for proposal in position.proposals:
-        if not isinstance(proposal, list):
-            favoured |= softmax(proposal[0]) > probabilities
-        elif proposal:
-            favoured[max(proposal, key=lambda pick: pick.confidence).token] = True
+    for picks, logits in position.proposals:
+        if logits is not None and len(draft := sampler.distribution(logits, 0)):
+            favoured |= draft > probabilities
+        elif picks:
+            favoured[picks[0][0]] = True
     return favoured
 
 
@@ -160,12 +163,13 @@ def _difference(
         return found | {"position": next(first, same)}
     tokens = plain.token_ids[same], drafted.token_ids[same]
     request = runtime.request(prompt, SamplingParams(**options))
-    assert isinstance(request.sampler.verifier, CoupledVerifier)
-    *_, there = along(runtime.target.model, request, plain.token_ids[: same + 1])
-    (scores,) = request.sampler.verifier.perturb(there.scores, [same])
-    gap = abs(float(scores[tokens[0]] - scores[tokens[1]])) * (request.params.temperature or 1)
+    there = next(islice(along(runtime.target.model, request, plain.token_ids), same, None))
+    first_score, second_score = (
+        request.sampler.native.score(there.logits, 0, token) for token in tokens
+    )
+    gap = abs(first_score - second_score)
     texts = [runtime.inputs.tokenizer.decode([token]) for token in tokens]
-    return found | {"position": same, "tokens": texts, "logit_gap": min(gap, 1e9)}
+    return found | {"position": same, "tokens": texts, "logit_gap": min(1e9, gap)}
 
 
 def _error(expected: TokenLogprob, found: TokenLogprob, same_token: bool) -> float:

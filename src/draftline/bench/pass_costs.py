@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftline.backends.model import Cache, Model, SequenceInput, prefill
-from draftline.sampling.arrays import to_host
+from draftline.sampling.logits import to_host
 
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
 _MAX_ROUNDS = 30

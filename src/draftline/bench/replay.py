@@ -20,9 +20,8 @@ from draftline.engine.results import Stats, total
 from draftline.engine.streams import as_completed
 from draftline.errors import UsageError
 from draftline.runtime import Input, Runtime
-from draftline.sampling.arrays import to_device_of
 from draftline.sampling.params import GenerateOptions, SamplingParams
-from draftline.spec_decode.base import BaseDrafter, EngineContext
+from draftline.spec_decode.base import BaseDrafter, SessionContext
 from draftline.spec_decode.drafters.recorder import Recorder
 from draftline.spec_decode.planner.policy import FixedChain, Policy
 
@@ -47,7 +46,7 @@ def record(
     layers = sorted({*hidden_layers_of(drafters, runtime.target.model.info).values()})
     found: dict[tuple[int, ...], tuple[list[int], dict[int, States], Cache]] = {}
 
-    def keep(tokens: list[int], context: EngineContext) -> None:
+    def keep(tokens: list[int], context: SessionContext) -> None:
         states = {layer: context.hidden_states(layer) for layer in layers}
         found[context.prompt] = (
             tokens,
@@ -111,10 +110,8 @@ class _RecordedTarget:
     recording: Recording
 
     def __init__(self, real: Model, times: PassTimes) -> None:
-        (trial,) = real.forward([SequenceInput.chain(real.new_cache(), [0], [0])])
-        self._near = trial.logits  # so that logits processors and noise run where they really would
         self.info, self.free_memory = (
-            replace(real.info, state_bytes=0, supports_resumption=False),
+            replace(real.info, state_bytes=0),
             real.free_memory,
         )
         self._real, self._last = real, list[tuple[Recording, Cache]]()
@@ -153,7 +150,7 @@ class _RecordedTarget:
                 if cache.on_text[index]:
                     row[:], row[recording.tokens[at[index] + 1]] = 0, 1e9
             states = np.array([recording.states[layer][at] for layer in hidden_layers])
-            return [Output(to_device_of(self._near, logits), states)]
+            return [Output(logits, states)]
 
 
 class _OnRecordedCache:
@@ -169,7 +166,7 @@ class _OnRecordedCache:
         cache = cast(_Positions, seq.cache)
         with self._target.clock.taking(0):
             cache.real = cache.real or self._target.real_cache(cache.length)
-        return self._part.forward([replace(seq, cache=cache.real)], *hidden_layers)
+        return self._part.forward([seq._replace(cache=cache.real)], *hidden_layers)
 
 
 @dataclass(frozen=True)

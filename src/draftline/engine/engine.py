@@ -3,8 +3,10 @@ without computing logits."""
 
 import time
 from collections.abc import Callable, Iterable
+from itertools import starmap
 from weakref import WeakSet
 
+from draftline._loops import DraftTree
 from draftline.backends.model import Model, Output
 from draftline.backends.prefix_cache import PrefixCache, PrefixStore
 from draftline.engine.hidden_states import HiddenStateCache, hidden_layers_of
@@ -12,12 +14,11 @@ from draftline.engine.request import Request
 from draftline.engine.results import Chunk
 from draftline.engine.sequence import Computed, ScheduledSequence, Sequence
 from draftline.engine.trace import Trace
-from draftline.spec_decode.base import BaseDrafter, EngineContext
+from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.drafters.grammar import GrammarDrafter
 from draftline.spec_decode.drafters.prediction import PredictionDrafter
-from draftline.spec_decode.guard import GuardedSession
-from draftline.spec_decode.planner.candidates import DraftRequest
-from draftline.spec_decode.planner.policy import Policy
+from draftline.spec_decode.planner.policy import Outcome, Policy
+from draftline.spec_decode.speculation import Speculation
 
 
 class Engine:
@@ -28,6 +29,7 @@ class Engine:
     ) -> None:
         self.target, self.drafters, self.policy, self._clock = target, drafters, policy, clock
         self._hidden_layers = hidden_layers_of(drafters, target.info)
+        self._layers = [*self._hidden_layers.values()]
         self.prefix_cache: PrefixCache[Computed] = PrefixCache()
         self.hidden_state_caches: WeakSet[HiddenStateCache] = WeakSet()
         self.hidden_bytes_per_token = 4 * len(self._hidden_layers) * target.info.hidden_size
@@ -38,32 +40,31 @@ class Engine:
         """One pass, in which each sequence computes as many tokens as it is given. One that has
         more to prefill gives None, and one that fails its error."""
         start = self._clock()
-        batch = [ScheduledSequence.of(seq, count) for seq, count in scheduled]
-        _forgive_overtime(batch)
-        self._draft(batch, sum(count for _, count in scheduled))
-        _forgive_overtime(batch)
+        batch = [*starmap(ScheduledSequence, scheduled)]
+        self._draft(batch)
         drafted = self._clock()
-        tokens = self._forward(batch)
-        computed = self._clock()  # only now is a GPU sure to have finished
-        learning = self._learn(batch, computed - drafted)
+        inputs = [*map(ScheduledSequence.model_input, batch)]
+        outputs = self.target.forward(inputs, self._layers)
+        computed = self._clock()
         _forgive_overtime(batch)
-        for item in batch:
-            if item.result is None:
-                with item.isolated():
-                    self._commit(item)
-
-        if any(seq.drafters for seq, _ in scheduled):
-            self.policy.observe_pass(tokens, (computed - drafted) / self._share_run(batch))
-        outcomes = [
-            (item.candidates, item.result.token_ids)
-            for item in batch
-            if item.candidates and isinstance(item.result, Chunk)
-        ]
+        for item, output in zip(batch, outputs, strict=True):
+            try:
+                self._commit(item, output)
+            except Exception as error:  # it is this request's failure, and no other's
+                item.result = error
+        verified = self._clock()
+        outcomes = self._observe(batch)
+        draft_seconds, target_seconds = (
+            drafted - start + self._clock() - verified,
+            computed - drafted,
+        )
+        if any(item.sequence.drafters for item in batch):
+            self.policy.observe_pass(sum([len(seq.tokens) for seq in inputs]), target_seconds)
         if outcomes:
-            self.policy.observe_step(outcomes, computed - start + learning)
-        times = self._clock() - start, drafted - start + learning, computed - drafted
+            self.policy.observe_step(outcomes, draft_seconds + target_seconds)
+        times = self._clock() - start, draft_seconds, target_seconds
         for item in batch:
-            item.sequence.request.count_step(item.tree, *times)
+            item.sequence.request.count_step(item.draft, *times)
         if self.trace:
             self.trace.record(batch, *times)
         return [item.result for item in batch]
@@ -95,7 +96,7 @@ class Engine:
         if not request.stats.first_token_seconds:
             request.stats.cached_tokens = cache.length
         drafters = dict(enumerate(self.drafters))
-        if request.prediction:
+        if len(request.prediction):
             drafters[len(self.drafters)] = PredictionDrafter()
         if grammar := request.sampler.grammar or request.hint:
             drafters[len(self.drafters) + 1] = GrammarDrafter(grammar)
@@ -106,8 +107,8 @@ class Engine:
         return seq
 
     def release(self, seq: Sequence) -> None:
-        for session in seq.sessions.values():
-            session.close()
+        if seq.speculation:
+            seq.speculation.close()
         if seq.request.choice == 0:  # or one request's choices would evict every other prefix
             seq.cache.truncate(seq.cache.length)
             self.prefix_cache.put(seq.prefix())
@@ -123,120 +124,66 @@ class Engine:
     def _restorable(self, computed: Computed, length: int) -> int:
         return computed[0].restorable(length) if self.target.info.state_bytes else length
 
-    def _draft(self, batch: list[ScheduledSequence], tokens: int) -> None:
-        # Drafters start after the first token, so that they never delay it.
-        decoding = [
-            item
-            for item in batch
-            if item.tree
-            and not item.prefill
-            and item.sequence.drafters
-            and item.sequence.request.generated
-        ]
-        if decoding:
-            requests = [self._draft_request(item.sequence) for item in decoding]
-            for item, plan in zip(decoding, self.policy.draft(requests, tokens), strict=True):
-                item.candidates, item.tree = plan
-            self._resume_or_drop([item for item in decoding if item.sequence.cache.pending])
-
-    def _resume_or_drop(self, batch: list[ScheduledSequence]) -> None:
-        """For the tokens that self-speculative drafting left pending. A pass resumes from one
-        layer, and has no hidden states from before it."""
-        layers = range(min(self._hidden_layers.values(), default=self.target.info.layers) + 1)
+    def _draft(self, batch: list[ScheduledSequence]) -> None:
+        policy, items, speculations, tokens = self.policy, [], [], 0
+        is_chain = policy.is_chain or not self.target.info.supports_trees
         for item in batch:
-            found = filter(
-                None, (session.early_states for session in item.sequence.sessions.values())
-            )
-            early = next((early for early in found if early.layer in layers), None)
-            if early and self.target.info.supports_resumption:
-                item.resume(early)
-                layers = range(early.layer, early.layer + 1)
-            else:
-                item.sequence.cache.keep([])
+            seq, request = item.sequence, item.sequence.request
+            tokens += len(item.prefill) + (item.draft is not None)
+            # Drafters start after the first token, so that they never delay it.
+            if seq.drafters and item.draft and not item.prefill and request.generated:
+                speculation = seq.speculation or self._start_drafters(seq)
+                speculation.generated, speculation.remaining = request.generated, request.remaining
+                max_depth = request.remaining - 1
+                speculation.tree.start(request.tokens[-1], policy.max_nodes, max_depth, is_chain)
+                items.append(item)
+                speculations.append(speculation)
+        if items:
+            _forgive_overtime(items)
+            sizes = policy.draft(speculations, tokens)
+            for item, speculation, size in zip(items, speculations, sizes, strict=True):
+                item.draft = speculation.choose(size)
+                if item.sequence.cache.pending:  # a drafter has used the target's cache
+                    item.sequence.cache.keep([])
 
-    def _draft_request(self, seq: Sequence) -> DraftRequest:
-        request, info = seq.request, self.target.info
-        if not seq.sessions:
-            context = EngineContext(
-                prompt=request.prompt,
-                prediction=request.prediction,
-                vocab_size=info.vocab_size,
-                hidden_states=seq.hidden_states.of_layer,
-                cache_salt=request.params.cache_salt,
-                target_cache=seq.cache,
-                messages=request.messages,
-                history=request.history,
-            )
-            for index, drafter in seq.drafters.items():
-                seq.sessions[index] = GuardedSession(drafter, context)
-                seq.sessions[index].observe(request.tokens[len(request.prompt) :])
-        return DraftRequest(
-            request.sampler,
-            seq.sessions,
-            request.tokens[-1],
-            request.remaining,
-            info.supports_trees,
-        )
+    def _start_drafters(self, seq: Sequence) -> Speculation:
+        request = seq.request
+        # The prediction gets the credit for its tokens, since users are told how it did.
+        tree = DraftTree(request.sampler.native, self.policy.calibration, len(self.drafters))
+        context = request.session_context(tree, seq.cache, seq.hidden_states, self.target.info)
+        seq.speculation = Speculation(seq.drafters, context)
+        seq.speculation.observe(request.tokens[len(request.prompt) :], None)
+        return seq.speculation
 
-    def _forward(self, batch: list[ScheduledSequence]) -> int:
-        """Returns the tokens in the pass."""
-        inputs = [item.model_input() for item in batch]
-        outputs = self.target.forward(inputs, [*self._hidden_layers.values()])
-        for item, output in zip(batch, outputs, strict=True):
-            if scored := len(item.scored):
-                item.sequence.request.score_prompt(output.logits[:scored])
-                output = Output(output.logits[scored:], output.hidden)
-            item.output = output
-            if item.tree and not item.sequence.request.overtime.is_spent:
-                with item.isolated():
-                    item.token_at = item.sequence.request.decide(item.tree, output.logits)
-        return sum(len(seq.tokens) for seq in inputs)
-
-    def _share_run(self, batch: list[ScheduledSequence]) -> float:
-        """Of the layers. The first ones are left out if every token of the pass was resumed."""
-        resumptions = [item.resumption for item in batch]
-        skipped = min(
-            part.layer if part and -1 not in part.pending_indices else 0 for part in resumptions
-        )
-        return 1 - skipped / self.target.info.layers
-
-    def _learn(self, batch: list[ScheduledSequence], pass_seconds: float) -> float:
-        """Gives the target's logits to the drafters that learn. Returns the seconds it took."""
-        learners = [
-            (session, item.tree.paths, item.output.logits)
-            for item in batch
-            if item.tree and item.output
-            for session in item.sequence.sessions.values()
-            if session.drafter.learns
-        ]
-        if not learners or not self.policy.may_learn(pass_seconds):
-            return 0
-        start = self._clock()
-        for session, paths, logits in learners:
-            session.observe_logits(paths, logits)
-        self.policy.observe_learning(seconds := self._clock() - start)
-        return seconds
-
-    def _commit(self, item: ScheduledSequence) -> None:
-        assert item.output
-        seq, root, path = item.sequence, len(item.prefill), list[int]()
-        if item.tree and item.token_at and not seq.request.overtime.is_spent:
-            path, item.result = seq.request.verify(item.tree, item.output.logits, item.token_at)
-        kept = [*range(root), *(root + node for node in path)]
-        if self._hidden_layers:
-            seq.hidden_states.extend(item.output.hidden[:, kept])
-        seq.cache.keep(
-            [item.pending_indices[node] for node in path] if item.pending_indices else kept
-        )
-        if seq.cache.length in seq.snapshot_lengths:
+    def _commit(self, item: ScheduledSequence, output: Output) -> None:
+        seq, request, root = item.sequence, item.sequence.request, len(item.prefill)
+        item.logits, path = output.logits, list[int]()
+        if item.scored:
+            request.score_prompt(output.logits[: len(item.scored)])
+            item.logits = output.logits[len(item.scored) :]
+        if item.draft and not (request.overtime and request.overtime.is_spent):
+            path, item.result = request.verify(item.draft, item.logits)
+        kept = [*range(root + len(path))] if root else path
+        if self._layers:
+            seq.hidden_states.extend(output.hidden[:, kept])
+        seq.cache.keep(kept)
+        if seq.snapshot_lengths and seq.cache.length in seq.snapshot_lengths:
             seq.cache.snapshot()
         if self.prefix_store and seq.is_worth_storing(len(kept), self.target.info):
-            self.prefix_store.save(seq.request.params.cache_salt, seq.request.prompt, seq.cache)
-        if isinstance(item.result, Chunk):
-            for session in seq.sessions.values():
-                session.observe(item.result.token_ids)
+            self.prefix_store.save(request.params.cache_salt, request.prompt, seq.cache)
+
+    @staticmethod
+    def _observe(batch: list[ScheduledSequence]) -> list[Outcome]:
+        """Tells the drafters what was committed."""
+        outcomes: list[Outcome] = []
+        for item in batch:
+            if (speculation := item.sequence.speculation) and isinstance(item.result, Chunk):
+                speculation.observe(item.result.token_ids, item.logits)
+                outcomes.append((speculation, item.result.token_ids))
+        return outcomes
 
 
 def _forgive_overtime(batch: list[ScheduledSequence]) -> None:
     for item in batch:
-        item.sequence.request.overtime.seconds = 0
+        if overtime := item.sequence.request.overtime:
+            overtime.seconds = 0

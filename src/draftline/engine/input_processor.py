@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from draftline import checks
 from draftline.backends.model import ModelInfo
@@ -16,11 +17,9 @@ from draftline.engine.output_processor import ChatParsing, OutputProcessor
 from draftline.engine.request import Request
 from draftline.errors import ContextError, UsageError
 from draftline.sampling.grammar import Grammar
-from draftline.sampling.noise import GumbelNoise
 from draftline.sampling.params import SamplingParams
+from draftline.sampling.rejection import RejectionSampler
 from draftline.sampling.sampler import Sampler
-from draftline.sampling.verifiers import CoupledVerifier, RejectionVerifier, Verifier
-from draftline.spec_decode.drafters.ngram_index import IndexedTokens
 from draftline.text.chat import ChatTemplate, Message
 from draftline.text.chat_prompt import PromptBuilder
 from draftline.text.conversation import Conversation
@@ -125,7 +124,7 @@ class InputProcessor:
         return frozenset((*given, *usual))
 
     def _requests(
-        self, prompts: Sequence[IndexedTokens], shared: _Shared, choices: int
+        self, prompts: Sequence[tuple[int, ...]], shared: _Shared, choices: int
     ) -> list[Request]:
         params, size, requests = shared.params, self._target.vocab_size, list[Request]()
         checks.token_ids("logit_bias", list(params.logit_bias or ()), size)
@@ -135,7 +134,7 @@ class InputProcessor:
         # A cut would leave text that no longer matches the schema, the regex or any choice.
         stops = () if params.is_structured else params.stop
         for prompt in prompts:
-            seen = np.unique(prompt) if params.repetition_penalty != 1 else ()
+            seen = sorted(set(prompt)) if params.repetition_penalty != 1 else ()
             for choice in range(choices):
                 grammar, hint = (
                     given.copy() if given and requests else given
@@ -146,9 +145,10 @@ class InputProcessor:
                     () if is_fresh else prompt,
                     skip_special_tokens=params.skip_special_tokens,
                 )
+                options = {"grammar": grammar, "eos_ids": maskable, "penalised": seen}
                 request = Request(
                     prompt,
-                    Sampler(params, seen, self._verifier_for(params, choice), grammar, maskable),
+                    self._sampler(params, choice=choice, **options),
                     prediction=prediction,
                     eos_ids=shared.eos_ids,
                     context_length=self.context_length,
@@ -177,16 +177,16 @@ class InputProcessor:
                 return True
         return False
 
-    def _checked(self, prompt: Sequence[int]) -> IndexedTokens:
+    def _checked(self, prompt: Sequence[int]) -> tuple[int, ...]:
         if not isinstance(prompt, list) or len(prompt) < self.context_length:  # else no need
             prompt = checks.token_ids("the prompt", prompt, self._target.vocab_size)
         if len(prompt) >= self.context_length:
             raise self._too_long(f"{len(prompt)} tokens")
         if not prompt:
             raise UsageError("the prompt is empty; give some text to continue")
-        return IndexedTokens(prompt)
+        return tuple(prompt)
 
-    def _prediction(self, params: SamplingParams) -> IndexedTokens:
+    def _prediction(self, params: SamplingParams) -> NDArray[np.int32]:
         """It affects only speed, so text may be cut short, and tokenised in pieces."""
         given = () if params.prediction is None else params.prediction
         if isinstance(given, str):
@@ -195,11 +195,9 @@ class InputProcessor:
                 if len(tokens) < limit:
                     tokens += self.tokenizer.encode(piece)
             given = tokens[:limit]
-        size = self._target.vocab_size
-        prediction = IndexedTokens(checks.token_ids("the prediction", given, size))
-        if prediction and params.speculate:
-            prediction.ngram_index()  # now, since a step would keep every request waiting for it
-        return prediction
+        return np.array(
+            checks.token_ids("the prediction", given, self._target.vocab_size), np.int32
+        )
 
     def _too_long(self, length: str) -> ContextError:
         return ContextError(
@@ -207,19 +205,20 @@ class InputProcessor:
             f"{self.context_length} tokens; shorten it"
         )
 
-    def _verifier_for(self, params: SamplingParams, choice: int) -> Verifier:
+    def _sampler(self, params: SamplingParams, **options: Any) -> Sampler:
         if self._verifier == "rejection" and params.seed is not None:
             raise UsageError(
                 "a seed cannot be used with the rejection verifier, whose text depends on the "
                 "draft; drop the seed, or use the coupled verifier"
             )
+        size = self._target.vocab_size
         if params.temperature == 0:
-            return CoupledVerifier(None)
+            return Sampler(params, size, **options)
         if self._verifier == "rejection":
-            return RejectionVerifier(np.random.default_rng())
+            return RejectionSampler(params, size, random=np.random.default_rng(), **options)
         # Unseeded at temperature 0.8 this decodes 1.14 times as fast as rejection, so it is "auto".
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        return CoupledVerifier(GumbelNoise(seed, self._target.vocab_size, choice))
+        return Sampler(params, size, seed=seed, **options)
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -45,6 +45,11 @@ class KvBudget:
                 return False
         return True
 
+    def has_room(self, running: Iterable[Sequence], steps: int) -> bool:
+        """Whether these can decode for so many steps, with no prefix evicted."""
+        ahead = steps * (self._nodes + 1)
+        return self.used + sum(self._growth(seq, ahead) for seq in running) <= self.limit
+
     def trim(self) -> None:
         """Cached prefixes alone may take half of the budget, or what the last request left."""
         while self.used > self.limit // 2 and self._evict_prefix(keep=1):
@@ -56,12 +61,12 @@ class KvBudget:
             del min(lists, key=lambda entries: entries[0].last_use)[0]
         return bool(lists)
 
-    def _growth(self, seq: Sequence) -> int:
-        length = len(seq.request.tokens)
+    def _growth(self, seq: Sequence, ahead: int = 0) -> int:
+        length = len(seq.request.tokens) + ahead
         target = self._target.info.kv_bytes_for(length + self._nodes) - seq.cache.nbytes
         hidden = (length + self._nodes) * self._hidden_bytes - seq.hidden_states.nbytes
         drafts = (
-            drafter.kv_bytes_for(min(length, drafter.max_backlog) + 2 * self._nodes)
+            drafter.kv_bytes_for(min(length, drafter.max_backlog) + ahead + 2 * self._nodes)
             for drafter in seq.drafters.values()
         )
         return max(target, 0) + hidden + sum(drafts)

@@ -1,18 +1,24 @@
 """One request's output so far, and the checks that every token goes through."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline._loops import DraftTree
+from draftline.backends.model import Cache, ModelInfo
 from draftline.backends.prefix_cache import NO_HISTORY, History
+from draftline.engine.hidden_states import HiddenStateCache
 from draftline.engine.output_processor import OutputProcessor
 from draftline.engine.results import Chunk, FinishReason, Stats
 from draftline.errors import ModelError
-from draftline.sampling.arrays import Array, is_tensor, library_of, row_max, to_host
-from draftline.sampling.grammar import Grammar, Overtime
+from draftline.sampling.grammar import Grammar
+from draftline.sampling.logits import Array, to_host
 from draftline.sampling.logprobs import TokenLogprob, logprob_of
 from draftline.sampling.sampler import Sampler
-from draftline.spec_decode.drafters.ngram_index import IndexedTokens
-from draftline.spec_decode.tree import ROOT, DraftTree
+from draftline.spec_decode.base import ROOT, SessionContext
+from draftline.spec_decode.speculation import Draft
 from draftline.text.chat import Message
 
 
@@ -22,7 +28,7 @@ class Request:
         prompt: Sequence[int],
         sampler: Sampler,
         *,
-        prediction: Sequence[int],
+        prediction: NDArray[np.int32],
         eos_ids: Collection[int],
         context_length: int,
         output: OutputProcessor,
@@ -32,7 +38,7 @@ class Request:
         hint: Grammar | None = None,
     ) -> None:
         """`hint` is a grammar that only guides drafts."""
-        self.prompt, self.prediction = IndexedTokens.of(prompt), IndexedTokens.of(prediction)
+        self.prompt, self.prediction = tuple(prompt), prediction
         self.sampler, self.params, self.choice = sampler, sampler.params, choice
         self.tokens, self.messages, self.history = list(prompt), messages, history
         self.drafts = Counter[str]()  # passes in which each drafter had a token
@@ -40,22 +46,15 @@ class Request:
         self.drafted, self.accepted = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
         self.stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: FinishReason | None = None
-        self._end = min(len(prompt) + self.params.max_tokens, context_length)
+        self.generated = 0
+        self.remaining = min(self.params.max_tokens, context_length - len(prompt))
         self.eos_ids, self.output, self.hint = eos_ids, output, hint
         grammar = sampler.grammar or hint
-        self.overtime = grammar.overtime if grammar else Overtime()
+        self.overtime = grammar.overtime if grammar else None
         self.prompt_logprobs: list[TokenLogprob] = []
         """From the second token on, as far as prefill has come."""
         self.admitted: float | None = None
         """When it first left the queue, on the monotonic clock."""
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.prompt)
-
-    @property
-    def remaining(self) -> int:
-        return self._end - len(self.tokens)
 
     @property
     def unscored(self) -> range:
@@ -64,59 +63,56 @@ class Request:
         return range(len(self.prompt_logprobs), wanted)
 
     def score_prompt(self, logits: Array) -> None:
-        """With the logits of the first unscored places."""
+        """Takes the logits of the first unscored places."""
         for place, row in zip(self.unscored, to_host(logits), strict=False):
             token, top = self.prompt[place + 1], self.params.prompt_logprobs or 0
             self.prompt_logprobs.append(logprob_of(token, row, top))
 
-    def decide(self, tree: DraftTree, logits: Array) -> Callable[[int], int]:
-        """Gives the token at a node, or -1 if its logits are not finite. A CPU decides a node when
-        `verify` reaches it. A GPU decides them all now, so that the host waits for it only once."""
+    def session_context(
+        self, tree: DraftTree, cache: Cache, hidden_states: HiddenStateCache, target: ModelInfo
+    ) -> SessionContext:
+        return SessionContext(
+            prompt=self.prompt,
+            prediction=self.prediction,
+            vocab_size=target.vocab_size,
+            hidden_states=hidden_states.of_layer,
+            cache_salt=self.params.cache_salt,
+            target_cache=cache,
+            sampler=self.sampler,
+            tree=tree,
+            messages=self.messages,
+            history=self.history,
+        )
 
-        def tokens(nodes: slice, paths: Sequence[Sequence[int]]) -> list[int]:
-            xp, rows = library_of(logits), logits[nodes]
-            finite = xp.isfinite(row_max(rows))[:, 0]
-            if not is_tensor(rows) and not finite.all():
-                return [-1]
-            scores, positions = (
-                self.sampler.processors.apply(rows, paths),
-                self.sampler.positions(paths),
-            )
-            found = self.sampler.verifier.decide(scores, positions, tree.draws[nodes])
-            decided: list[int] = xp.where(finite, found, -1).tolist()
-            return decided
-
-        if is_tensor(logits):
-            return tokens(slice(None), tree.paths).__getitem__
-        return lambda node: tokens(slice(node, node + 1), [()])[0]
-
-    def verify(
-        self, tree: DraftTree, logits: Array, token_at: Callable[[int], int]
-    ) -> tuple[list[int], Chunk]:
+    def verify(self, draft: Draft, logits: Array) -> tuple[list[int], Chunk]:
         """Walks down the tree, committing one token at each node, exactly as plain decoding would.
         Returns the nodes that gave a token, and those tokens."""
-        path: list[int] = []
-        tokens, pieces, sources = [], [], []
+        nodes = range(len(draft.tokens))
+        children = dict(zip(zip(draft.parents, draft.tokens, strict=True), nodes, strict=True))
+        path, tokens, pieces, sources = list[int](), [], [], []
         node: int | None = ROOT
-        while node is not None and not (self.finish_reason or (path and self.overtime.is_spent)):
-            if (token := token_at(node)) < 0:
+        while node is not None and not self.finish_reason:
+            if path and self.overtime and self.overtime.is_spent:
+                break
+            if (token := self.sampler.sample(logits, node)) < 0:
                 raise ModelError(
                     "the model's logits are not finite; its weights may be damaged, or need a "
                     "wider type than float16"
                 )
-            children = tree.children[node]
-            if children:
-                self._count(len(path), accepted=token in children)
+            source, child = "target", children.get((node, token))
+            if node in draft.parents:
+                source = draft.drafters[child] if child else "corrected"
+                self._count(len(path), source if child else None)
             path.append(node)
-            node = children.get(token)
             tokens.append(token)
+            sources.append(source)
             pieces.append(self._commit(token))
-            sources.append(tree.sources[node] if node else "corrected" if children else "target")
+            node = child
 
-        kept = [*path[1:], node] if node else path[1:]
-        self.drafts.update(set(tree.sources[1:]))
-        self.drafted.update(zip(tree.sources[1:], map(len, tree.paths[1:]), strict=True))
-        self.accepted.update((tree.sources[index], len(tree.paths[index])) for index in kept)
+        for drafter in set(draft.drafters[1:]):
+            self.drafts[drafter] += 1
+        for index in nodes[1:]:
+            self.drafted[draft.drafters[index], draft.depths[index]] += 1
         top, logprobs = self.params.logprobs, None
         if top is not None:
             rows = zip(tokens, to_host(logits[path]), strict=True)
@@ -135,16 +131,16 @@ class Request:
         )
 
     def count_step(
-        self, tree: DraftTree | None, seconds: float, draft_seconds: float, target_seconds: float
+        self, draft: Draft | None, seconds: float, draft_seconds: float, target_seconds: float
     ) -> None:
         stats = self.stats
-        if self.generated <= (tree is not None):
+        if self.generated <= (draft is not None):
             stats.first_token_seconds += seconds
             return
-        if tree is not None:  # else it is prefilling its own answer again, after a preemption
+        if draft is not None:  # else it is prefilling its own answer again, after a preemption
             stats.decoded_tokens = self.generated - 1
             stats.target_passes += 1
-            stats.drafted_tokens += len(tree) - 1
+            stats.drafted_tokens += len(draft.tokens) - 1
         stats.decode_seconds += seconds
         stats.draft_seconds += draft_seconds
         stats.target_seconds += target_seconds
@@ -152,6 +148,8 @@ class Request:
     def _commit(self, token: int) -> str:
         """Checks for EOS, stop strings, then the limit. Returns the text that is released."""
         self.tokens.append(token)
+        self.generated += 1
+        self.remaining -= 1
         self.sampler.commit(token)
         if self.hint:
             self.hint.follow(token)
@@ -163,10 +161,13 @@ class Request:
             self.finish_reason = "stop" if ends or self.output.is_complete else "length"
         return text
 
-    def _count(self, depth: int, accepted: bool) -> None:
+    def _count(self, depth: int, drafter: str | None) -> None:
+        """`drafter` is the one whose guess was right at this depth, if any was."""
         checked, accepted_counts = self.stats.checked_by_position, self.stats.accepted_by_position
         if depth == len(checked):
             checked.append(0)
             accepted_counts.append(0)
         checked[depth] += 1
-        accepted_counts[depth] += accepted
+        if drafter is not None:
+            accepted_counts[depth] += 1
+            self.accepted[drafter, depth + 1] += 1

@@ -6,8 +6,7 @@ It has no thread. Whichever caller is waiting for output runs the next step, for
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakSet
@@ -21,6 +20,7 @@ from draftline.engine.sequence import Sequence
 from draftline.errors import DraftlineError
 
 MAX_RUNNING = 64
+_STEPS_PER_CHECK = 16  # of the memory, while every request is decoding and there is room
 
 _schedulers: "WeakSet[Scheduler]" = WeakSet()
 
@@ -54,10 +54,10 @@ class Scheduler:
         self._arrivals: deque[RequestHandle] = deque()
         self._handles: list[RequestHandle] = []  # oldest first
         self._full = False  # the oldest that waits did not fit, and nothing has left since
-        self._preemptions = 0
+        self._preemptions = self._unchecked_steps = 0
         self._change, self._busy = threading.Condition(), False
         self.load = Load(kv_budget_bytes=budget.limit)
-        """As of the last step. Any thread may read it."""
+        """Any thread may read it. Its bytes may be a few steps old."""
         self._forked_in_step = False
         _schedulers.add(self)
 
@@ -73,27 +73,22 @@ class Scheduler:
     def cancel(self, handle: RequestHandle) -> None:
         """It never waits, since the garbage collector may call it in the middle of a step."""
         handle.done = True
-        with self._exclusive(unless=lambda: self._busy):
-            pass
+        self._run_alone(lambda: None, unless=lambda: self._busy)
 
     def run_until(self, done: Callable[[], object]) -> None:
         while not done():
-            with self._exclusive(unless=done) as acquired:
-                if acquired:
-                    self._step()
+            self._run_alone(self._step, unless=done)
 
     def clear_cache(self) -> None:
-        with self._exclusive(unless=lambda: False):
-            self._engine.clear_cache()
+        self._run_alone(self._engine.clear_cache, unless=lambda: False)
 
     def after_fork(self) -> None:
         """A child has none of the other threads. One that was in a step has left the caches half
         written and the back end's locks held."""
         self._change, self._forked_in_step = threading.Condition(), self._busy
 
-    @contextmanager
-    def _exclusive(self, unless: Callable[[], object]) -> Iterator[bool]:
-        """Waits for sole use of the engine, unless that stops mattering first."""
+    def _run_alone(self, work: Callable[[], None], unless: Callable[[], object]) -> None:
+        """Does `work` with sole use of the engine, unless that stops mattering during the wait."""
         if self._forked_in_step and not unless():
             raise DraftlineError(
                 "this process was forked while the model was generating; load the model again "
@@ -102,10 +97,12 @@ class Scheduler:
         acquired = False
         try:
             with self._change:
-                self._change.wait_for(lambda: unless() or not self._busy)
-                if not unless():
-                    self._busy = acquired = True
-            yield acquired
+                while self._busy and not unless():
+                    self._change.wait()
+                if unless():
+                    return
+                self._busy = acquired = True
+            work()
         finally:
             if acquired:
                 with self._change:
@@ -116,6 +113,12 @@ class Scheduler:
                         self._change.notify_all()
 
     def _tidy(self) -> None:
+        for handle in self._handles:
+            if handle.done:
+                self._unchecked_steps = 0
+        if self._unchecked_steps and not self._arrivals:
+            return
+        self._unchecked_steps = 0
         while self._arrivals:
             self._handles.append(self._arrivals[0])
             self._arrivals.popleft()
@@ -136,11 +139,15 @@ class Scheduler:
     def _release(self, handle: RequestHandle) -> None:
         seq, handle.sequence = handle.sequence, None
         if seq:
+            self._unchecked_steps = 0
             self._engine.release(seq)
 
     def _step(self) -> None:
         self._tidy()
         handles = [handle for handle in self._handles if handle.is_active()]
+        if self._unchecked_steps and handles:
+            self._unchecked_steps -= 1
+            return self._run(dict.fromkeys(handles, 1))
         while not self._has_room(handles) and self._preempt_one(handles):
             self._full = True
         batch = {
@@ -154,6 +161,10 @@ class Scheduler:
         )
         if batch:
             self._run(batch)
+        if all(handle.sequence and handle.sequence.uncomputed == 1 for handle in self._handles):
+            self._tidy()
+            if self._budget.has_room(self._running(), _STEPS_PER_CHECK):
+                self._unchecked_steps = _STEPS_PER_CHECK - 1
 
     def _has_room(self, handles: list[RequestHandle]) -> bool:
         return self._budget.make_room(handle.sequence for handle in handles if handle.sequence)

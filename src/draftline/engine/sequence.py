@@ -1,27 +1,20 @@
 """What the engine holds for a request while it runs, and for its part in one step."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 
-import numpy as np
-
-from draftline.backends.model import COMMITTED, Cache, ModelInfo, Output, Resumption, SequenceInput
+from draftline.backends.model import Cache, ModelInfo, SequenceInput
 from draftline.backends.prefix_cache import Prefix
 from draftline.engine.hidden_states import HiddenStateCache
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
-from draftline.spec_decode.base import BaseDrafter, EarlyStates
-from draftline.spec_decode.guard import GuardedSession
-from draftline.spec_decode.planner.candidates import Candidates
-from draftline.spec_decode.tree import DraftTree
+from draftline.sampling.logits import Array
+from draftline.spec_decode.base import BaseDrafter
+from draftline.spec_decode.speculation import Draft, Speculation
 
 Computed = tuple[Cache, HiddenStateCache]
 
 _PROMPT_TAIL = 16
-"""A chat template may spell the start of an answer otherwise once it is history, so a prompt's
+"""A chat template may render the assistant's header differently on the next turn, so a prompt's
 snapshot is this many tokens before its end. Fewer tokens than this are not worth a pass."""
 
 
@@ -33,7 +26,7 @@ class Sequence:
     cache: Cache
     hidden_states: HiddenStateCache
     drafters: dict[int, BaseDrafter]
-    sessions: dict[int, GuardedSession] = field(default_factory=dict)
+    speculation: Speculation | None = None
     snapshot_lengths: set[int] = field(default_factory=set)
 
     @property
@@ -63,63 +56,34 @@ class Sequence:
         return Prefix.of(salt, request.history, len(request.prompt), tokens, computed)
 
 
-@dataclass(eq=False)
 class ScheduledSequence:
-    """A chain of prefill tokens, then the draft tree if this pass reaches the end of the text."""
+    """A chain of prefill tokens, or a draft. A chain that reaches the end of the text has both,
+    and its draft is the root alone."""
 
-    sequence: Sequence
-    prefill: list[int]
-    tree: DraftTree | None
-    candidates: Candidates | None = None
-    resumption: Resumption | None = None
-    pending_indices: list[int] | None = None
-    """With a resumption, where each node of the tree is among the cache's pending tokens."""
-    output: Output | None = None
-    token_at: Callable[[int], int] | None = None
+    draft: Draft | None = None
+    scored = range(0)
+    """The prefill tokens whose logits give the prompt's logprobs."""
+    logits: Array = None
     result: Chunk | Exception | None = None
 
-    @classmethod
-    def of(cls, sequence: Sequence, count: int) -> "ScheduledSequence":
-        """For the next `count` of its uncomputed tokens, or up to its next snapshot."""
+    def __init__(self, sequence: Sequence, count: int) -> None:
+        """It takes the next `count` of the uncomputed tokens, or those up to the next snapshot."""
         tokens, first = sequence.request.tokens, sequence.cache.length
-        count = min([count, *(end - first for end in sequence.snapshot_lengths if end > first)])
-        if count < sequence.uncomputed:
-            return cls(sequence, tokens[first : first + count], None)
-        return cls(sequence, tokens[first:-1], DraftTree(tokens[-1]))
-
-    @cached_property
-    def scored(self) -> range:
-        """The prefill tokens whose logits give the prompt's logprobs."""
-        unscored, first = self.sequence.request.unscored, self.sequence.cache.length
-        return range(max(unscored.start - first, 0), min(unscored.stop - first, len(self.prefill)))
-
-    def resume(self, early: EarlyStates) -> None:
-        """The nodes that drafting put through the first layers keep their places in the cache."""
-        assert self.tree and not self.prefill
-        paths, new = self.tree.paths, itertools.count(self.sequence.cache.pending)
-        begun = [early.pending_indices.get(path, -1) for path in paths]
-        states = np.stack([early.states[path] for path in paths if path in early.states])
-        self.resumption = Resumption(early.layer, begun, states)
-        self.pending_indices = [next(new) if index < 0 else index for index in begun]
+        end = first + count
+        for length in sequence.snapshot_lengths:
+            end = min(end, length) if length > first else end
+        self.sequence, self.prefill = sequence, tokens[first : min(end, len(tokens) - 1)]
+        if end >= len(tokens):
+            self.draft = Draft(tokens[-1:])
+        if self.prefill:
+            unscored, count = sequence.request.unscored, len(self.prefill)
+            self.scored = range(max(unscored.start - first, 0), min(unscored.stop - first, count))
 
     def model_input(self) -> SequenceInput:
-        cache, root = self.sequence.cache, len(self.prefill)
-        if self.tree is None:
-            return SequenceInput.chain(cache, self.prefill, self.scored)
-        if indices := self.pending_indices:
-            parents = [COMMITTED, *(indices[parent] for parent in self.tree.parents[1:])]
-            nodes = range(len(self.tree))
-            return SequenceInput(
-                cache, self.tree.tokens, parents, nodes, resumption=self.resumption
-            )
-        parents = [*range(COMMITTED, root - 1), *(root + parent for parent in self.tree.parents)]
-        logits_indices = [*self.scored, *range(root, root + len(self.tree))]
-        return SequenceInput(cache, self.prefill + self.tree.tokens, parents, logits_indices)
-
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """A failure in here is this request's, and no other's."""
-        try:
-            yield
-        except Exception as error:
-            self.result = error
+        cache, draft, prefill = self.sequence.cache, self.draft, self.prefill
+        if draft is None:
+            return SequenceInput.chain(cache, prefill, self.scored)
+        if prefill:
+            rows = [*self.scored, len(prefill)]
+            return SequenceInput.chain(cache, [*prefill, *draft.tokens], rows)
+        return SequenceInput(cache, draft.tokens, draft.parents, range(len(draft.tokens)))

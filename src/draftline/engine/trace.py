@@ -14,7 +14,6 @@ from draftline.engine.results import Chunk
 from draftline.engine.sequence import ScheduledSequence
 from draftline.errors import UsageError
 from draftline.logger import log
-from draftline.spec_decode.tree import ROOT
 from draftline.storage import writing
 
 FORMAT_VERSION = 1
@@ -71,18 +70,15 @@ class Trace:
 
 def _nodes(item: ScheduledSequence, committed: tuple[int, ...]) -> list[dict[str, Any]]:
     """The drafted tokens. A parent of -1 is the last committed token."""
-    if not (item.tree and item.candidates):
-        return []
-    tree, candidates, nodes = item.tree, [item.candidates.root], []
-    for index in range(ROOT + 1, len(tree)):
-        parent, path = tree.parents[index], tree.paths[index]
-        candidates.append(candidate := candidates[parent].children[path[-1]])
+    paths, nodes = [tuple[int, ...]()], []
+    for token, parent, _, drafter, probability in [*zip(*item.draft or (), strict=True)][1:]:
+        paths.append(path := (*paths[parent], token))
         nodes.append(
             {
-                "token": path[-1],
+                "token": token,
                 "parent": parent - 1,
-                "drafter": tree.sources[index],
-                "probability": candidate.accept_probability,
+                "drafter": drafter,
+                "probability": probability,
                 "accepted": committed[: len(path)] == path,
             }
         )

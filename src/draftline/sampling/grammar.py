@@ -62,6 +62,7 @@ class Grammars:
             )
         grammar = Grammar(matcher, self._vocab_size, eos_ids)
         grammar.allowed(())
+        grammar.check()
         return grammar
 
 
@@ -120,7 +121,7 @@ class Grammar:
         self._masks = {}
         if token not in self._eos_ids:
             self._matcher.consume_token(token)
-            self._check()
+            self.check()
             if not self._trial.consume_token(token):
                 self._trial = self._matcher.deep_copy()
 
@@ -132,13 +133,15 @@ class Grammar:
 
     def allowed(self, path: Sequence[int]) -> NDArray[np.bool]:
         """The tokens that may follow the committed ones and `path`. Behind a path that breaks the
-        grammar, which verification never reaches, all may."""
+        grammar, which verification never reaches, all may. So may they behind any path once the
+        overtime is spent, since those masks only guide drafts."""
         key = tuple(path)
         if key not in self._masks:
+            if path and self.overtime.is_spent:
+                return np.ones(self._vocab_size, bool)
             start = time.perf_counter()
             self._masks[key] = self._after(list(path)) if path else self._mask(self._matcher)
             self.overtime.seconds += max(time.perf_counter() - start - _USUAL_MASK_SECONDS, 0)
-            self._check()
         return self._masks[key]
 
     def forced(self, path: Sequence[int]) -> int | None:
@@ -163,7 +166,7 @@ class Grammar:
         mask[self._eos_ids] = mask[-1]
         return mask[:-1]
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._matcher.is_error():
             lines = [
                 line.strip() for line in self._matcher.get_error().splitlines() if line.strip()

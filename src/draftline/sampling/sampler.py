@@ -1,35 +1,69 @@
-"""One request's sampling state. The target's tokens and its drafts' both go through it."""
+"""One request's sampling state. The target's logits and its drafters' both go through it.
+
+This is the coupled verifier (Daliri et al. 2024): a token is the argmax of the scores plus Gumbel
+noise that the drafters see too. It never looks at the draft. Greedy decoding is the case with no
+noise. The loops are in `csrc/step/sampler.cpp`.
+"""
 
 from collections.abc import Sequence
 
-from draftline.sampling.arrays import Array
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline import _loops
 from draftline.sampling.grammar import Grammar
-from draftline.sampling.logits_processors import LogitsProcessors
+from draftline.sampling.logits import Array, Rows, to_host
 from draftline.sampling.params import SamplingParams
-from draftline.sampling.verifiers import Verifier
 
 
 class Sampler:
     def __init__(
         self,
         params: SamplingParams,
-        prompt: Sequence[int] | Array,
-        verifier: Verifier,
+        vocab_size: int,
+        *,
+        seed: int | None = None,
+        choice: int = 0,
         grammar: Grammar | None = None,
         eos_ids: Sequence[int] = (),
+        penalised: Sequence[int] = (),
     ) -> None:
-        self.params, self.verifier, self.grammar = params, verifier, grammar
-        self.processors = LogitsProcessors(
-            params, prompt, grammar.allowed if grammar else None, eos_ids
+        """With no `seed` there is no noise. `penalised` is the prompt's sorted set of tokens."""
+        self.params, self.grammar = params, grammar
+        self.native = _loops.Sampler(
+            params,
+            vocab_size,
+            None if seed is None else seed % 2**64,
+            choice,
+            eos_ids,
+            penalised,
+            list((params.logit_bias or {}).items()),
+            grammar.allowed if grammar else None,
         )
-        self.generated = 0
 
-    def positions(self, paths: Sequence[Sequence[int]]) -> list[int]:
-        """In the answer, of the token after each drafted path. Seeded noise is keyed by these."""
-        return [self.generated + len(path) for path in paths]
+    def sample(self, logits: Array, row: int) -> int:
+        """Returns the next token, or -1 if that row of the target's logits is not finite."""
+        if not isinstance(logits, np.ndarray):
+            logits, row = to_host(logits[row : row + 1]), 0
+        token = self._decide(logits, row)
+        if self.grammar:
+            self.grammar.check()
+        return token
+
+    def propose(
+        self, tree: _loops.DraftTree, source: int, nodes: Sequence[int], rows: Rows
+    ) -> None:
+        """Adds a drafter's likeliest tokens under each node, from its logits there."""
+        tree.propose_logits(source, nodes, rows)
 
     def commit(self, token: int) -> None:
-        self.generated += 1
-        self.processors.commit(token)
+        self.native.commit(token)
         if self.grammar:
             self.grammar.commit(token)
+
+    def distribution(self, rows: Rows, row: int, path: Sequence[int] = ()) -> NDArray[np.float64]:
+        """Returns each token's probability after a drafted path, or none for a bad row."""
+        return np.frombuffer(self.native.distribution(rows, row, path))
+
+    def _decide(self, logits: NDArray[np.float32], row: int) -> int:
+        return self.native.sample(logits, row)

@@ -4,66 +4,100 @@ A user's two-method drafter is wrapped in one by `drafters/user.py`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline._loops import DraftTree
 from draftline.backends.model import Cache, Model, ModelInfo, States
 from draftline.backends.prefix_cache import NO_HISTORY, History, PrefixCache
-from draftline.sampling.arrays import Array
-from draftline.spec_decode.protocol import DraftContext, Path, Proposal
+from draftline.sampling.logits import Array, Picks, Rows
+from draftline.sampling.sampler import Sampler
 from draftline.text.chat import Message
+
+ROOT = 0
+"""The node of the last committed token."""
+
+Nodes = Sequence[int]
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineContext(DraftContext):
+class SessionContext:
+    prompt: tuple[int, ...]
+    vocab_size: int
+    hidden_states: Callable[[int], States]
     target_cache: Cache
-    """A drafter may add pending tokens to it, which the target's pass resumes or drops."""
+    """A drafter may add pending tokens to it, which the engine drops before the target's pass."""
+    sampler: Sampler
+    tree: DraftTree
+    source: int = 0
+    """The drafter's number in that tree."""
+    prediction: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    cache_salt: str = ""
     messages: Sequence[Message] = ()
     """The conversation that the prompt was rendered from, if the prompt holds no more."""
     history: History = NO_HISTORY
 
 
-@dataclass(frozen=True)
-class EarlyStates:
-    """The paths that a drafter has put through the target's first layers in this step."""
+class Cost(NamedTuple):
+    """What the planner assumes of a call to a drafter, until it has timed one."""
 
-    layer: int
-    """The first that they have not been through."""
-    pending_indices: Mapping[Path, int]
-    """In the target's cache."""
-    states: Mapping[Path, States]
+    traffic: float = 0
+    """The weights that it reads, as a share of those that the target does."""
+    arithmetic: float = 0
+    """The same for the weights that each token of its backlog is multiplied by."""
+    depth: int = 1
+    """The positions that it drafts."""
+    is_shared: bool = False
+    """Whether it serves many requests at about the cost of one."""
 
 
 class BaseSession(ABC):
     """A drafter's state for one request."""
 
+    def __init__(self, context: SessionContext) -> None:
+        self._tree, self._source, self._sampler = context.tree, context.source, context.sampler
+
     @property
     def backlog(self) -> int:
-        """Tokens that it must prefill before it can next propose."""
+        """The tokens that it must prefill before it can next propose."""
         return 0
 
-    @property
-    def early_states(self) -> EarlyStates | None:
-        """Work that the target's pass need not do again."""
-        return None
-
     @abstractmethod
-    def propose(self, paths: Sequence[Path]) -> Sequence[Proposal]:
-        """As in `DraftSession.propose`."""
+    def propose(self, nodes: Nodes) -> None:
+        """Adds guesses under these nodes of the tree: picks with `tree.propose`, or logits with
+        `sampler.propose`. If that costs little more, it may go on along `tree.frontier`."""
 
-    def observe_logits(self, paths: Sequence[Path], logits: Array) -> None:
-        """If the drafter `learns`: the target's raw logits after each path that a step checked,
-        accepted or not. It comes before `observe`, and is left out when it takes too long."""
-        return
-
-    def observe(self, tokens: Sequence[int]) -> None:
-        """The verified tokens of a step. Later paths follow them."""
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
+        """Receives a step's verified tokens, while the tree is still that step's. `logits` are the
+        target's at each node that it checked, and None for tokens from before the session."""
         return
 
     def close(self) -> None:
         """The request has ended, or been preempted."""
         return
+
+    def _expand(self, nodes: Nodes, picks_after: Callable[[tuple[int, ...]], Picks]) -> None:
+        """Proposes at these nodes, and then at the frontier until none is left."""
+        tree, source = self._tree, self._source
+        while nodes:
+            for node in nodes:
+                tree.propose(source, node, picks_after(tree.path(node)))
+            nodes = tree.frontier(source)
+
+    def _expand_by_depth(self, nodes: Nodes, depths: int, row_at: Callable[[int], Rows]) -> None:
+        """The same for a drafter with one row of logits at each depth, whatever lies between."""
+        tree, source = self._tree, self._source
+        while nodes:
+            for node in nodes:
+                if (depth := tree.depth(node)) < depths:
+                    self._sampler.propose(tree, source, [node], row_at(depth))
+            tree.settle(source, nodes)
+            nodes = tree.frontier(source)
+        tree.retire(source)
 
 
 class BaseDrafter(ABC):
@@ -73,29 +107,20 @@ class BaseDrafter(ABC):
     """The target's layers whose input it needs; -1 is the final hidden state."""
     info: ModelInfo | None = None
     """The size of its network, if it has one."""
-    cross_tokenizer = False
-    learns = False
-    """Whether its sessions take the target's logits."""
-    credited_first = False
-    """Whether it gets the credit for every token that it proposed, even if another was surer."""
     failure: str | None = None
     """The traceback of its latest failure. Requests go on without it, but a measurement stops."""
 
     @abstractmethod
-    def start(self, context: EngineContext) -> BaseSession:
+    def start(self, context: SessionContext) -> BaseSession:
         """Called after a request's first token, and again after a preemption."""
 
-    # Cost
+    def cost(self, target: ModelInfo) -> Cost:
+        return Cost()
 
-    block_size = 0
-    """If not 0, a step's first call drafts this many positions, and its later calls are free."""
-
-    def share_of(self, target: ModelInfo) -> tuple[float, float]:
-        """Its memory traffic and its arithmetic, as shares of the target's. The planner goes by
-        these until it has timed the drafter."""
-        return 0, 0
-
-    # Memory
+    def propose_for(self, queries: Sequence[tuple[Any, Nodes]]) -> None:
+        """Makes one call, for one of its sessions or, if the cost `is_shared`, for several."""
+        for session, nodes in queries:
+            session.propose(nodes)
 
     max_backlog = 0
     """The most tokens that it prefills into a KV cache of its own at once; 0 if it has none."""
@@ -113,17 +138,6 @@ class BaseDrafter(ABC):
         if self.prefix_cache:
             self.prefix_cache.entries.clear()
 
-    # Batching
-
-    batches = False
-    """Whether `prepare` serves many requests at about the cost of one."""
-
-    def prepare(self, queries: Sequence[tuple[Any, Sequence[Path]]]) -> None:
-        """Does the work of `propose` for several of its sessions together."""
-        return
-
-    # Replay
-
     def for_replay(self, wrap: Callable[[Model], Model]) -> "BaseDrafter":
-        """Itself for a replay, where any model that runs on the target's cache must be wrapped."""
+        """Returns the drafter to replay, with any model that uses the target's cache wrapped."""
         return self

@@ -26,6 +26,15 @@ Proposal = Sequence[Pick] | NDArray[np.floating]
 """For the token after one path: any number of alternative picks, or one row of logits."""
 
 
+class DraftTokenizer(Protocol):
+    """The target's tokenizer."""
+
+    def encode(self, text: str) -> list[int]:
+        """Returns the token ids, with no special tokens added."""
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class DraftContext:
     """What a drafter is told about a request."""
@@ -34,6 +43,7 @@ class DraftContext:
     prediction: tuple[int, ...]
     """The tokens that the user expects, if any."""
     vocab_size: int
+    tokenizer: DraftTokenizer
     hidden_states: Callable[[int], NDArray[np.float32]]
     """Given one of the drafter's `hidden_layers`, the target's states there as they now stand:
     one read-only row for each token of the prompt and the answer but the last."""

@@ -40,7 +40,7 @@ Purpose = Literal["answers", "server", "measurement", "training"]
 measurement only reads its memory file, so that it can be repeated. For training, the target is
 loaded in its fastest format."""
 
-IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
+IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+(?s:\(.*)?")
 
 
 class _Method(NamedTuple):
@@ -163,7 +163,7 @@ def load_head(checkpoint: Checkpoint, target: Target) -> BaseDrafter | None:
 
 def _from_object(entry: object, target: Target) -> BaseDrafter:
     if not is_module(entry) or hasattr(entry, "start"):
-        return user.adapt(entry)
+        return user.adapt(entry, target.checkpoint.tokenizer)
     # A model that does not say where it came from is taken to have the target's tokenizer.
     name, model, checkpoint = target.selector.adopt_draft(entry)
     return _model_drafter(name, None, model, checkpoint or target.checkpoint, target)

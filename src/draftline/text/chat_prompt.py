@@ -33,7 +33,7 @@ class ChatPrompt:
     """Of the answer's parser, at its start."""
     may_reason: bool
     messages: Sequence[Message]
-    """For drafters, as in `EngineContext`."""
+    """For drafters, as in `SessionContext`."""
 
 
 class PromptBuilder:

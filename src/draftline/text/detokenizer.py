@@ -21,6 +21,7 @@ class Detokenizer:
         skip_special_tokens: bool = True,
     ) -> None:
         self._decode = partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
+        self._needs_context = not tokenizer.is_byte_level
         self._given = list(preceding[-8:])
         while self._given and _TORN in self._decode(self._given):
             del self._given[0]
@@ -28,7 +29,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         self._held.append(token)
-        text = self.rest()
+        text = self._text_of(self._held)
         if text and not text.endswith(_TORN):
             self._given, self._held = self._held, []
             return text
@@ -52,6 +53,8 @@ class Detokenizer:
         return self._text_of(self._held)
 
     def _text_of(self, tokens: list[int]) -> str:
+        if not self._needs_context:
+            return self._decode(tokens)
         given, whole = self._decode(self._given), self._decode(self._given + tokens)
         if whole.startswith(given):
             return whole[len(given) :]

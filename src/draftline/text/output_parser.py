@@ -38,9 +38,13 @@ class OutputParser:
             self._markers[format.reasoning.opener] = "reasoning"
         self._held, self._after_marker, self._at_start = "", state == "reasoning", True
         self._body = self._searched = self._tries = 0  # places in the held block, and a count
+        markers = *self._markers, format.reasoning.closer, *format.reasoning.wrapper
+        self._marker_starts = frozenset(marker[:1] for marker in markers)
         self._wrapper_end = ""  # set once the content has opened its wrapper
 
     def push(self, text: str, *, last: bool) -> list[Span]:
+        if self._is_plain(text):
+            return [Span("reasoning" if self.state == "reasoning" else "content", text)]
         self._held += text
         spans: list[Span] = []
         before = None
@@ -48,6 +52,13 @@ class OutputParser:
             before = self.state, len(self._held)
             spans += (span for span in self._advance(last) if span.text)
         return spans
+
+    def _is_plain(self, text: str) -> bool:
+        """Whether `text` is in the midst of a span, and can be no part of any marker."""
+        if self._held or self._after_marker or not text[-1:].strip():
+            return False
+        is_within = self.state == "reasoning" or (self.state == "content" and not self._at_start)
+        return is_within and self._marker_starts.isdisjoint(text)
 
     def _take(self, size: int) -> str:
         text, self._held = self._held[:size], self._held[size:]

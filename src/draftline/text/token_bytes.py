@@ -1,7 +1,6 @@
 """The bytes that each token stands for, and the tokens for any bytes, whole characters or not."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from itertools import count
 
@@ -19,34 +18,18 @@ class TokenBytes:
         """Of the special tokens, only those in `special` are spelled. The rest are no bytes."""
         self._tokenizer = tokenizer
         byte_level = tokenizer.is_byte_level
-        self._bytes = {
+        self.spellings = {
             token: _spell(name, byte_level) for token, name in tokenizer.ordinary_tokens().items()
         }
         hidden = {token for name, token in tokenizer.special_ids().items() if name not in special}
         for token in tokenizer.added_ids() - hidden:
-            self._bytes[token] = (tokenizer.token(token) or "").encode()
+            self.spellings[token] = (tokenizer.token(token) or "").encode()
         # Where a byte has a token as a character too, that is the usual one, and comes later.
-        self._tokens = {data: token for token, data in sorted(self._bytes.items()) if data}
-        self._sorted = sorted(self._tokens)
-        self._longest = max(map(len, self._sorted), default=0)
-        self.size = max(self._bytes, default=0) + 1
+        self.tokens = {data: token for token, data in sorted(self.spellings.items()) if data}
+        self._longest = max(map(len, self.tokens), default=0)
 
     def of(self, tokens: Iterable[int]) -> bytes:
-        return b"".join(self._bytes.get(token, b"") for token in tokens)
-
-    def extending(self, data: bytes) -> list[int]:
-        """The tokens that begin with `data` and go on."""
-        first = bisect_left(self._sorted, data + b"\0")
-        last = bisect_left(self._sorted, data + b"\xff" * self._longest)
-        return [self._tokens[longer] for longer in self._sorted[first:last]]
-
-    def token_for(self, data: bytes) -> int | None:
-        return self._tokens.get(data)
-
-    def shared_with(self, other: "TokenBytes") -> list[tuple[int, int]]:
-        """The ids here and there of the tokens that both have, in order."""
-        pairs = ((token, other.token_for(data)) for data, token in self._tokens.items())
-        return sorted((token, same) for token, same in pairs if same is not None)
+        return b"".join([self.spellings.get(token, b"") for token in tokens])
 
     def split(self, data: bytes, after: bytes = b"") -> list[int]:
         """Tokens for `data` where it follows `after`, and a token has ended between the two."""
@@ -74,7 +57,7 @@ class TokenBytes:
             start = len(tokens)
             while start and left > 0:
                 start -= 1
-                left -= len(self._bytes.get(tokens[start], b""))
+                left -= len(self.spellings.get(tokens[start], b""))
             if self.of(tokens[start:]) == data:
                 return tokens[start:]
         return None
@@ -84,9 +67,9 @@ class TokenBytes:
         tokens, at = [], 0
         while at < len(data):
             ends = range(min(at + self._longest, len(data)), at, -1)
-            end = next((end for end in ends if data[at:end] in self._tokens), None)
+            end = next((end for end in ends if data[at:end] in self.tokens), None)
             if end:
-                tokens.append(self._tokens[data[at:end]])
+                tokens.append(self.tokens[data[at:end]])
             at = end or at + 1
         return tokens
 

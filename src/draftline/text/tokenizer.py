@@ -47,7 +47,7 @@ class Tokenizer:
         text: str = self._inner.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
-    @property
+    @cached_property
     def is_byte_level(self) -> bool:
         decoder = self._inner.decoder
         return decoder is not None and b"ByteLevel" in decoder.__getstate__()

@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 from draftline.backends.model import prefill
 from draftline.backends.selection import Target
 from draftline.errors import DraftlineError
+from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.drafters.recorder import Recorder
-from draftline.spec_decode.protocol import DraftContext
 from draftline.storage import replacing
 
 FORMAT_VERSION = 1
@@ -68,7 +68,7 @@ class States:
     def recorder(self) -> Recorder:
         """Saves the states of each answer as it ends."""
 
-        def save(tokens: list[int], context: DraftContext) -> None:
+        def save(tokens: list[int], context: SessionContext) -> None:
             self.put(tokens, np.stack([context.hidden_states(layer) for layer in self.layers]))
 
         return Recorder(self.layers, save)

@@ -15,8 +15,8 @@ from support.tiny import VOCAB, edit_json, write_model
 
 from draftline import LLM, ModelError
 from draftline.backends.model import SequenceInput
-from draftline.sampling.arrays import to_host
-from draftline.spec_decode.base import EngineContext
+from draftline.sampling.logits import to_host
+from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.registry import load_drafters
 
 
@@ -74,7 +74,7 @@ def test_logits_over_several_steps(layout, llm, deep, tmp_path):
     )
     weights, length = load_file(deep / "model.safetensors"), 104
     session = drafter.start(
-        EngineContext(
+        SessionContext(
             target_cache=None,
             prompt=tuple(text[:length]),
             prediction=(),

@@ -16,9 +16,9 @@ from support.tiny import VOCAB, edit_json, write_family
 from draftline import LLM, ModelError
 from draftline.backends.model import prefill
 from draftline.backends.torch.network import Network
-from draftline.sampling.arrays import to_host
+from draftline.sampling.logits import to_host
 from draftline.spec_decode import siblings
-from draftline.spec_decode.base import EngineContext
+from draftline.spec_decode.base import SessionContext
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
 CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 6, "centroid_intermediate_top_k": 2}
@@ -38,7 +38,7 @@ def check_logits(llm, module, expected, length=104):
     )
     layers = range(target.info.layers + 1)
     states = prefill(target.new_cache(), target, text, layers)
-    context = EngineContext(
+    context = SessionContext(
         prompt=tuple(text[:length]),
         prediction=(),
         vocab_size=VOCAB,

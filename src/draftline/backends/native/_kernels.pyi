@@ -2,25 +2,14 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from draftline.backends.model import SequenceInput
+
 BAND: int
 PAGE_SLOTS: int
-
-SequenceTuple: TypeAlias = tuple[
-    object,
-    Sequence[int],
-    Sequence[int],
-    Sequence[int],
-    NDArray[np.float32] | None,
-    bool,
-    Sequence[int],
-    NDArray[np.int32] | None,
-]
-"""The fields of SequenceInput in `csrc/runtime/pass.h`."""
 
 def instruction_sets() -> list[str]: ...
 def agrees_with_portable(instruction_set: str, /) -> bool: ...
@@ -267,9 +256,8 @@ class Model:
     def new_cache(self) -> KvCache: ...
     def forward(
         self,
-        batch: Sequence[SequenceTuple],
+        batch: Sequence[SequenceInput],
         hidden_layers: Sequence[int],
         skipped_blocks: Sequence[int] = (),
-        resume_layer: int = 0,
     ) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.float32]]:
         """The logits, the hidden layers, and a head's next states."""

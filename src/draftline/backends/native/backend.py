@@ -136,7 +136,6 @@ class NativeBackend:
             prefill_chunk=_prefill_chunk(sizes["expert_density"]),
             page_size=_kernels.PAGE_SLOTS,
             free_tokens=self._free_tokens(layout),
-            supports_resumption=not empty.record_bytes,
             batch_invariant=True,
         )
         return NativeModel(info, layout, matrices, network)

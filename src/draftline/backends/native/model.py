@@ -35,13 +35,12 @@ class NativeModel:
     def forward(
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
     ) -> list[Output]:
-        resume_layer = max((seq.resumption.layer for seq in batch if seq.resumption), default=0)
         try:
-            logits, hidden, states = self.network.forward(
-                [*map(_as_tuple, batch)], hidden_layers, self._skipped, resume_layer
-            )
+            logits, hidden, states = self.network.forward(batch, hidden_layers, self._skipped)
         except MemoryError as error:
             raise ModelError("no memory is left for the KV cache; use a shorter text") from error
+        if len(batch) == 1:
+            return [Output(logits, states[None] if self.layout.head else hidden)]
         outputs = []
         for seq in batch:
             rows, count = len(seq.logits_indices), len(seq.tokens)
@@ -49,17 +48,3 @@ class NativeModel:
             outputs.append(Output(logits[:rows], own))
             logits, hidden, states = logits[rows:], hidden[:, count:], states[rows:]
         return outputs
-
-
-def _as_tuple(seq: SequenceInput) -> "_kernels.SequenceTuple":
-    resumption = seq.resumption
-    return (
-        seq.cache,
-        seq.tokens,
-        seq.parents,
-        seq.logits_indices,
-        resumption.states if resumption else seq.hidden_states,
-        seq.from_target,
-        resumption.pending_indices if resumption else (),
-        seq.bands,
-    )

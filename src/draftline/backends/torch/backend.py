@@ -31,7 +31,7 @@ from draftline.models.heads.medusa import Medusa
 from draftline.models.heads.mtp import TransformersMtp
 from draftline.models.heads.spec import DecoderHead
 from draftline.models.spec import ContextInput
-from draftline.sampling.arrays import Array
+from draftline.sampling.logits import Array
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 

@@ -15,7 +15,7 @@ from draftline.backends.torch.trees import TreeModel
 from draftline.checkpoint.in_memory import unwrap
 from draftline.errors import ModelError, UsageError
 from draftline.logger import log
-from draftline.sampling.arrays import to_host
+from draftline.sampling.logits import to_host
 
 # transformers lists these as causal, but its generate() adds tokens of their own to each pass.
 _OTHER_INPUTS = ("cpmant", "xlm", "xlnet")

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftline.backends.model import BAND, MASKED_LOGIT
-from draftline.sampling.arrays import to_device
+from draftline.backends.torch.transfer import to_device
 
 
 class HeadOutput:

@@ -14,8 +14,8 @@ from draftline.backends.torch.head_output import HeadOutput
 from draftline.backends.torch.network import AttentionSpan, Network
 from draftline.backends.torch.padding import Padded, append, pad, run_in_groups
 from draftline.backends.torch.slots import PoolOwner, SlotAccess, SlotCache, SlotPool
+from draftline.backends.torch.transfer import to_device
 from draftline.models.heads.spec import DecoderHead, attention_of
-from draftline.sampling.arrays import to_device
 
 
 class TorchHead(PoolOwner):

@@ -11,7 +11,7 @@ from draftline.backends.model import ModelInfo, States
 from draftline.backends.torch.head_output import HeadOutput
 from draftline.backends.torch.network import Network
 from draftline.models.heads.medusa import Medusa
-from draftline.sampling.arrays import Array
+from draftline.sampling.logits import Array
 
 
 class TorchMedusa:

@@ -13,10 +13,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from draftline.backends import machine
 from draftline.backends.model import ModelInfo, Output, States
+from draftline.backends.torch.transfer import to_device
 from draftline.checkpoint.in_memory import unwrap
 from draftline.checkpoint.tensors import Tensor
 from draftline.errors import DraftlineError, ModelError, one_line
-from draftline.sampling.arrays import Array, to_device
+from draftline.sampling.logits import Array
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _UNBOUNDED = 1 << 20  # the context of a model that states none
@@ -158,7 +159,7 @@ class Network:
     def output(self, logits: torch.Tensor, hidden: torch.Tensor | None) -> Output:
         """Copies one sequence's results out of buffers that the next pass may write to."""
         logits = logits.to(torch.float32, copy=True)
-        if not len(logits) and logits.is_cuda:  # else nothing would wait, and the time be wrong
+        if logits.is_cuda:  # so that the pass is timed, and not only its launch
             torch.cuda.synchronize(logits.device)
         states = np.empty((0, 0, 0), np.float32)
         if hidden is not None:

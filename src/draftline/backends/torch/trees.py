@@ -21,7 +21,7 @@ from draftline.backends.torch.padding import (
 )
 from draftline.backends.torch.skipped_blocks import blocks_of, zeroed
 from draftline.backends.torch.slots import PoolOwner, SlotAccess, SlotPool
-from draftline.sampling.arrays import to_device
+from draftline.backends.torch.transfer import to_device
 
 
 class TreeModel(PoolOwner):

@@ -12,16 +12,16 @@ import numpy as np
 
 from draftline.backends.model import COMMITTED, Model, SequenceInput
 from draftline.models.heads.target import FINAL
-from draftline.spec_decode.base import EngineContext
+from draftline.sampling.logits import Array
+from draftline.spec_decode.base import ROOT, Nodes, SessionContext
 from draftline.spec_decode.drafters.head import HeadDrafter
 from draftline.spec_decode.drafters.network import NetworkSession, PendingPass
-from draftline.spec_decode.protocol import Path
 
 
 class AssistantDrafter(HeadDrafter):
     max_backlog = 0
 
-    def start(self, context: EngineContext) -> "AssistantSession":
+    def start(self, context: SessionContext) -> "AssistantSession":
         return AssistantSession(self, context)
 
     def for_replay(self, wrap: Callable[[Model], Model]) -> "AssistantDrafter":
@@ -31,23 +31,26 @@ class AssistantDrafter(HeadDrafter):
 
 
 class AssistantSession(NetworkSession):
-    def __init__(self, drafter: AssistantDrafter, context: EngineContext) -> None:
-        super().__init__(drafter, context.prompt)
-        self._context, self._last_token = context, context.prompt[-1]
+    is_stepwise = True
 
-    def observe(self, tokens: Sequence[int]) -> None:
-        super().observe(tokens)
-        self._last_token = tokens[-1]
+    def __init__(self, drafter: AssistantDrafter, context: SessionContext) -> None:
+        super().__init__(drafter, context)
+        self._context = context
 
-    def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
-        if not self._slots:
-            level, tokens = [Path()], [self._last_token]
-            states = self._context.hidden_states(FINAL)[-1:]
-        elif level := self._next_level(paths):
-            tokens = [path[-1] for path in level]
-            states = np.stack([self.states[path[:-1]] for path in level])
-        else:
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
+        self.subset.observe(tokens)
+
+    def next_pass(self, nodes: Nodes) -> PendingPass | None:
+        level, tokens, _ = self._tree.place(self._source, nodes, 0, COMMITTED, one_level=True)
+        if not level:
             return None
-        self._slots |= dict.fromkeys(level, COMMITTED)
-        cache, parents = self._context.target_cache, [COMMITTED] * len(level)
-        return SequenceInput(cache, tokens, parents, range(len(level)), states), level
+        if level == [ROOT]:
+            states = self._context.hidden_states(FINAL)[-1:]
+        else:
+            states = np.stack([self.states[self._tree.parent(node)] for node in level])
+        cache, parents, rows = (
+            self._context.target_cache,
+            [COMMITTED] * len(level),
+            range(len(level)),
+        )
+        return SequenceInput(cache, tokens, parents, rows, states, bands=self.subset.bands), level

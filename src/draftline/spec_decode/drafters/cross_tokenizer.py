@@ -3,83 +3,64 @@
 Its distribution is mapped into the target's vocabulary. A poor mapping costs only speed.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, cast
 
-import numpy as np
-from numpy.typing import NDArray
-
-from draftline.backends.model import Model
+from draftline._loops import DraftTree, Tree, likeliest
+from draftline.backends.model import Model, Output
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.errors import DraftlineError
-from draftline.sampling.arrays import Array, to_host
-from draftline.spec_decode.base import BaseSession, EngineContext
+from draftline.sampling.logits import Array, Picks, draft_rows
+from draftline.spec_decode.base import ROOT, BaseSession, Nodes, SessionContext
 from draftline.spec_decode.drafters.draft_model import ModelDrafter, ModelSession
-from draftline.spec_decode.drafters.network import NetworkDrafter
 from draftline.spec_decode.drafters.vocabulary_map import VocabularyMap
-from draftline.spec_decode.protocol import Path
 from draftline.text.tokenizer import ESCAPE, Tokenizer
 
-_OPEN_TOKENS = 2  # at the end of the text, which what follows may yet merge with
-_OPEN_BYTES = 64  # committing drops the open tokens from the cache, so it waits for this much
+_OPEN_TOKENS = 2  # at the end of a long word, which what follows may yet merge with
+_LONG_WORD = 32  # bytes
+_COMMIT_DEPTH = 16  # committing drops the last word from the cache, so it waits for so many tokens
 _PROMPT_END_BYTES = 8192  # read from each end of a prompt, which is more than the draft prefills
-_WIDTH = 12  # guesses from one distribution that are tokenised in their context
+_WIDTH = 12  # guesses taken from one distribution
 _LOOKAHEAD = 4  # the most draft tokens that are added to finish one of the target's
 _WORTH_A_PASS = 0.12  # the probability that a further draft token has to bear on
+_WORTH_SPLITTING = 0.02  # the same for tokenising a guess that is no token of the target's
 _SPLIT_TOKEN = 0.03  # how often the target writes as two tokens what it has one for
+_UNLISTED = 1e-3  # the probability of a token that is not among the guesses
 
-Probabilities = NDArray[np.float32]
+_Place = tuple[int, bytes]
+"""A point in the text: a node of the draft's tree, and the bytes of the last word after it."""
+_Guess = tuple[float, bytes, int, int]
+"""A probability and the text that it adds; then the draft's last token for that text and its parent
+node, or -1 for both if the text is known to end there."""
 
 
-class _Guess(NamedTuple):
-    probability: float
-    path: Path  # in the draft's tokens; empty once it is known to end here
-    text: bytes  # that it adds to the target's
-
-
-class CrossTokenizerDrafter(NetworkDrafter[Model]):
-    cross_tokenizer = True
-    max_backlog = ModelDrafter.max_backlog
-
+class CrossTokenizerDrafter(ModelDrafter):
     def __init__(
-        self, name: str, revision: str | None, model: Model, own: Checkpoint, target: Tokenizer
+        self, name: str, revision: str | None, model: Model, draft: Checkpoint, target: Tokenizer
     ) -> None:
-        super().__init__(name, revision, model)
-        self.draft = ModelDrafter(name, revision, model)
-        self.prefix_cache = self.draft.prefix_cache
-        self.map = VocabularyMap(own.tokenizer, target)
-        self._template = own.chat_template
-        self._opening = own.tokenizer.encode("", add_special_tokens=True)[:1]
+        super().__init__(name, revision, model, draft.tokenizer)
+        self.map = VocabularyMap(draft.tokenizer, target)
+        self._template = draft.chat_template
+        self._opening = draft.tokenizer.encode("", add_special_tokens=True)[:1]
 
-    def start(self, context: EngineContext) -> BaseSession:
-        text, own = self._prompt_text(context), self.map.own
+    def start(self, context: SessionContext) -> BaseSession:
+        text, draft = self._prompt_text(context), self.map.draft
         if len(text) > 2 * _PROMPT_END_BYTES:
             text = text[:_PROMPT_END_BYTES] + text[-_PROMPT_END_BYTES:]
-        tokens = own.split(text)
+        tokens = draft.split(text)
         if tokens[:1] != self._opening:
             tokens = self._opening + tokens
-        return CrossTokenizerSession(self, tokens or own.split(b"\n") or [0], context)
+        return CrossTokenizerSession(self, tokens or draft.split(b"\n") or [0], context)
 
-    def prepare(self, queries: Sequence[tuple["CrossTokenizerSession", Sequence[Path]]]) -> None:  # type: ignore[override]
+    def propose_for(self, queries: Sequence[tuple[Any, Nodes]]) -> None:
         """All the translations advance together, so that each round takes one pass."""
-        running = [
-            (session.draft, session.translate(path))
-            for session, paths in queries
-            for path in paths
-            if path not in session.logits
-        ]
-        while running:
-            wanted: dict[ModelSession, list[Path]] = defaultdict(list)
-            rounds = [(draft, work, next(work, None)) for draft, work in running]
-            running = [(draft, work) for draft, work, paths in rounds if paths]
-            for draft, _, paths in rounds:
-                if paths:
-                    wanted[draft] += paths
-            self.draft.prepare(list(wanted.items()))
+        running = [(session.draft, session.translate(nodes)) for session, nodes in queries]
+        while wanted := [(draft, nodes) for draft, work in running if (nodes := next(work, None))]:
+            super().propose_for(wanted)
 
-    def _prompt_text(self, context: EngineContext) -> bytes:
+    def _prompt_text(self, context: SessionContext) -> bytes:
         """A conversation is put in the draft's own chat template, if that takes it."""
         if context.messages:
             with suppress(DraftlineError):
@@ -87,147 +68,162 @@ class CrossTokenizerDrafter(NetworkDrafter[Model]):
         return self.map.target.of(context.prompt)
 
 
+class _DraftSession(ModelSession):
+    """The draft model in its own tokens, on a tree that lasts for several steps."""
+
+    def __init__(self, drafter: ModelDrafter, context: SessionContext) -> None:
+        super().__init__(drafter, context)
+        self.picks: dict[int, Picks] = {}
+
+    def take(self, nodes: Nodes, output: Output) -> None:
+        self.picks.update(zip(nodes, likeliest(draft_rows(output.logits), _WIDTH), strict=True))
+
+
 class CrossTokenizerSession(BaseSession):
-    """The draft is committed to all but the end of the text. That end is tokenised again with
-    each path, and reaches the draft as a path in its own tokens."""
+    """Tokenizers do not merge across the start of a word. So only the last word is tokenised
+    again with each of the target's tokens, and reaches the draft as a path in its own."""
 
     def __init__(
-        self, drafter: CrossTokenizerDrafter, prompt: list[int], context: EngineContext
+        self, drafter: CrossTokenizerDrafter, prompt: list[int], context: SessionContext
     ) -> None:
-        self._prepare, self._map, self._vocab_size = (
-            drafter.prepare,
-            drafter.map,
-            context.vocab_size,
-        )
-        self._own, self._target = drafter.map.own, drafter.map.target
-        settled = prompt[: max(len(prompt) - _OPEN_TOKENS, 1)]
-        self.draft = ModelSession(drafter.draft, settled, context)
-        self._settled, self._rest = self._own.of(settled[-1:]), self._own.of(prompt[len(settled) :])
-        self._last_token = context.prompt[-1]
-        self.logits: dict[Path, Array] = {}
-        self._softmaxes: dict[Path, Probabilities] = {}
+        super().__init__(context)
+        self._drafter, self._map = drafter, drafter.map
+        settled = tuple(prompt[: max(len(prompt) - _OPEN_TOKENS, 1)])
+        self._draft_tree = tree = Tree(settled[-1])
+        own_context = replace(context, prompt=settled, tree=cast(DraftTree, tree))
+        self.draft = _DraftSession(drafter, own_context)
+        self._places = {ROOT: (ROOT, self._map.draft.of(prompt[len(settled) :]))}
 
     @property
     def backlog(self) -> int:
         return self.draft.backlog
 
-    def propose(self, paths: Sequence[Path]) -> list[Array]:
-        self._prepare([(self, paths)])
-        return [self.logits.pop(path, ()) for path in paths]
+    def propose(self, nodes: Nodes) -> None:
+        self._drafter.propose_for([(self, nodes)])
 
-    def observe(self, tokens: Sequence[int]) -> None:
-        self._rest += self._target.of(tokens)
-        self._last_token, self.logits, self._softmaxes = tokens[-1], {}, {}
-        if len(self._rest) > _OPEN_BYTES:
-            own = self._own.split(self._rest, self._settled)
-            if settled := own[:-_OPEN_TOKENS]:
-                self.draft.observe(settled)
-                self._settled = self._own.of(settled[-1:])
-                self._rest = self._own.of(own[-_OPEN_TOKENS:])
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
+        node, word = self._places[ROOT]
+        for token in tokens:
+            node, word = self._after(node, word, token)
+        if self._draft_tree.depth(node) >= _COMMIT_DEPTH:
+            settled = self._draft_tree.path(node)
+            self.draft.observe(settled, None)
+            self._draft_tree.reset(settled[-1])
+            node, self.draft.picks = ROOT, {}
+        self._places = {ROOT: (node, word)}
 
     def close(self) -> None:
         self.draft.close()
 
-    def translate(self, path: Path) -> Iterator[list[Path]]:
-        """Yields the draft's paths that it needs computed next, and ends by setting `logits`."""
-        spellings = self._spellings(self._rest + self._target.of(path))
-        yield spellings
-        if not all(map(len, self.draft.propose(spellings))):  # past the end of its context
-            return
-        guesses, tail = self._next_tokens(spellings)
+    def translate(self, nodes: Nodes) -> Iterator[list[int]]:
+        """Yields the nodes of the draft's tree that it needs computed next. Then it proposes."""
+        spellings = [self._spellings(*self._place_of(node)) for node in nodes]
+        yield [end for ends in spellings for end in ends]
+        guesses = [*map(self._next_tokens, spellings)]
         for _ in range(_LOOKAHEAD):
             unfinished = [
-                guess
-                for guess in guesses
-                if guess.probability > _WORTH_A_PASS
-                and guess.probability * self._map.chance_of_more(guess.text) > _WORTH_A_PASS
-                and guess.path
+                (others, guess, self._draft_tree.add(guess[2], guess[3]))
+                for others in guesses
+                for guess in others
+                if guess[0] > _WORTH_A_PASS
+                and guess[2] >= 0
+                and guess[0] * self._map.chance_of_more(guess[1]) > _WORTH_A_PASS
             ]
             if not unfinished:
                 break
-            yield [guess.path for guess in unfinished]
-            guesses = [guess for guess in guesses if guess not in unfinished]
-            guesses += (longer for guess in unfinished for longer in self._longer(guess))
-        self.logits[path] = self._map.logits(tail, self._tokens(guesses, path), self._vocab_size)
+            yield [end for _, _, end in unfinished]
+            for others, guess, end in unfinished:  # it is shared among the tokens that could follow
+                longer = self._guesses_after(end, guess[0], guess[1])
+                others.remove(guess)
+                others += [
+                    *longer,
+                    (guess[0] - sum(other[0] for other in longer), guess[1], -1, -1),
+                ]
+        rows = [*map(self._target_picks, guesses, nodes)]
+        self._sampler.propose(self._tree, self._source, nodes, rows)
 
-    def _tokens(self, guesses: Sequence[_Guess], path: Path) -> dict[int, float]:
-        """The probability of each of the target's tokens that a guess begins with."""
-        before, found = self._target.of(path[-1:] or [self._last_token]), dict[int, float]()
-        for probability, _, text in guesses:
-            if (token := self._map.first_token(text)) is None:
-                continue
-            if before and self._target.token_for(before + self._target.of([token])) is not None:
-                probability *= _SPLIT_TOKEN
-            found[token] = found.get(token, 0) + probability
-        return found
+    def _place_of(self, node: int) -> _Place:
+        if node not in self._places:
+            before = self._place_of(self._tree.parent(node))
+            self._places[node] = self._after(*before, self._tree.token(node))
+        return self._places[node]
 
-    def _spellings(self, text: bytes) -> list[Path]:
+    def _after(self, node: int, word: bytes, token: int) -> _Place:
+        """Returns the place after one more of the target's tokens."""
+        text = self._map.target.spellings.get(token, b"")
+        if text[:1] == b" " and text[1:2].strip() and word[-1:].strip():
+            return self._spelled(node, word), text
+        if len(word) > _LONG_WORD:
+            node, word = self._spelled(node, word), b""
+            for _ in range(min(_OPEN_TOKENS, self._draft_tree.depth(node))):
+                word = self._map.draft.of([self._draft_tree.token(node)]) + word
+                node = self._draft_tree.parent(node)
+        return node, word + text
+
+    def _spelled(self, node: int, text: bytes) -> int:
+        """Returns the node at the end of the draft's tokens for `text`, which follows `node`."""
+        for token in self._map.split_draft(text):
+            node = self._draft_tree.add(node, token)
+        return node
+
+    def _spellings(self, node: int, word: bytes) -> list[int]:
         """How white space at the end is tokenised can depend on whether a word follows."""
-        spellings = [tuple(self._own.split(text, self._settled))]
-        if text[-2:].isspace():
-            before_word = tuple(self._own.split(text + b"A", self._settled)[:-1])
-            if before_word != spellings[0] and self._own.of(before_word) == text:
-                spellings.append(before_word)
-        return spellings
+        ends = [self._spelled(node, word)]
+        if word[-2:].isspace():
+            tokens = self._map.split_draft(word + b"A")[:-1]
+            if self._map.draft.of(tokens) == word:
+                for token in tokens:
+                    node = self._draft_tree.add(node, token)
+                ends += [node] * (node != ends[0])
+        return ends
 
-    def _next_tokens(self, spellings: Sequence[Path]) -> tuple[list[_Guess], Probabilities]:
-        """The likeliest ways to go on by one of the draft's tokens, and the probabilities of the
-        tokens that those leave out.
+    def _next_tokens(self, ends: Sequence[int]) -> list[_Guess]:
+        """Returns the likeliest ways to go on by one of the draft's tokens.
 
         The text may end inside what is one token to the draft. So beside the tokens that follow
         its last one, those that would take that one's place and go further count too.
         """
-        usual, guesses, weights = spellings[0], [], [1.0]
-        if last := self._own.of(usual[-1:]):
-            fork = len(usual) - 1
-            weights = [self._probability(spelling, fork) for spelling in spellings]
-            instead = self._probabilities(usual[:-1])
-            longer = self._map.own_extending(last)
-            longer = longer[longer < len(instead)]
-            for index, probability in _likeliest(instead[longer]):
-                token = int(longer[index])
-                added = self._own.of([token])[len(last) :]
-                guesses.append(_Guess(probability, (*usual[:-1], token), added))
-        total = sum(weights) + sum(guess.probability for guess in guesses) + 1e-30
-        guesses = [guess._replace(probability=guess.probability / total) for guess in guesses]
-        tails = []
-        for spelling, weight in zip(spellings, weights, strict=False):
-            tail = self._probabilities(spelling) * np.float32(weight / total)
-            for token, probability in _likeliest(tail):
-                guesses.append(_Guess(probability, (*spelling, token), self._own.of([token])))
-                tail[token] = 0
-            tails.append(tail)
-        return guesses, sum(tails[1:], tails[0])
+        tree, spellings, guesses = self._draft_tree, self._map.draft.spellings, list[_Guess]()
+        if ends[0] == ROOT:
+            return self._guesses_after(ROOT, 1, b"")
+        fork, last = tree.parent(ends[0]), spellings.get(tree.token(ends[0]), b"")
+        for token, share in self.draft.picks.get(fork, ()) if last else ():
+            if (text := spellings.get(token, b"")).startswith(last) and text != last:
+                guesses.append((share, text[len(last) :], fork, token))
+        if not guesses and len(ends) == 1:
+            return self._guesses_after(ends[0], 1, b"")
+        weights = [self._probability(end, tree.depth(fork)) for end in ends]
+        total = sum(weights) + sum([guess[0] for guess in guesses])
+        guesses = [(share / total, text, fork, token) for share, text, _, token in guesses]
+        for end, weight in zip(ends, weights, strict=True):
+            guesses += self._guesses_after(end, weight / total, b"")
+        return guesses
 
-    def _longer(self, guess: _Guess) -> list[_Guess]:
-        """Divides its probability among the tokens that could follow. The rest ends there."""
-        longer = [
-            _Guess(
-                guess.probability * share, (*guess.path, token), guess.text + self._own.of([token])
-            )
-            for token, share in _likeliest(self._probabilities(guess.path))
+    def _guesses_after(self, node: int, probability: float, text: bytes) -> list[_Guess]:
+        spellings = self._map.draft.spellings
+        return [
+            (probability * share, text + spellings.get(token, b""), node, token)
+            for token, share in self.draft.picks.get(node, ())
         ]
-        rest = guess.probability - sum(other.probability for other in longer)
-        return [*longer, _Guess(max(rest, 0), (), guess.text)]
 
-    def _probability(self, path: Path, start: int) -> float:
-        """Of the path's tokens from `start` on."""
-        product = 1.0
-        for depth in range(start, len(path)):
-            product *= float(self._probabilities(path[:depth])[path[depth] :][:1].sum())
+    def _probability(self, node: int, depth: int) -> float:
+        """Returns that of the draft's tokens from `depth` down to `node`."""
+        tree, product = self._draft_tree, 1.0
+        for _ in range(tree.depth(node) - depth):
+            token, node = tree.token(node), tree.parent(node)
+            product *= dict(self.draft.picks.get(node, ())).get(token, _UNLISTED)
         return product
 
-    def _probabilities(self, path: Path) -> Probabilities:
-        if path not in self._softmaxes:
-            logits = to_host(self.draft.propose([path])[0]).astype(np.float32, copy=False)
-            weights = logits - logits.max(initial=-np.inf)
-            np.exp(weights, out=weights)
-            self._softmaxes[path] = np.multiply(weights, 1 / (weights.sum() or 1), out=weights)
-        return self._softmaxes[path]
-
-
-def _likeliest(probabilities: Probabilities) -> list[tuple[int, float]]:
-    places = np.flatnonzero(probabilities > probabilities.max(initial=0) / 1000)
-    if len(places) > _WIDTH:
-        places = places[np.argpartition(probabilities[places], -_WIDTH)[-_WIDTH:]]
-    return list(zip(places.tolist(), probabilities[places].tolist(), strict=True))
+    def _target_picks(self, guesses: Sequence[_Guess], node: int) -> Picks:
+        """Returns the probability of each of the target's tokens that a guess begins with."""
+        tokens, spellings = self._map.target.tokens, self._map.target.spellings
+        before, found = spellings.get(self._tree.token(node), b""), dict[int, float]()
+        for probability, text, _, _ in guesses:
+            if (token := tokens.get(text)) is None and probability > _WORTH_SPLITTING:
+                token = self._map.first_target_token(text)
+            if token is not None and probability > 0:
+                is_split = before and before + spellings[token] in tokens
+                found[token] = found.get(token, 0) + probability * (_SPLIT_TOKEN if is_split else 1)
+        total = sum([guess[0] for guess in guesses])
+        scale = total / (sum(found.values()) or 1)
+        return [(token, probability * scale) for token, probability in found.items()]

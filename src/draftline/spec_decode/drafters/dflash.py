@@ -4,50 +4,44 @@ One pass takes the newest token followed by masks, and each mask gives the logit
 whatever lies between. The planner makes a tree of their candidates.
 """
 
-from collections.abc import Sequence
-
-from draftline.backends.model import COMMITTED, SequenceInput
+from draftline.backends.model import COMMITTED, ModelInfo, Output
 from draftline.backends.selection import Target
 from draftline.models.heads.dflash import DFlash
-from draftline.sampling.arrays import Array
-from draftline.spec_decode.base import EngineContext
+from draftline.sampling.logits import draft_rows
+from draftline.spec_decode.base import ROOT, Cost, Nodes, SessionContext
 from draftline.spec_decode.drafters.head import HeadDrafter, HeadSession
 from draftline.spec_decode.drafters.network import PendingPass
-from draftline.spec_decode.protocol import Path
 
 
 class DFlashDrafter(HeadDrafter):
     def __init__(self, name: str, revision: str | None, head: DFlash, target: Target) -> None:
         super().__init__(name, revision, head, target)
         self.masks = [head.mask_token] * (head.block_size - 1)
-        self.block_size = head.block_size - head.first_guess
+        self.depth = head.block_size - head.first_guess
 
-    def start(self, context: EngineContext) -> "DFlashSession":
+    def start(self, context: SessionContext) -> "DFlashSession":
         return DFlashSession(self, context)
+
+    def cost(self, target: ModelInfo) -> Cost:
+        return super().cost(target)._replace(depth=self.depth)
 
 
 class DFlashSession(HeadSession):
-    """Logits are kept under a path of masks that is as long as those that they are for."""
+    _keeps_root = False
 
-    def __init__(self, drafter: DFlashDrafter, context: EngineContext) -> None:
+    def __init__(self, drafter: DFlashDrafter, context: SessionContext) -> None:
         super().__init__(drafter, context)
-        self._masks = drafter.masks
-        self._depths = [tuple(drafter.masks[:depth]) for depth in range(drafter.block_size)]
+        self._masks, self._depth = drafter.masks, drafter.depth
 
-    def propose(self, paths: Sequence[Path]) -> list[Array]:
-        return super().propose([tuple(self._masks[:1] * len(path)) for path in paths])
-
-    def observe(self, tokens: Sequence[int]) -> None:
-        if self._slots:
-            self._cache.keep(range(self._slots[()]))
-        super().observe(tokens)
-
-    def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
-        if self._slots:
+    def next_pass(self, nodes: Nodes) -> PendingPass | None:
+        if self._tree.is_placed(self._source):
             return None
-        self._prefill()
-        context, features = self._next_positions(self._uncached)
-        self._slots[()], tokens = len(context), [*context, self._tokens[-1], *self._masks]
-        chain = range(COMMITTED, len(tokens) - 1)
-        guesses = range(len(tokens) - len(self._depths), len(tokens))
-        return SequenceInput(self._cache, tokens, chain, guesses, features, True), self._depths
+        context, features = self._prefill()
+        self._tree.place(self._source, [ROOT], len(context), COMMITTED)
+        tokens = [*context, self._tokens[-1], *self._masks]
+        chain, rows = range(COMMITTED, len(tokens) - 1), range(len(tokens))[-self._depth :]
+        return self._input(tokens, chain, rows, features, from_target=True), nodes
+
+    def take(self, nodes: Nodes, output: Output) -> None:
+        rows = draft_rows(output.logits)
+        self._expand_by_depth(nodes, self._depth, lambda depth: rows[depth : depth + 1])

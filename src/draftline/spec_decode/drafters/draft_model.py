@@ -7,21 +7,21 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 
 from draftline.backends.model import COMMITTED, Cache, Model, SequenceInput, prefill
 from draftline.backends.prefix_cache import Prefix, PrefixCache
 from draftline.backends.selection import Target
 from draftline.errors import UsageError
-from draftline.spec_decode.base import BaseSession, EngineContext
+from draftline.sampling.logits import Array
+from draftline.spec_decode.base import BaseSession, Nodes, SessionContext
 from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession, PendingPass
-from draftline.spec_decode.protocol import Path
 from draftline.text.tokenizer import Tokenizer
 
 # Of a long prompt the draft prefills the instruction at its head and the question at its tail.
 # Lookup covers what is copied from the middle. In simulation, prefilling all of it costs 2 to 6% on
 # 128-token answers, and other splits are within about 2% of this one.
 _HEAD, _TAIL = 128, 160
+_DEEPEST_TREE = 512
 
 
 @dataclass
@@ -54,8 +54,8 @@ class ModelDrafter(NetworkDrafter[Model]):
         super().__init__(name, revision, model, tokenizer)
         self.prefix_cache = PrefixCache()
 
-    def start(self, context: EngineContext) -> BaseSession:
-        return ModelSession(self, context.prompt, context)
+    def start(self, context: SessionContext) -> BaseSession:
+        return ModelSession(self, context)
 
 
 def load_quantised_copy(name: str, target: Target) -> ModelDrafter:
@@ -67,73 +67,70 @@ def load_quantised_copy(name: str, target: Target) -> ModelDrafter:
 
 
 class ModelSession(NetworkSession):
-    def __init__(
-        self, drafter: ModelDrafter, prompt: Sequence[int], context: EngineContext
-    ) -> None:
-        super().__init__(drafter, prompt)
+    def __init__(self, drafter: ModelDrafter, context: SessionContext) -> None:
+        super().__init__(drafter, context)
         self._model, self._prefix_cache = drafter.model, drafter.prefix_cache
-        self._tokens = list(prompt)
-        self._prefix = partial(Prefix.of, context.cache_salt, context.history, len(prompt))
-        earlier, shared = self._prefix_cache.find(context.cache_salt, context.history, prompt)
+        self._tokens, salt = list(context.prompt), context.cache_salt
+        self._prefix = partial(Prefix.of, salt, context.history, len(self._tokens))
+        earlier, shared = self._prefix_cache.find(salt, context.history, self._tokens)
         self._computed = earlier.fork(shared) if earlier else _DraftCache(self._model.new_cache())
-        # Pending tokens: a chain over the last committed tokens, then a tree of paths.
+        # Pending tokens start with a chain over the last committed ones, which ends at the root.
         self._chain: list[int] = []
 
     @property
     def backlog(self) -> int:
-        return 0 if self._slots else sum(map(len, self._uncomputed_indices())) - 1
+        if self._tree.is_placed(self._source):
+            return 0
+        return min(len(self._tokens) - self._computed.end, _HEAD + _TAIL) - 1
 
-    def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
-        root, known = list[Path](), list[int]()
-        if not self._slots:
+    def next_pass(self, nodes: Nodes) -> PendingPass | None:
+        tree, cache, info, known = self._tree, self._computed.cache, self._model.info, []
+        if not tree.is_placed(self._source):
             self._chain = self._prefill()
-            root, known = [()], [self._tokens[index] for index in self._chain]
-            self._slots[()] = len(known) - 1
-        cache = self._computed.cache
-        new = self._uncomputed(
-            paths, self._model.info.context_length - cache.length - len(self._chain)
-        )
-        if not root and not new:
+            known = [*map(self._tokens.__getitem__, self._chain[:-1])]
+        if (room := info.context_length - cache.length - len(self._chain)) < _DEEPEST_TREE:
+            nodes = [node for node in nodes if tree.depth(node) <= room]
+        first = cache.pending + len(known)
+        nodes, tokens, parents = tree.place(self._source, nodes, first, first - 1)
+        if not nodes:
             return None
-        tokens, parents = self._assign_slots(new, cache.pending + len(known))
-        parents = [*range(COMMITTED, len(known) - 1), *parents]
-        logits_indices = range(len(known) - len(root), len(parents))
-        return SequenceInput(
-            cache, self._in_vocabulary(known + tokens), parents, logits_indices
-        ), root + new
+        tokens, parents = known + tokens, [*range(COMMITTED, len(known) - 1), *parents]
+        if max(tokens) >= info.vocab_size:
+            tokens = self._in_vocabulary(tokens)
+        rows = range(len(known), len(tokens))
+        return SequenceInput(cache, tokens, parents, rows, bands=self.subset.bands), nodes
 
-    def observe(self, tokens: Sequence[int]) -> None:
-        if self._slots:
-            # The last token stays uncomputed, as the root of the next draft.
-            paths = (tuple(tokens[:depth]) for depth in range(1, len(tokens)))
-            kept = [self._slots[path] for path in paths if path in self._slots]
-            self._computed.cache.keep([*range(len(self._chain)), *kept])
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
+        # The last token stays uncomputed, as the root of the next draft.
+        if slots := self._tree.slots_along(self._source, tokens[:-1]):
+            self._computed.cache.keep([*range(slots[0]), *slots])
             self._computed.indices += self._chain
-            self._computed.indices += range(len(self._tokens), len(self._tokens) + len(kept))
-        super().observe(tokens)
+            self._computed.indices += range(len(self._tokens), len(self._tokens) + len(slots) - 1)
+        self.subset.observe(tokens)
         self._tokens += tokens
 
     def close(self) -> None:
         self._computed.truncate(self._computed.end)
         self._prefix_cache.put(self._prefix(self._tokens[: self._computed.end], self._computed))
 
-    def _uncomputed_indices(self) -> tuple[range, range]:
-        """The indices of the tokens to prefill. Of a long stretch, only its head and tail are.
-        Where even that would overflow the draft's context, it starts again, with half as much."""
-        context, end = self._model.info.context_length, len(self._tokens)
-        head, tail = min(_HEAD, context // 8), min(_TAIL, context // 2)
-        if len(self._computed.indices) + min(end - self._computed.end, head + tail) >= context:
-            self._computed.truncate(head)
-        first = range(self._computed.end, min(self._computed.end + head, end))
-        return first, range(max(end - tail, first.stop), end)
-
     def _prefill(self) -> list[int]:
-        """Prefills and commits all but the last few uncomputed tokens, and returns those."""
-        uncomputed, chunk = list(chain(*self._uncomputed_indices())), self._model.info.prefill_chunk
-        if count := max(len(uncomputed) - 1, 0) // chunk * chunk:
+        """Commits all but the last few uncomputed tokens, and returns the indices of those.
+
+        Only the head and the tail of a long stretch are computed. Where even that would overflow
+        the draft's context, it starts again, with half as much.
+        """
+        computed, info, end = self._computed, self._model.info, len(self._tokens)
+        if computed.cache.pending:  # the last step committed nothing
+            computed.cache.keep([])
+        head, tail = min(_HEAD, info.context_length // 8), min(_TAIL, info.context_length // 2)
+        if len(computed.indices) + min(end - computed.end, head + tail) >= info.context_length:
+            computed.truncate(head)
+        head_end = min((start := computed.end) + head, end)
+        uncomputed = [*range(start, head_end), *range(max(end - tail, head_end), end)]
+        if count := max(len(uncomputed) - 1, 0) // info.prefill_chunk * info.prefill_chunk:
             tokens = self._in_vocabulary([self._tokens[index] for index in uncomputed[:count]])
-            prefill(self._computed.cache, self._model, tokens)
-            self._computed.indices += uncomputed[:count]
+            prefill(computed.cache, self._model, tokens)
+            computed.indices += uncomputed[:count]
         return uncomputed[count:]
 
     def _in_vocabulary(self, tokens: list[int]) -> list[int]:

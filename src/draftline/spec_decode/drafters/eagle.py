@@ -5,21 +5,18 @@ a path the head's own outputs stand in for the target's states. Those positions 
 the target has verified the tokens, they are computed again from its true states.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from draftline.backends.model import COMMITTED, SequenceInput
+from draftline.backends.model import COMMITTED
 from draftline.backends.selection import Target
 from draftline.models.heads.mtp import read_mtp
-from draftline.spec_decode.base import EngineContext
+from draftline.spec_decode.base import ROOT, Nodes, SessionContext
 from draftline.spec_decode.drafters.head import HeadDrafter, HeadSession
 from draftline.spec_decode.drafters.network import PendingPass
-from draftline.spec_decode.protocol import Path
 
 
 class EagleDrafter(HeadDrafter):
-    def start(self, context: EngineContext) -> "EagleSession":
+    def start(self, context: SessionContext) -> "EagleSession":
         return EagleSession(self, context)
 
 
@@ -28,22 +25,19 @@ def load_mtp(name: str, target: Target) -> EagleDrafter:
 
 
 class EagleSession(HeadSession):
+    is_stepwise = True
     _token_offset = 1
 
-    def observe(self, tokens: Sequence[int]) -> None:
-        if self._slots:
-            self._cache.keep(range(self._slots[()] + 1))
-        super().observe(tokens)
-
-    def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
-        if not self._slots:
-            self._prefill()
-            tokens, features = self._next_positions(self._uncached)
-            root = self._slots[()] = len(tokens) - 1
+    def next_pass(self, nodes: Nodes) -> PendingPass | None:
+        tree, source = self._tree, self._source
+        if not tree.is_placed(source):
+            tokens, features = self._prefill()
+            root = len(tokens) - 1
+            tree.place(source, [ROOT], root, root - 1)
             chain = range(COMMITTED, root)
-            return SequenceInput(self._cache, tokens, chain, [root], features, True), [()]
-        if not (level := self._next_level(paths)):
+            return self._input(tokens, chain, [root], features, from_target=True), [ROOT]
+        level, tokens, parents = tree.place(source, nodes, self._cache.pending, 0, one_level=True)
+        if not level:
             return None
-        states = np.stack([self.states[path[:-1]] for path in level])
-        tokens, parents = self._assign_slots(level, self._cache.pending)
-        return SequenceInput(self._cache, tokens, parents, range(len(level)), states), level
+        states = np.stack([self.states[tree.parent(node)] for node in level])
+        return self._input(tokens, parents, range(len(level)), states, from_target=False), level

@@ -1,22 +1,22 @@
 """Drafts with the target's first layers and a trained adapter (Kangaroo, Liu et al. 2024).
 
-The adapter has a cache of its own, over the states that those layers give. Verification resumes
-from the same states, so no token goes through the first layers twice.
+The adapter has a cache of its own, over the states that those layers give.
 """
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from draftline.backends.model import COMMITTED, Model, ModelInfo, SequenceInput
+from draftline.backends.model import COMMITTED, Model, ModelInfo
 from draftline.backends.selection import Target
 from draftline.models.heads.exit_adapter import ExitAdapter
-from draftline.spec_decode.base import EarlyStates, EngineContext
+from draftline.spec_decode.base import Cost, Nodes, SessionContext
 from draftline.spec_decode.drafters.head import HeadDrafter, HeadSession
 from draftline.spec_decode.drafters.network import PendingPass
 from draftline.spec_decode.drafters.self_speculative import first_layers
-from draftline.spec_decode.protocol import Path
 
 
 class EarlyExitDrafter(HeadDrafter):
@@ -24,17 +24,17 @@ class EarlyExitDrafter(HeadDrafter):
         super().__init__(name, revision, head, target)
         self.layers = first_layers(name, target, *head.spec.target_layers, with_logits=False)
 
-    def start(self, context: EngineContext) -> "EarlyExitSession":
+    def start(self, context: SessionContext) -> "EarlyExitSession":
         return EarlyExitSession(self, context)
 
-    def share_of(self, target: ModelInfo) -> tuple[float, float]:
+    def cost(self, target: ModelInfo) -> Cost:
         """The first layers have nothing to prefill."""
-        traffic, arithmetic = super().share_of(target)
-        return traffic + self.hidden_layers[0] / target.layers, arithmetic
+        cost = super().cost(target)
+        return cost._replace(traffic=cost.traffic + self.hidden_layers[0] / target.layers)
 
-    def prepare(self, queries: Sequence[tuple["EarlyExitSession", Sequence[Path]]]) -> None:  # type: ignore[override]
-        self.layers.prepare([(session.layers, paths) for session, paths in queries])
-        super().prepare(queries)
+    def propose_for(self, queries: Sequence[tuple[Any, Nodes]]) -> None:
+        self.layers.propose_for([(session.layers, nodes) for session, nodes in queries])
+        super().propose_for(queries)
 
     def for_replay(self, wrap: Callable[[Model], Model]) -> "EarlyExitDrafter":
         drafter = copy(self)
@@ -43,34 +43,21 @@ class EarlyExitDrafter(HeadDrafter):
 
 
 class EarlyExitSession(HeadSession):
-    def __init__(self, drafter: EarlyExitDrafter, context: EngineContext) -> None:
+    def __init__(self, drafter: EarlyExitDrafter, context: SessionContext) -> None:
         super().__init__(drafter, context)
-        self.layers = drafter.layers.start(context)
+        # The first layers have slots of their own, in the target's cache.
+        self.layers = drafter.layers.start(replace(context, source=-2 - context.source))
 
-    @property
-    def early_states(self) -> EarlyStates | None:
-        return self.layers.early_states
-
-    def observe(self, tokens: Sequence[int]) -> None:
-        if self._slots:
-            self._cache.keep(range(self._slots[()] + 1))
-        self.layers.observe(tokens)
-        super().observe(tokens)
-
-    def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
-        root, chain, features = list[Path](), list[int](), []
-        if not self._slots:
-            self._prefill()
-            chain, committed = self._next_positions(self._uncached)
-            self._slots[()] = len(chain)
-            root, chain, features = [()], [*chain, self._tokens[-1]], [committed]
-        new = [path for path in self._uncomputed(paths, 2**30) if path in self.layers.states]
-        if not root and not new:
+    def next_pass(self, nodes: Nodes) -> PendingPass | None:
+        known, features = list[int](), []
+        if not self._tree.is_placed(self._source):
+            known, committed = self._prefill()
+            features = [committed]
+        first = self._cache.pending + len(known)
+        nodes, tokens, parents = self._tree.place(self._source, nodes, first, first - 1)
+        if not nodes:
             return None
-        tokens, parents = self._assign_slots(new, self._cache.pending + len(chain))
-        parents = [*range(COMMITTED, len(chain) - 1), *parents]
-        states = np.vstack([*features, *(self.layers.states[path] for path in root + new)])
-        indices = range(len(chain) - len(root), len(parents))
-        return SequenceInput(
-            self._cache, chain + tokens, parents, indices, states, True
-        ), root + new
+        parents = [*range(COMMITTED, len(known) - 1), *parents]
+        states = np.vstack([*features, *(self.layers.states[node] for node in nodes)])
+        rows = range(len(known), len(parents))
+        return self._input(known + tokens, parents, rows, states, from_target=True), nodes

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from draftline.sampling.grammar import Grammar
-from draftline.spec_decode.base import BaseDrafter, BaseSession
-from draftline.spec_decode.protocol import DraftContext, Path, Pick
+from draftline.sampling.logits import Picks
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionContext
 
 
 class GrammarDrafter(BaseDrafter, BaseSession):
@@ -15,9 +15,13 @@ class GrammarDrafter(BaseDrafter, BaseSession):
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
 
-    def start(self, context: DraftContext) -> BaseSession:
+    def start(self, context: SessionContext) -> BaseSession:
+        BaseSession.__init__(self, context)
         return self
 
-    def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
-        forced = map(self._grammar.forced, paths)
-        return [[] if token is None else [Pick(token, 1)] for token in forced]
+    def propose(self, nodes: Nodes) -> None:
+        self._expand(nodes, self._picks_after)
+
+    def _picks_after(self, path: Sequence[int]) -> Picks:
+        token = self._grammar.forced(path)
+        return [] if token is None else [(token, 1)]

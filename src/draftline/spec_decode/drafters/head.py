@@ -8,13 +8,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from draftline.backends.model import COMMITTED, Cache, HeadModel, SequenceInput, States
+from draftline.backends.model import (
+    COMMITTED,
+    Cache,
+    HeadModel,
+    SequenceInput,
+    States,
+)
 from draftline.backends.prefix_cache import Prefix, PrefixCache
 from draftline.backends.selection import Target
 from draftline.models.heads.mtp import TransformersMtp
 from draftline.models.heads.spec import DecoderHead
 from draftline.models.heads.target import FINAL
-from draftline.spec_decode.base import EngineContext
+from draftline.sampling.logits import Array
+from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession
 
 _USUAL_BACKLOG = 16  # the few tokens that each step leaves are part of an ordinary call
@@ -38,9 +45,11 @@ class HeadDrafter(NetworkDrafter[HeadModel]):
 class HeadSession(NetworkSession):
     _token_offset = 0
     """Position i of its cache joins the target's state there with token i + this."""
+    _keeps_root = True
+    """Whether the root's position is made from a true state, as those before it are."""
 
-    def __init__(self, drafter: HeadDrafter, context: EngineContext) -> None:
-        super().__init__(drafter, context.prompt)
+    def __init__(self, drafter: HeadDrafter, context: SessionContext) -> None:
+        super().__init__(drafter, context)
         self._drafter, self._model, self._context = drafter, drafter.model, context
         self._tokens = list(context.prompt)
         earlier, shared = drafter.prefix_cache.find(
@@ -50,10 +59,14 @@ class HeadSession(NetworkSession):
 
     @property
     def backlog(self) -> int:
-        return self._uncached if self._uncached > _USUAL_BACKLOG and not self._slots else 0
+        if self._uncached <= _USUAL_BACKLOG or self._tree.is_placed(self._source):
+            return 0
+        return self._uncached
 
-    def observe(self, tokens: Sequence[int]) -> None:
-        super().observe(tokens)
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
+        for root in self._tree.slots_along(self._source, ()):
+            self._cache.keep(range(root + self._keeps_root))
+        self.subset.observe(tokens)
         self._tokens += tokens
 
     def close(self) -> None:
@@ -68,16 +81,31 @@ class HeadSession(NetworkSession):
         """Positions whose states the target has given, and that its cache lacks."""
         return len(self._tokens) - 1 - self._cache.length
 
-    def _prefill(self) -> None:
-        """Commits all but the last chunk of them."""
+    def _prefill(self) -> tuple[list[int], States]:
+        """Commits all but the last chunk of them, and returns that chunk's tokens and states."""
+        if self._cache.pending:  # the last step committed nothing
+            self._cache.keep([])
         while self._uncached > (chunk := self._model.info.prefill_chunk):
             tokens, features = self._next_positions(chunk)
             parents = range(COMMITTED, chunk - 1)
             self._model.forward([SequenceInput(self._cache, tokens, parents, (), features, True)])
             self._cache.keep(range(chunk))
+        return self._next_positions(self._uncached)
+
+    def _input(
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int],
+        rows: Sequence[int],
+        states: States,
+        *,
+        from_target: bool,
+    ) -> SequenceInput:
+        bands = self.subset.bands
+        return SequenceInput(self._cache, tokens, parents, rows, states, from_target, bands)
 
     def _next_positions(self, count: int) -> tuple[list[int], States]:
-        """Their tokens, and the target's states."""
+        """Returns the tokens of the next positions, and the target's states there."""
         first, of_layer = self._cache.length, self._context.hidden_states
         parts = [of_layer(layer)[first : first + count] for layer in self._drafter.hidden_layers]
         first += self._token_offset

@@ -1,40 +1,36 @@
 """Drafts what the target said after the same few tokens before, in this answer or an earlier one.
 
 It learns from every row of a pass, so rejected branches teach it too. Token Recycling (Luo et al.
-2024) does that for contexts of one token.
+2024) does that for contexts of one token. The table is in `csrc/step/next_token_table.h`.
 """
 
 import hashlib
 from collections.abc import Callable, Sequence
-from pathlib import Path as FilePath
+from pathlib import Path
 
 import numpy as np
 
+from draftline._loops import NextTokenTable, TableReader
 from draftline.backends.model import Model
 from draftline.checkpoint.protocol import Checkpoint
-from draftline.sampling.arrays import Array, top_probabilities
-from draftline.spec_decode.base import BaseDrafter, BaseSession
+from draftline.sampling.logits import Array, draft_rows
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionContext
 from draftline.spec_decode.drafters.memory_file import MemoryFile, read_memory
-from draftline.spec_decode.drafters.next_token_table import (
-    CONTEXT,
-    OBSERVATION,
-    WIDTH,
-    NextTokenTable,
-    Text,
-)
-from draftline.spec_decode.protocol import DraftContext, Path, Pick
+
+CAPACITY = 1 << 18
+"""The observations that the table holds."""
+MAX_BYTES = 36 << 20
 
 
 class LearnedDrafter(BaseDrafter):
     name = "learned"
-    learns = True
 
     def __init__(self) -> None:
-        self.table = NextTokenTable()
+        self.table = NextTokenTable(CAPACITY)
         self.file: MemoryFile | None = None
 
     @classmethod
-    def from_file(cls, path: FilePath, target: Checkpoint, *, saves: bool) -> "LearnedDrafter":
+    def from_file(cls, path: Path, target: Checkpoint, *, saves: bool) -> "LearnedDrafter":
         drafter = cls()
         if saves:
             drafter.file = MemoryFile(path, target, drafter.table)
@@ -42,51 +38,38 @@ class LearnedDrafter(BaseDrafter):
             drafter.table.add(read_memory(path, target))
         return drafter
 
-    def start(self, context: DraftContext) -> "LearnedSession":
+    def start(self, context: SessionContext) -> "LearnedSession":
         return LearnedSession(self, context)
 
     def clear_cache(self) -> None:
         self.table.hide_own_answers()
 
     def for_replay(self, wrap: Callable[[Model], Model]) -> "LearnedDrafter":
-        """A copy, so that one replay does not teach the next."""
+        """Returns a copy, so that one replay does not teach the next."""
         copy = LearnedDrafter()
         copy.table.add(self.table.since(0))
         return copy
 
 
 class LearnedSession(BaseSession):
-    def __init__(self, drafter: LearnedDrafter, context: DraftContext) -> None:
+    def __init__(self, drafter: LearnedDrafter, context: SessionContext) -> None:
+        super().__init__(context)
         self._drafter, self._table = drafter, drafter.table
-        self._text = Text(
-            salt=_hash(context.cache_salt.encode(errors="surrogatepass")),
-            prompt=_hash(np.array(context.prompt, "<i4").tobytes()),
-            tokens=set(),
-        )
-        self._context: Path = (-1,) * CONTEXT
-        self.observe(context.prompt)
+        salt = context.cache_salt.encode(errors="surrogatepass")
+        self._reader = TableReader(_hash(salt), _hash(np.array(context.prompt, "<i4").tobytes()))
+        self._reader.extend(context.prompt)
 
-    def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
-        return self._table.predict(list(map(self._after, paths)), self._text)
+    def propose(self, nodes: Nodes) -> None:
+        self._table.propose(self._reader, self._tree, self._source, nodes)
 
-    def observe_logits(self, paths: Sequence[Path], logits: Array) -> None:
-        rows, (salt, prompt, _) = [], self._text
-        for path, best in zip(paths, top_probabilities(logits, 1, WIDTH), strict=True):
-            if best:
-                tokens, probabilities = zip(*best, *[(0, 0)] * (WIDTH - len(best)), strict=True)
-                rows.append((salt, prompt, self._after(path), tokens, probabilities))
-        self._table.add(np.array(rows, OBSERVATION))
-
-    def observe(self, tokens: Sequence[int]) -> None:
-        self._context = self._after(tokens)
-        self._text.tokens.update(tokens)
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
+        if logits is not None:
+            self._table.learn(self._reader, self._tree, draft_rows(logits))
+        self._reader.extend(tokens)
 
     def close(self) -> None:
         if self._drafter.file:
             self._drafter.file.save_if_due()
-
-    def _after(self, tokens: Sequence[int]) -> Path:
-        return (*reversed(tokens[-CONTEXT:]), *self._context)[:CONTEXT]
 
 
 def _hash(data: bytes) -> int:

@@ -1,43 +1,29 @@
-"""Drafts by looking up the end of the text in the prompt and the answer so far."""
+"""Drafts by looking up the end of the text in the prompt and the answer so far.
+
+The search is in `csrc/step/lookup.h`.
+"""
 
 from collections.abc import Sequence
 
-from draftline.spec_decode.base import BaseDrafter, BaseSession
-from draftline.spec_decode.drafters.ngram_index import (
-    LONGEST_MATCH,
-    GrowingIndex,
-    IndexedTokens,
-    match_odds,
-)
-from draftline.spec_decode.protocol import DraftContext, Path, Pick
+from draftline._loops import Lookup
+from draftline.sampling.logits import Array
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionContext
 
 
 class LookupDrafter(BaseDrafter):
     name = "lookup"
 
-    def start(self, context: DraftContext) -> "LookupSession":
-        return LookupSession(context.prompt)
+    def start(self, context: SessionContext) -> "LookupSession":
+        return LookupSession(context)
 
 
 class LookupSession(BaseSession):
-    def __init__(self, prompt: Sequence[int]) -> None:
-        self._index = GrowingIndex(IndexedTokens.of(prompt).ngram_index())
+    def __init__(self, context: SessionContext) -> None:
+        super().__init__(context)
+        self._text = Lookup(context.prompt)
 
-    def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
-        return [self._continuations(path) for path in paths]
+    def propose(self, nodes: Nodes) -> None:
+        self._text.propose(self._tree, self._source, nodes)
 
-    def observe(self, tokens: Sequence[int]) -> None:
-        self._index.extend(tokens)
-
-    def _continuations(self, path: Path) -> list[Pick]:
-        """Each match votes for the token that followed it. The last earlier occurrence comes first
-        among equals, and each further one for the same token counts half as much."""
-        index = self._index
-        tail = (*index.recent[-LONGEST_MATCH:], *path)[-LONGEST_MATCH:]
-        matches = index.matches(tail, near=len(index))
-        odds: dict[int, float] = {}
-        for position in sorted(matches, key=lambda position: (matches[position], position)):
-            token = index[position]
-            odds[token] = odds.pop(token, 0) / 2 + match_odds(matches[position])
-        total = 1 + sum(odds.values())
-        return [Pick(token, odds[token] / total) for token in reversed(odds)]
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
+        self._text.extend(tokens)

@@ -5,14 +5,15 @@ whatever lies between. The planner makes a tree of their candidates.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
+from draftline.backends.model import ModelInfo
 from draftline.backends.selection import Target
 from draftline.models.heads.medusa import Medusa
 from draftline.models.heads.target import FINAL
-from draftline.sampling.arrays import Array
-from draftline.spec_decode.base import BaseDrafter, BaseSession
+from draftline.sampling.logits import Array, draft_rows
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Cost, Nodes, SessionContext
 from draftline.spec_decode.drafters.vocabulary_subset import VocabularySubset, frequent_bands
-from draftline.spec_decode.protocol import DraftContext, Path
 
 
 class MedusaDrafter(BaseDrafter):
@@ -25,24 +26,23 @@ class MedusaDrafter(BaseDrafter):
         if head.vocabulary is None:
             self.frequent_bands = frequent_bands(target.checkpoint.tokenizer, self.info.vocab_size)
 
-    def start(self, context: DraftContext) -> "MedusaSession":
+    def start(self, context: SessionContext) -> "MedusaSession":
         return MedusaSession(self, context)
+
+    def cost(self, target: ModelInfo) -> Cost:
+        return Cost(self.model.info.pass_bytes / target.pass_bytes, depth=self.model.heads)
 
 
 class MedusaSession(BaseSession):
-    def __init__(self, drafter: MedusaDrafter, context: DraftContext) -> None:
-        self._model, self._context, self._logits = drafter.model, context, dict[int, Array]()
+    def __init__(self, drafter: MedusaDrafter, context: SessionContext) -> None:
+        super().__init__(context)
+        self._model, self._context = drafter.model, context
         self._subset = VocabularySubset(drafter.frequent_bands, context.vocab_size, context.prompt)
 
-    def propose(self, paths: Sequence[Path]) -> list[Array]:
-        return [self._at(len(path)) if len(path) < self._model.heads else () for path in paths]
+    def propose(self, nodes: Nodes) -> None:
+        state, bands = self._context.hidden_states(FINAL)[-1], self._subset.bands
+        row_at = cache(lambda head: draft_rows(self._model.logits(state, head, bands)[None]))
+        self._expand_by_depth(nodes, self._model.heads, row_at)
 
-    def observe(self, tokens: Sequence[int]) -> None:
-        self._logits = {}
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
         self._subset.observe(tokens)
-
-    def _at(self, depth: int) -> Array:
-        if depth not in self._logits:
-            state = self._context.hidden_states(FINAL)[-1]
-            self._logits[depth] = self._model.logits(state, depth, self._subset.bands)
-        return self._logits[depth]

@@ -14,17 +14,23 @@ from pathlib import Path
 
 import numpy as np
 
+from draftline._loops import NextTokenTable
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.errors import DraftlineError, ModelError, UsageError
 from draftline.logger import log
-from draftline.spec_decode.drafters.next_token_table import (
-    OBSERVATION,
-    NextTokenTable,
-    Observations,
-)
 from draftline.storage import replacing, writing
 
 FORMAT_VERSION = 1
+OBSERVATION = np.dtype(
+    [
+        ("salt", "<u8"),
+        ("prompt", "<u8"),
+        ("context", "<i4", 8),
+        ("tokens", "<i4", 8),
+        ("probabilities", "<f2", 8),
+    ]
+)
+"""The layout of `Observation` in `csrc/step/next_token_table.h`."""
 
 _SAVE_EVERY_SECONDS = 60
 _REMEDY = "name another memory file"
@@ -67,22 +73,22 @@ class _Writer:
             self._thread.join()
         self._save(*self._unsaved())
 
-    def _unsaved(self) -> tuple[Observations, int]:
+    def _unsaved(self) -> tuple[bytes, int]:
         return self._table.since(self._saved), self._table.count
 
-    def _save(self, new: Observations, count: int) -> None:
-        if not len(new) or os.getpid() != self._process:  # a fork would save its parent's again
+    def _save(self, new: bytes, count: int) -> None:
+        if not new or os.getpid() != self._process:  # a fork would save its parent's again
             return
         path = self._path
         try:
             with writing(path), path.with_name(f".{path.name}.lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                self._write(np.concatenate([_read(path, self._digests), new]))
+                self._write(_read(path, self._digests) + new)
             self._saved = count
         except DraftlineError as error:
             log.warning("what was learned has not been saved: %s", error)
 
-    def _write(self, observations: Observations) -> None:
+    def _write(self, observations: bytes) -> None:
         with replacing(self._path) as partial:
             if self._path.exists():
                 shutil.copymode(self._path, partial)
@@ -92,31 +98,31 @@ class _Writer:
                     format_version=FORMAT_VERSION,
                     model=self._digests[0],
                     model_name=self._model_name,
-                    observations=observations[-self._table.capacity :],
+                    observations=np.frombuffer(observations, OBSERVATION)[-self._table.capacity :],
                 )
 
 
-def read_memory(path: Path, target: Checkpoint) -> Observations:
+def read_memory(path: Path, target: Checkpoint) -> bytes:
     """For a run that adds nothing to the file."""
     if not os.path.exists(path):
         raise UsageError(f"there is no memory file {path}; fill it first, with draftline batch")
     return _read(path, _digests(target))
 
 
-def _read(path: Path, digests: list[str]) -> Observations:
+def _read(path: Path, digests: list[str]) -> bytes:
     """A file that is missing or empty holds nothing yet."""
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a plain file; {_REMEDY}")
         if not path.exists() or not path.stat().st_size:
-            return np.zeros(0, OBSERVATION)
+            return b""
         with path.open("rb") as file, np.load(file) as stored:
             if int(stored["format_version"]) > FORMAT_VERSION:
                 raise UsageError(f"{path} is from a later draftline; upgrade, or {_REMEDY}")
             if str(stored["model"]) not in digests:
                 name = str(stored["model_name"])
                 raise UsageError(f"{path} was learned from other weights, {name!r}; {_REMEDY}")
-            observations: Observations = stored["observations"]
+            observations: np.ndarray = stored["observations"]
         if observations.dtype != OBSERVATION or observations.ndim != 1:
             raise ValueError
     except UsageError:
@@ -127,7 +133,7 @@ def _read(path: Path, digests: list[str]) -> Observations:
         raise UsageError(
             f"{path} is damaged, or is not a memory file of draftline; {_REMEDY}"
         ) from error
-    return observations
+    return observations.tobytes()
 
 
 def _digests(target: Checkpoint) -> list[str]:

@@ -1,19 +1,17 @@
 """What the drafters that run a network over a tree of paths have in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from draftline.backends.model import BAND, CacheOwner, ModelInfo, Output, SequenceInput, States
-from draftline.sampling.arrays import Array
-from draftline.spec_decode.base import BaseDrafter, BaseSession
+from draftline.sampling.logits import draft_rows
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Cost, Nodes, SessionContext
 from draftline.spec_decode.drafters.vocabulary_subset import VocabularySubset, frequent_bands
-from draftline.spec_decode.protocol import Path
 from draftline.text.tokenizer import Tokenizer
 
-PendingPass = tuple[SequenceInput, list[Path]]
-"""A session's part in a pass, and the path that each row of its logits is for."""
+PendingPass = tuple[SequenceInput, Nodes]
+"""A session's part in a pass, and the node that each row of its logits is for."""
 
 
 class _Network(CacheOwner, Protocol):
@@ -24,7 +22,6 @@ Network = TypeVar("Network", bound=_Network)
 
 
 class NetworkDrafter(BaseDrafter, Generic[Network]):
-    batches = True
     max_backlog = 2**30
 
     def __init__(
@@ -36,27 +33,29 @@ class NetworkDrafter(BaseDrafter, Generic[Network]):
             frequent_bands(tokenizer, model.info.vocab_size) if tokenizer else None
         )
 
-    def share_of(self, target: ModelInfo) -> tuple[float, float]:
+    def cost(self, target: ModelInfo) -> Cost:
         info, traffic = self.model.info, self.model.info.pass_bytes / target.pass_bytes
         if self.frequent_bands:
             scored = info.parameters + len(self.frequent_bands) * BAND * info.hidden_size
             traffic *= scored / (info.parameters + info.vocab_size * info.hidden_size)
-        return traffic, info.parameters / target.parameters
+        return Cost(traffic, info.parameters / target.parameters, is_shared=True)
 
     @property
     def kv_bytes(self) -> int:
         return self.model.kv_bytes if self.max_backlog else 0
 
-    def prepare(self, queries: Sequence[tuple["NetworkSession", Sequence[Path]]]) -> None:
-        while batch := [
-            (session, *part) for session, paths in queries if (part := session.next_pass(paths))
-        ]:
-            inputs = [
-                replace(seq, bands=session.subset.bands) if self.frequent_bands else seq
-                for session, seq, _ in batch
-            ]
-            for (session, _, paths), output in zip(batch, self._forward(inputs), strict=True):
-                session.observe_output(paths, output)
+    def propose_for(self, queries: Sequence[tuple["NetworkSession", Nodes]]) -> None:
+        while queries:
+            inputs, waiting = [], []
+            for session, nodes in queries:
+                if part := session.next_pass(nodes):
+                    inputs.append(part[0])
+                    waiting.append((session, nodes, part[1]))
+            queries, outputs = [], self._forward(inputs) if inputs else ()
+            for (session, nodes, computed), output in zip(waiting, outputs, strict=True):
+                session.take(computed, output)
+                if session.is_stepwise:
+                    queries.append((session, nodes))
 
     def _forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
         return self.model.forward(batch)
@@ -65,47 +64,29 @@ class NetworkDrafter(BaseDrafter, Generic[Network]):
 class NetworkSession(BaseSession):
     """It prefills only when asked to propose, so it costs nothing while unused."""
 
-    def __init__(self, drafter: NetworkDrafter[Any], prompt: Sequence[int]) -> None:
-        self._prepare = drafter.prepare
+    is_stepwise = False
+    """Whether a token needs its parent's state, so that a pass takes one level of the tree."""
+
+    def __init__(self, drafter: NetworkDrafter[Any], context: SessionContext) -> None:
+        super().__init__(context)
+        self._propose = drafter.propose_for
         self.subset = VocabularySubset(
-            drafter.frequent_bands, drafter.model.info.vocab_size, prompt
+            drafter.frequent_bands, drafter.model.info.vocab_size, context.prompt
         )
-        self._slots: dict[Path, int] = {}  # among the cache's pending tokens
-        self._logits: dict[Path, Array] = {}
-        self.states: dict[Path, States] = {}
-        """The hidden layer that its passes give, if they give one."""
+        self.states: dict[int, States] = {}
+        """By node, the hidden layer that its passes give, if they give one."""
 
-    def propose(self, paths: Sequence[Path]) -> list[Array]:
-        """Logits, or nothing for a path that runs past the end of the context."""
-        self._prepare([(self, paths)])
-        return [self._logits.get(path, ()) for path in paths]
-
-    def observe(self, tokens: Sequence[int]) -> None:
-        self._slots, self._logits, self.states = {}, {}, {}
-        self.subset.observe(tokens)
+    def propose(self, nodes: Nodes) -> None:
+        self._propose([(self, nodes)])
 
     @abstractmethod
-    def next_pass(self, paths: Sequence[Path]) -> PendingPass | None:
-        """The next tokens that `paths` need computed, which it notes in `_slots`."""
+    def next_pass(self, nodes: Nodes) -> PendingPass | None:
+        """Places in the tree the next tokens that `nodes` need computed, and returns their pass."""
 
-    def observe_output(self, paths: Sequence[Path], output: Output) -> None:
-        if len(output.logits):
-            self._logits.update(zip(paths, output.logits, strict=True))
-        if len(output.hidden):
-            self.states.update(zip(paths, output.hidden[0], strict=True))
-
-    def _uncomputed(self, paths: Iterable[Path], max_depth: int) -> list[Path]:
-        """What has no slot yet on the way to `paths`, parents first."""
-        prefixes = (
-            path[:depth] for path in paths for depth in range(1, min(len(path), max_depth) + 1)
-        )
-        return [path for path in dict.fromkeys(prefixes) if path not in self._slots]
-
-    def _next_level(self, paths: Iterable[Path]) -> list[Path]:
-        """Where a token needs its parent's state, a pass takes one level of the tree."""
-        return [path for path in self._uncomputed(paths, 2**30) if path[:-1] in self.states]
-
-    def _assign_slots(self, paths: Sequence[Path], first: int) -> tuple[list[int], list[int]]:
-        """From `first` on. Returns the paths' last tokens, and their parents' slots."""
-        self._slots.update((path, slot) for slot, path in enumerate(paths, first))
-        return [path[-1] for path in paths], [self._slots[path[:-1]] for path in paths]
+    def take(self, nodes: Nodes, output: Output) -> None:
+        """Receives the output of that pass."""
+        logits, hidden = output
+        if len(hidden):
+            self.states.update(zip(nodes, hidden[0], strict=True))
+        if len(logits):
+            self._sampler.propose(self._tree, self._source, nodes, draft_rows(logits))

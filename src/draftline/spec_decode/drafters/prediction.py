@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from draftline.spec_decode.base import BaseDrafter, BaseSession
-from draftline.spec_decode.drafters.ngram_index import LONGEST_MATCH, IndexedTokens, match_odds
-from draftline.spec_decode.protocol import DraftContext, Path, Pick
+from draftline._loops import LONGEST_MATCH, match_odds, matches
+from draftline.sampling.logits import Array, Picks
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionContext
+from draftline.spec_decode.protocol import Path
 
 _CONFIRMED = 4  # tokens in a row after which a place is taken as the right one
 _SURE = 16  # and after which no other is looked for
 _NEARBY = 48  # tokens that a small edit may skip
+_REACH = 1 << 15  # tokens on each side of the last place, within which a new one is looked for
 
 
 class _Alignment(NamedTuple):
@@ -28,31 +30,32 @@ class _Alignment(NamedTuple):
 
 class PredictionDrafter(BaseDrafter):
     name = "prediction"
-    credited_first = True  # users are told how their prediction did
 
-    def start(self, context: DraftContext) -> "PredictionSession":
-        return PredictionSession(context.prediction)
+    def start(self, context: SessionContext) -> "PredictionSession":
+        return PredictionSession(context)
 
 
 class PredictionSession(BaseSession):
-    def __init__(self, prediction: Sequence[int]) -> None:
-        self._index = IndexedTokens.of(prediction).ngram_index()
+    def __init__(self, context: SessionContext) -> None:
+        super().__init__(context)
+        self._text = context.prediction
         self._tail: tuple[int, ...] = ()
         self._alignments: dict[Path, _Alignment] = {(): _Alignment(0, 0, 0)}
 
-    def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
-        return [self._picks(self._alignment_after(path)) for path in paths]
+    def propose(self, nodes: Nodes) -> None:
+        self._expand(nodes, self._picks_after)
 
-    def observe(self, tokens: Sequence[int]) -> None:
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
         for token in tokens:
             self._alignments = {(): self._alignment_after((token,))}
             self._tail = (*self._tail, token)[-LONGEST_MATCH:]
 
-    def _picks(self, alignment: _Alignment) -> list[Pick]:
-        ahead = self._index.tokens[alignment.cursor : alignment.cursor + 2]
+    def _picks_after(self, path: Path) -> Picks:
+        alignment = self._alignment_after(path)
+        ahead = self._text[alignment.cursor : alignment.cursor + 2].tolist()
         if not alignment.run:  # either something is being inserted, or one token was replaced
-            return [Pick(token, 0.15) for token in ahead]
-        return [Pick(token, alignment.odds / (1 + alignment.odds)) for token in ahead[:1]]
+            return [(token, 0.15) for token in ahead]
+        return [(token, alignment.odds / (1 + alignment.odds)) for token in ahead[:1]]
 
     def _alignment_after(self, path: Path) -> _Alignment:
         if path not in self._alignments:
@@ -62,12 +65,10 @@ class PredictionSession(BaseSession):
     def _advance(self, alignment: _Alignment, path: Path) -> _Alignment:
         cursor, run, anchor = alignment
         options = []
-        if self._index.tokens[cursor : cursor + 1] == path[-1:]:
+        if cursor < len(self._text) and self._text[cursor] == path[-1]:
             options.append(_Alignment(cursor + 1, min(run + 1, LONGEST_MATCH), anchor))
         if not options or run < _SURE:
-            matches = self._index.matches((*self._tail, *path)[-LONGEST_MATCH:], near=anchor)
-            options += [
-                _Alignment(position, length, anchor) for position, length in sorted(matches.items())
-            ]
+            found = matches(self._text, (*self._tail, *path), anchor, _REACH)
+            options += [_Alignment(position, length, anchor) for position, length in sorted(found)]
         best = max(options, key=lambda option: option.odds, default=_Alignment(anchor, 0, anchor))
         return best._replace(anchor=best.cursor) if best.run >= _CONFIRMED else best

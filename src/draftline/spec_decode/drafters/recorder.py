@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from draftline.spec_decode.base import BaseDrafter, BaseSession, EngineContext
-from draftline.spec_decode.protocol import Path, Pick
+from draftline.sampling.logits import Array
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionContext
 
-Callback = Callable[[list[int], EngineContext], None]
+Callback = Callable[[list[int], SessionContext], None]
 
 
 class Recorder(BaseDrafter):
@@ -17,20 +17,20 @@ class Recorder(BaseDrafter):
         Drafters start after the first token, so it is never called for an answer of one."""
         self.hidden_layers, self._callback = hidden_layers, callback
 
-    def start(self, context: EngineContext) -> "_RecorderSession":
+    def start(self, context: SessionContext) -> "_RecorderSession":
         return _RecorderSession(self._callback, context, list(context.prompt))
 
 
 @dataclass
 class _RecorderSession(BaseSession):
     callback: Callback
-    context: EngineContext
+    context: SessionContext
     tokens: list[int]
 
-    def propose(self, paths: Sequence[Path]) -> list[list[Pick]]:
-        return [[] for _ in paths]
+    def propose(self, nodes: Nodes) -> None:
+        return
 
-    def observe(self, tokens: Sequence[int]) -> None:
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
         self.tokens += tokens
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from draftline.backends.model import Model, SequenceInput
 from draftline.errors import DraftlineError
 from draftline.logger import log, report_loading
-from draftline.sampling.arrays import to_host
+from draftline.sampling.logits import to_host
 from draftline.storage import cache_path, write_text
 from draftline.text.tokenizer import Tokenizer
 

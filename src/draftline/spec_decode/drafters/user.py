@@ -1,28 +1,45 @@
 """Adapts a user's drafter, which need have only the methods of the public protocol."""
 
+import ast
+import operator
 import pkgutil
 from collections.abc import Sequence
-from dataclasses import fields
+from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from draftline.errors import UsageError, one_line
-from draftline.spec_decode.base import BaseDrafter, BaseSession, EngineContext
-from draftline.spec_decode.protocol import DraftContext, Drafter, DraftSession, Path, Proposal
+from draftline.sampling.logits import Array, draft_rows, is_tensor
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionContext
+from draftline.spec_decode.protocol import DraftContext, Drafter, DraftSession, DraftTokenizer
 
 
-def instantiate(path: str) -> object:
-    """From `module:Class`."""
+def instantiate(description: str) -> object:
+    """Makes a drafter from `module:Class` or `module:Class(arguments)`."""
+    path, _, rest = description.partition("(")
     try:
-        return pkgutil.resolve_name(path)()
+        call = ast.parse(f"make({rest or ')'}", mode="eval").body
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+            raise ValueError
+        arguments = [*map(ast.literal_eval, call.args)]
+        keywords = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+    except (SyntaxError, ValueError, TypeError):
+        raise UsageError(
+            f"cannot read the arguments of the drafter {path}; write them as Python literals, as "
+            "in module:Class(order=3, name='text')"
+        ) from None
+    try:
+        return pkgutil.resolve_name(path)(*arguments, **keywords)
     except Exception as error:  # it runs the user's own code
         raise UsageError(
             f"cannot make the drafter {path} ({type(error).__name__}: {one_line(error)}); name a "
-            "class that can be imported and takes no arguments, as module:Class"
+            "class that can be imported, as module:Class or module:Class(order=3)"
         ) from error
 
 
-def adapt(drafter: Any) -> BaseDrafter:
-    """One that is written on the base is taken as it is."""
+def adapt(drafter: Any, tokenizer: DraftTokenizer) -> BaseDrafter:
+    """A drafter that is written on the base is taken as it is."""
     if isinstance(drafter, BaseDrafter):
         return drafter
     if isinstance(drafter, type):
@@ -32,23 +49,30 @@ def adapt(drafter: Any) -> BaseDrafter:
             "a draft must be auto, lookup, skip, exit:N, self:int4, a model, a head, or a "
             f"Drafter with a start() method, not {drafter!r:.60}"
         )
-    return UserDrafter(drafter)
+    return UserDrafter(drafter, tokenizer)
 
 
 class UserDrafter(BaseDrafter):
-    def __init__(self, drafter: Drafter) -> None:
-        self._drafter = drafter
+    def __init__(self, drafter: Drafter, tokenizer: DraftTokenizer) -> None:
+        self._drafter, self._tokenizer = drafter, tokenizer
         self.name = str(getattr(drafter, "name", type(drafter).__name__))
         self.revision = getattr(drafter, "revision", None)
         self.hidden_layers = getattr(drafter, "hidden_layers", ())
 
-    def start(self, context: EngineContext) -> "UserSession":
+    def start(self, context: SessionContext) -> "UserSession":
         # The engine's own context holds the target's cache, through which the output could change.
-        public = {field.name: getattr(context, field.name) for field in fields(DraftContext)}
-        session: DraftSession | None = self._drafter.start(DraftContext(**public))
+        public = DraftContext(
+            prompt=context.prompt,
+            prediction=tuple(context.prediction.tolist()),
+            vocab_size=context.vocab_size,
+            tokenizer=self._tokenizer,
+            hidden_states=context.hidden_states,
+            cache_salt=context.cache_salt,
+        )
+        session: DraftSession | None = self._drafter.start(public)
         if session is None:
             raise TypeError("start() must return an object with propose() and commit()")
-        return UserSession(session)
+        return UserSession(session, context)
 
     def clear_cache(self) -> None:
         if clear_cache := getattr(self._drafter, "clear_cache", None):
@@ -56,19 +80,37 @@ class UserDrafter(BaseDrafter):
 
 
 class UserSession(BaseSession):
-    def __init__(self, session: DraftSession) -> None:
-        self._session = session
+    def __init__(self, session: DraftSession, context: SessionContext) -> None:
+        super().__init__(context)
+        self._session, self._vocabulary = session, range(context.vocab_size)
 
     @property
     def backlog(self) -> int:
         return min(max(int(getattr(self._session, "backlog", 0)), 0), 2**30)
 
-    def propose(self, paths: Sequence[Path]) -> Sequence[Proposal]:
-        return self._session.propose(tuple(paths))
+    def propose(self, nodes: Nodes) -> None:
+        paths = tuple(map(self._tree.path, nodes))
+        proposals = list(islice(self._session.propose(paths), len(paths) + 1))
+        if len(proposals) != len(paths):
+            raise ValueError("propose() must return one proposal for each path")
+        for node, proposal in zip(nodes, proposals, strict=True):
+            if isinstance(proposal, list | tuple):
+                picks = [(operator.index(token), float(share)) for token, share in proposal]
+                picks = [pick for pick in picks if pick[0] in self._vocabulary]
+                self._tree.propose(self._source, node, picks)
+            else:
+                self._sampler.propose(self._tree, self._source, [node], draft_rows(_row(proposal)))
 
-    def observe(self, tokens: Sequence[int]) -> None:
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
         self._session.commit(tuple(tokens))
 
     def close(self) -> None:
         if close := getattr(self._session, "close", None):
             close()
+
+
+def _row(logits: Array) -> Array:
+    logits = logits.detach().float() if is_tensor(logits) else np.array(logits, np.float32)
+    if logits.ndim != 1:
+        raise ValueError("a proposal must be a list of picks or one row of logits")
+    return logits[None]

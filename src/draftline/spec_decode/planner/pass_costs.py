@@ -35,6 +35,8 @@ class PassCosts:
     """By the number of tokens after the first, the cost of a pass in one-token passes."""
     marginal: list[float]
     """By the same, the lowest average cost of further tokens from there."""
+    one_token_seconds: float
+    needs_plain_pass: bool
 
     def __init__(self, target: ModelInfo) -> None:
         self._target = target
@@ -50,21 +52,20 @@ class PassCosts:
         self._far_enough = min_spans[:, None] <= _GAPS
         # Past three times the knee, a token costs what one of plain decoding does: no draft pays.
         self._larger = np.exp(self._beyond(np.arange(MAX_TOKENS + 1.0, 3 * target.free_tokens)))
-        self._timings = 0
+        self._timings, self._unfiltered = 0, list[tuple[int, float, bool]]()
         self._last_plain = (0, 0.0)  # when, and the level then
         self._reprice()
 
-    @property
-    def one_token_seconds(self) -> float:
-        return math.exp(self._mean[0])
+    def observe(self, tokens: int, seconds: float) -> None:
+        self._unfiltered.append((tokens, seconds, tokens == 1 or self.needs_plain_pass))
+        is_urgent = self._timings < MAX_TOKENS or self.needs_plain_pass
+        if is_urgent or len(self._unfiltered) >= constants.REPRICE_EVERY:
+            for timing in self._unfiltered:
+                self._filter(*timing)
+            self._unfiltered.clear()
+            self._reprice()
 
-    @property
-    def needs_plain_pass(self) -> bool:
-        when, level = self._last_plain
-        stale = self._timings - when > constants.PLAIN_PASS_EVERY
-        return stale or abs(self._mean[0] - level) > constants.PLAIN_PASS_AFTER
-
-    def observe(self, tokens: int, seconds: float, plain: bool) -> None:
+    def _filter(self, tokens: int, seconds: float, plain: bool) -> None:
         """`plain` is whether the pass had no draft on purpose."""
         size, mean, covariance = min(tokens, MAX_TOKENS) - 1, self._mean, self._covariance
         covariance += self._drift
@@ -84,8 +85,6 @@ class PassCosts:
         self._timings += 1
         if plain or self._timings == 1:
             self._last_plain = self._timings, mean[0]
-        if self._timings < MAX_TOKENS or self._timings % constants.REPRICE_EVERY == 0:
-            self._reprice()
 
     def _prior(self, tokens: _Floats | float) -> _Floats:
         """Each token brings in more experts, here as if it chose them at random."""
@@ -99,6 +98,10 @@ class PassCosts:
         return self._prior(tokens) - self._prior(MAX_TOKENS)
 
     def _reprice(self) -> None:
+        (when, level), self.one_token_seconds = self._last_plain, math.exp(self._mean[0])
+        is_stale = self._timings - when > constants.PLAIN_PASS_EVERY
+        has_moved = abs(self._mean[0] - level) > constants.PLAIN_PASS_AFTER
+        self.needs_plain_pass = bool(is_stale or has_moved)
         variances = self._covariance.diagonal()
         deviations = np.minimum(np.sqrt(variances - variances.min()), constants.MAX_OPTIMISM_STD)
         costs = np.exp(self._mean - self._mean[0] - constants.OPTIMISM * deviations)

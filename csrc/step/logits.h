@@ -1,0 +1,113 @@
+// One row of logits, and the loops that find its best tokens without sorting it.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+namespace draftline {
+
+using Pick = std::pair<int, float>;  // a token, and its probability or its score
+using Picks = std::vector<Pick>;
+using Path = std::vector<int>;  // drafted tokens
+
+// In a sparse row, this stands for all the tokens that are not listed.
+constexpr int kOtherTokens = -1;
+// Nats below the best token, beyond which a token is not worth drafting or learning.
+constexpr float kDraftWindow = 8;
+
+struct Logits {
+    const float* values;
+    int size;
+    const int* tokens = nullptr;  // a sparse row lists them; otherwise value i is token i's
+
+    int token(int index) const { return tokens ? tokens[index] : index; }
+};
+
+// The maximum of each run of a row. Later loops skip the runs that are too low to matter.
+class Peaks {
+public:
+    static constexpr int kRun = 32;
+
+    explicit Peaks(Logits row) : row_(row), peaks_((row.size + kRun - 1) / kRun, -INFINITY) {
+        using Four = float __attribute__((vector_size(16)));
+        auto larger = [](Four first, Four second) { return first > second ? first : second; };
+        decltype(Four{} != Four{}) nans{};
+        int whole = row.size / kRun;
+        for (int run = 0; run < whole; run++) {
+            Four parts[kRun / 4];
+            std::memcpy(parts, row.values + run * kRun, sizeof parts);
+            Four peak = parts[0], sum = parts[0];
+            for (int part = 1; part < kRun / 4; part++) peak = larger(peak, parts[part]), sum += parts[part];
+            nans |= sum != sum;
+            peaks_[run] = std::max(std::max(peak[0], peak[1]), std::max(peak[2], peak[3]));
+        }
+        for (int index = whole * kRun; index < row.size; index++) {
+            peaks_[whole] = std::max(peaks_[whole], row.values[index]);
+            nans[0] |= std::isnan(row.values[index]);
+        }
+        if (peaks_.empty() || nans[0] || nans[1] || nans[2] || nans[3]) return;
+        for (int run = 0; run < int(peaks_.size()); run++)
+            if (peaks_[run] > max_) max_ = peaks_[run], best_ = run * kRun;
+        while (row.values[best_] != max_) best_++;
+    }
+
+    const Logits& row() const { return row_; }
+    const std::vector<float>& runs() const { return peaks_; }
+    // If not, the row holds NaN or infinity, or has no token left.
+    bool is_finite() const { return std::isfinite(max_); }
+    float max() const { return max_; }
+    int best_token() const { return row_.token(best_); }
+
+    // Calls visit(token, logit) for each token in one run.
+    template <class Visit>
+    void in_run(int run, const Visit& visit) const {
+        for (int index = run * kRun; index < std::min((run + 1) * kRun, row_.size); index++)
+            visit(row_.token(index), row_.values[index]);
+    }
+
+    Picks at_least(float floor) const {
+        Picks found;
+        for (int run = 0; run < int(peaks_.size()); run++)
+            if (peaks_[run] >= floor)
+                in_run(run, [&](int token, float logit) {
+                    if (logit >= floor) found.emplace_back(token, logit);
+                });
+        return found;
+    }
+
+private:
+    Logits row_;
+    std::vector<float> peaks_;
+    float max_ = -INFINITY;
+    int best_ = 0;
+};
+
+inline void keep_best(Picks& picks, size_t count) {
+    count = std::min(count, picks.size());
+    std::partial_sort(picks.begin(), picks.begin() + count, picks.end(),
+                      [](Pick first, Pick second) { return first.second > second.second; });
+    picks.resize(count);
+}
+
+// The best few of these scores, best first, each with its share of their softmax. `max` is the highest.
+inline Picks softmax_top(Picks scores, float max, size_t count) {
+    float total = 0;
+    for (auto& [token, score] : scores) {
+        total += score = std::exp(score - max);
+        if (token == kOtherTokens) score = 0;
+    }
+    keep_best(scores, count);
+    while (!scores.empty() && scores.back().second == 0) scores.pop_back();
+    for (Pick& pick : scores) pick.second /= total;
+    return scores;
+}
+
+inline Picks likeliest(Logits row, size_t count) {
+    Peaks peaks(row);
+    return peaks.is_finite() ? softmax_top(peaks.at_least(peaks.max() - kDraftWindow), peaks.max(), count) : Picks();
+}
+
+}  // namespace draftline
