@@ -92,10 +92,13 @@ std::tuple<Array, Array, Array> forward(Model& model, std::vector<SequenceTuple>
         nb::gil_scoped_release released;
         out = model.forward(batch, hidden_layers, skipped_blocks);
     }
-    float* hidden = out.hidden.get();
-    return {rows_of(out.logits, out.logits_rows, model.vocab_size(), out.logits_stride),
-            Array(hidden, {hidden_layers.size(), out.tokens, size_t(model.hidden_size())}, owner_of(out.hidden)),
-            rows_of(out.states, out.logits_rows, model.state_size(), out.states_stride)};
+    // A head's one hidden layer is the state for each row's children.
+    size_t rows = out.logits_rows, runs = out.logits_stride / kBand, width = model.state_size();
+    float *hidden = out.hidden.get(), *states = out.states.get();
+    return {rows_of(out.logits, rows, model.vocab_size(), out.logits_stride),
+            width ? Array(states, {1, rows, width}, owner_of(out.states), {int64_t(rows * out.states_stride), int64_t(out.states_stride), 1})
+                  : Array(hidden, {hidden_layers.size(), out.tokens, size_t(model.hidden_size())}, owner_of(out.hidden)),
+            rows_of(out.peaks, rows, int(runs), runs)};
 }
 
 }  // namespace

@@ -64,7 +64,7 @@ Linear::Split Linear::split_for(int threads, const RowGroup* groups, int count) 
 }
 
 void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out,
-                      size_t out_stride) const {
+                      size_t out_stride, const Epilogue& epilogue) const {
     if (count == 0) return;
     Split split = split_for(pool.threads(), groups, count);
     auto tasks_of = [&](const Segment& segment) { return (segment.matrix->bands() + split.bands - 1) / split.bands; };
@@ -79,8 +79,10 @@ void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int
         int first = group.first + group.rows * part / split.row_parts;
         Inputs inputs = inputs_of(prepared, group, segment->activation_format, first);
         inputs.rows = group.first + group.rows * (part + 1) / split.row_parts - first;
-        matrix.gemm().multiply(matrix.view(group.expert), task * split.bands, std::min(matrix.bands(), (task + 1) * split.bands),
-                               inputs, out + first * out_stride + segment->padded_first_output, out_stride);
+        int first_band = task * split.bands, last_band = std::min(matrix.bands(), first_band + split.bands);
+        matrix.gemm().multiply(matrix.view(group.expert), first_band, last_band, inputs,
+                               out + first * out_stride + segment->padded_first_output, out_stride);
+        if (epilogue) epilogue({group.expert, first, inputs.rows}, first_band, last_band);
     });
     // A segment that ends inside a band leaves a gap before the next. In real models only small ones follow.
     float* end = out + (groups[count - 1].first + groups[count - 1].rows) * out_stride;

@@ -1,6 +1,7 @@
 // A linear layer, and its product with some rows on a pool's threads.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -39,13 +40,16 @@ public:
     void copy_prepared(uint8_t* prepared, const RowGroup& from_group, int from, const RowGroup& to_group, int to) const;
     // The same for [rows][inputs], into space that it reserves. The caller holds the pool's lock.
     void prepare_rows(Pool& pool, const float* values, int rows, Scratch<uint8_t>& prepared) const;
+    // A task calls this with its rows and its range of bands, while their results are still in its cache.
+    using Epilogue = std::function<void(RowGroup rows, int first_band, int last_band)>;
     // From the prepared rows to [rows][out_stride], less the bias. The caller holds the pool's lock.
-    void multiply(Pool& pool, uint8_t* prepared, int rows, float* out, size_t out_stride) const {
+    void multiply(Pool& pool, uint8_t* prepared, int rows, float* out, size_t out_stride, const Epilogue& epilogue = {}) const {
         RowGroup all{0, 0, rows};
-        multiply(pool, prepared, &all, rows > 0, out, out_stride);
+        multiply(pool, prepared, &all, rows > 0, out, out_stride, epilogue);
     }
     // The same for `count` groups, in one job.
-    void multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out, size_t out_stride) const;
+    void multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out, size_t out_stride,
+                  const Epilogue& epilogue = {}) const;
     // The same for only some bands of its one matrix.
     void multiply_bands(Pool& pool, uint8_t* prepared, int rows, const std::vector<int>& bands, float* out, size_t out_stride) const;
     // All of it, from [rows][inputs] to [rows][padded_outputs].

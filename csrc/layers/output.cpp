@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "runtime/require.h"
+#include "step/logits.h"
 
 namespace draftline {
 
@@ -24,14 +25,20 @@ void OutputStage::check(const Bands& bands) const {
 }
 
 void OutputStage::run(const Kernels& kernels, Pool& pool, Space& space, const float* states,
-                      const std::vector<const Bands*>& scored, float* logits) const {
+                      const std::vector<const Bands*>& scored, float* logits, float* peaks) const {
+    static_assert(kBand == kRun);
     int count = int(scored.size());
     const std::vector<int>& ids = config_.token_ids;
     if (ids.empty() && !config_.centroids && std::all_of(scored.begin(), scored.end(), [](auto* bands) { return bands->empty(); })) {
         linear_.prepare_rows(pool, states, count, space.prepared);
-        linear_.multiply(pool, space.prepared.data(), count, logits, stride());
-        if (config_.scale != 1 || config_.cap)
-            pool.run(count, [&](int row, int) { finish(kernels, logits + row * stride(), vocab_size()); });
+        linear_.multiply(pool, space.prepared.data(), count, logits, stride(), [&](RowGroup group, int first, int last) {
+            int size = std::min(last * kBand, vocab_size()) - first * kBand;
+            for (int row = group.first; row < group.first + group.rows; row++) {
+                size_t start = row * stride() + first * kBand;
+                finish(kernels, logits + start, size);
+                find_peaks(logits + start, size, peaks + start / kBand);
+            }
+        });
         return;
     }
 
@@ -55,6 +62,7 @@ void OutputStage::run(const Kernels& kernels, Pool& pool, Space& space, const fl
             if (ids.empty()) std::copy(products + run.first, products + run.last, out + run.first);
             else for (int at = run.first; at < run.last; at++) out[ids[at]] = products[at];
         }
+        find_peaks(out, vocab_size(), peaks + row * stride() / kBand);
     });
 }
 
@@ -114,7 +122,8 @@ std::unique_ptr<float[]> Readout::logits(const float* states, size_t count, cons
             kernels_.add(&residual[row * hidden], space_.products.data() + row * width, hidden);
         }
     }
-    output_.run(kernels_, *pool_, space_, residual.data(), std::vector(count, &bands), out.get());
+    output_.run(kernels_, *pool_, space_, residual.data(), std::vector(count, &bands), out.get(),
+                Vector(count * output_.stride() / kBand).data());
     return out;
 }
 

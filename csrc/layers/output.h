@@ -39,8 +39,9 @@ public:
     void check(const Bands& bands) const;
 
     // From [rows][inputs] to [rows][stride], with one entry of `scored` for each row.
+    // `peaks` is [rows][stride / kBand], and gets the maximum of each band.
     void run(const Kernels& kernels, Pool& pool, Space& space, const float* states,
-             const std::vector<const Bands*>& scored, float* logits) const;
+             const std::vector<const Bands*>& scored, float* logits, float* peaks) const;
 
 private:
     struct Rows {

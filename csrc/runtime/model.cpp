@@ -81,7 +81,7 @@ Outputs Model::forward(const std::vector<SequenceInput>& batch, const std::vecto
 
     std::vector<KvCache::Claim> claims;
     std::vector<const OutputStage::Bands*> scored;
-    Outputs out{0, 0, spec_.output.stride(), round_up(state_size(), kBand), nullptr, nullptr, nullptr};
+    Outputs out{0, 0, spec_.output.stride(), round_up(state_size(), kBand), nullptr, nullptr, nullptr, nullptr};
     for (const SequenceInput& sequence : batch) {
         require(sequence.cache != nullptr, "a sequence needs a cache");
         claims.emplace_back(*sequence.cache);
@@ -94,6 +94,7 @@ Outputs Model::forward(const std::vector<SequenceInput>& batch, const std::vecto
     out.logits_rows = scored.size();
     if (head.state_projection) out.states_stride = head.state_projection->padded_outputs();
     out.logits.reset(new float[out.logits_rows * out.logits_stride]);
+    out.peaks.reset(new float[out.logits_rows * out.logits_stride / kBand]);
     out.hidden.reset(new float[hidden_layers.size() * out.tokens * hidden_size()]());
     out.states.reset(new float[out.logits_rows * out.states_stride]);
     Vector final_states(out.logits_rows * hidden_size());
@@ -124,7 +125,7 @@ Outputs Model::forward(const std::vector<SequenceInput>& batch, const std::vecto
     if (cache_layout_->is_recurrent() && skipped_blocks.empty() && !head.target_cache)
         for (const SequenceInput& sequence : batch) sequence.cache->recurrent().finish();
 
-    spec_.output.run(kernels_, *pool_, output_space_, final_states.data(), scored, out.logits.get());
+    spec_.output.run(kernels_, *pool_, output_space_, final_states.data(), scored, out.logits.get(), out.peaks.get());
     if (head.state_projection)
         head.state_projection->apply(kernels_, *pool_, space_.prepared, final_states.data(), int(out.logits_rows), out.states.get());
     return out;

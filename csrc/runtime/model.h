@@ -34,6 +34,7 @@ struct Outputs {
     size_t tokens, logits_rows;
     size_t logits_stride, states_stride;
     std::unique_ptr<float[]> logits;   // [logits_rows][logits_stride]
+    std::unique_ptr<float[]> peaks;    // [logits_rows][logits_stride / kBand]
     std::unique_ptr<float[]> hidden;   // [hidden layers][tokens][hidden size]
     std::unique_ptr<float[]> states;   // [logits_rows][states_stride], which a head's next tokens start from
 };

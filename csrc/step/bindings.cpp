@@ -16,12 +16,15 @@ using namespace draftline;
 
 namespace {
 
-// Rows of logits: an array, or for each row a list of some tokens and their probabilities.
+// Rows of logits: an array, an array with its peaks, or for each row a list of some tokens and their probabilities.
 class Rows {
 public:
     explicit Rows(nb::handle given) {
         if (nb::isinstance<nb::list>(given)) sparse_ = nb::cast<std::vector<Picks>>(given);
+        else if (nb::isinstance<nb::tuple>(given)) std::tie(dense_, peaks_) = nb::cast<std::pair<Dense, RowPeaks>>(given);
         else dense_ = nb::cast<Dense>(given);
+        require(!peaks_.is_valid() || (peaks_.shape(0) == size() && peaks_.shape(1) == (dense_.shape(1) + kRun - 1) / kRun),
+                "the peaks do not fit the logits");
         require(!dense_.is_valid() || dense_.size() == 0 || dense_.shape(1) == 1 || dense_.stride(1) == 1, "a row must be contiguous");
     }
 
@@ -30,7 +33,8 @@ public:
     // A sparse row lasts until the next is taken.
     Logits operator[](size_t index) {
         require(index < size(), "there is no such row");
-        if (dense_.is_valid()) return {dense_.data() + int64_t(index) * dense_.stride(0), int(dense_.shape(1))};
+        const float* peaks = peaks_.is_valid() ? peaks_.data() + index * peaks_.shape(1) : nullptr;
+        if (dense_.is_valid()) return {dense_.data() + int64_t(index) * dense_.stride(0), int(dense_.shape(1)), nullptr, peaks};
         float rest = 1;
         tokens_.clear(), values_.clear();
         for (auto [token, probability] : sparse_[index])
@@ -41,8 +45,10 @@ public:
 
 private:
     using Dense = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+    using RowPeaks = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
     Dense dense_;
+    RowPeaks peaks_;
     std::vector<Picks> sparse_;
     std::vector<int> tokens_;
     std::vector<float> values_;

@@ -112,16 +112,23 @@ std::vector<double> DraftTree::probabilities() {
 }
 
 DraftTree::Draft DraftTree::choose(int count) {
-    require(!is_placed(kTarget), "a step has one draft");
-    Nodes wanted = ranked();
-    wanted.resize(std::clamp<int>(count, 0, int(wanted.size())));
-    wanted.push_back(kRoot);
-    auto [nodes, tokens, parents] = place(kTarget, wanted, 0, kNone, false);
-    std::vector<int> depths{0}, credited{kTarget};
+    require(chosen_.empty(), "a step has one draft");
+    Nodes best = ranked(), waiting{kRoot};
+    best.resize(std::clamp<int>(count, 0, int(best.size())));
+    std::vector<int> tokens, parents;
+    // Depth first, so that the likeliest path lies in order and a cache need not move it to keep it.
+    while (!waiting.empty()) {
+        int node = waiting.back();
+        waiting.pop_back();
+        parents.push_back(int(std::find(chosen_.begin(), chosen_.end(), parent(node)) - chosen_.begin()) - (node == kRoot));
+        chosen_.push_back(node), tokens.push_back(token(node));
+        std::copy_if(best.rbegin(), best.rend(), std::back_inserter(waiting), [&](int other) { return parent(other) == node; });
+    }
+    std::vector<int> depths{0}, credited{kNone};
     std::vector<float> accepts{1};
-    for (int node : chosen_ = nodes) {
+    for (int node : chosen_) {
         if (node == kRoot) continue;
-        std::pair<float, int> surest{-INFINITY, kTarget};
+        std::pair<float, int> surest{-INFINITY, kNone};
         for (auto [source, proposed, log_odds] : nodes_[parent(node)].proposals)
             if (float claim = source == favoured_ ? INFINITY : log_odds; proposed == token(node) && claim > surest.first)
                 surest = {claim, source};

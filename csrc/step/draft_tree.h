@@ -55,7 +55,7 @@ public:
 
     // The path probabilities of the best nodes, which are the tokens that each is expected to add, highest first.
     std::vector<double> probabilities();
-    // Places the root and the `count` best nodes for the target. 
+    // Chooses the root and the `count` best nodes for the target.
     Draft choose(int count);
     // The nodes that were chosen, in the order of the target's pass.
     const Nodes& chosen() const { return chosen_; }

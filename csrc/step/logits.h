@@ -22,36 +22,35 @@ struct Logits {
     const float* values;
     int size;
     const int* tokens = nullptr;  // a sparse row lists them; otherwise value i is token i's
+    const float* peaks = nullptr;  // what find_peaks gives, if the model has run it
 
     int token(int index) const { return tokens ? tokens[index] : index; }
 };
 
-// The maximum of each run of a row. Later loops skip the runs that are too low to matter.
+constexpr int kRun = 32;
+
+// Writes the maximum of each run of these logits, or NaN for a run that holds one.
+inline void find_peaks(const float* logits, int size, float* peaks) {
+    using Four = float __attribute__((vector_size(16)));
+    for (int first = 0; first < size; first += kRun) {
+        Four parts[kRun / 4];
+        if (first + kRun <= size) std::memcpy(parts, logits + first, sizeof parts);
+        else for (int index = 0; index < kRun; index++) parts[index / 4][index % 4] = logits[std::min(first + index, size - 1)];
+        Four peak = parts[0], sum = parts[0];
+        for (int part = 1; part < kRun / 4; part++) peak = peak > parts[part] ? peak : parts[part], sum += parts[part];
+        *peaks++ = std::isnan(sum[0] + sum[1] + sum[2] + sum[3]) ? NAN : std::max({peak[0], peak[1], peak[2], peak[3]});
+    }
+}
+
+// A row with the maximum of each of its runs. Loops skip the runs that are too low to matter.
 class Peaks {
 public:
-    static constexpr int kRun = 32;
-
-    explicit Peaks(Logits row) : row_(row), peaks_((row.size + kRun - 1) / kRun, -INFINITY) {
-        using Four = float __attribute__((vector_size(16)));
-        auto larger = [](Four first, Four second) { return first > second ? first : second; };
-        decltype(Four{} != Four{}) nans{};
-        int whole = row.size / kRun;
-        for (int run = 0; run < whole; run++) {
-            Four parts[kRun / 4];
-            std::memcpy(parts, row.values + run * kRun, sizeof parts);
-            Four peak = parts[0], sum = parts[0];
-            for (int part = 1; part < kRun / 4; part++) peak = larger(peak, parts[part]), sum += parts[part];
-            nans |= sum != sum;
-            peaks_[run] = std::max(std::max(peak[0], peak[1]), std::max(peak[2], peak[3]));
-        }
-        for (int index = whole * kRun; index < row.size; index++) {
-            peaks_[whole] = std::max(peaks_[whole], row.values[index]);
-            nans[0] |= std::isnan(row.values[index]);
-        }
-        if (peaks_.empty() || nans[0] || nans[1] || nans[2] || nans[3]) return;
-        for (int run = 0; run < int(peaks_.size()); run++)
-            if (peaks_[run] > max_) max_ = peaks_[run], best_ = run * kRun;
-        while (row.values[best_] != max_) best_++;
+    explicit Peaks(Logits row) : row_(row), peaks_((row.size + kRun - 1) / kRun) {
+        if (row.peaks) std::copy_n(row.peaks, peaks_.size(), peaks_.data());
+        else find_peaks(row.values, row.size, peaks_.data());
+        for (int run = 0; run < int(peaks_.size()) && !std::isnan(max_); run++)
+            if (!(peaks_[run] <= max_)) max_ = peaks_[run], best_ = run * kRun;
+        while (best_ + 1 < row.size && row.values[best_] < max_) best_++;
     }
 
     const Logits& row() const { return row_; }

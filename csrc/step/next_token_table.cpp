@@ -6,7 +6,7 @@ namespace draftline {
 
 namespace {
 
-constexpr int kOrderLengths[] = {1, 2, 3, 5};  // the lengths of context that are indexed
+constexpr int kOrderLengths[] = {1, 2, 3, 5, kContext + 1};  // the lengths of context that are indexed, and an end
 constexpr int kRecent = 32;                    // observations read for each order
 constexpr float kLeastPick = 0.03f;
 // For each length of context, how many observations the shorter contexts count as.
@@ -97,6 +97,7 @@ Picks NextTokenTable::picks_after(const TableReader& reader, const Path& path) c
     Context context = reader.after(path);
     Links buckets = buckets_of(context, reader.salt);
     std::vector<Evidence> found;
+    found.reserve(kOrders * kRecent);
     int counts[kContext + 1] = {};
     for (int order = 0; order < kOrders; order++) {
         int64_t number = latest_[buckets[order]][order];
@@ -105,8 +106,8 @@ Picks NextTokenTable::picks_after(const TableReader& reader, const Path& path) c
             bool is_own = observation.prompt == reader.prompt, is_hidden = is_own && number < hidden_until_;
             number = earlier_[number % capacity_][order];
             int length = int(std::mismatch(context.begin(), context.end(), observation.context.begin()).first - context.begin());
-            auto is_same = [&](const Evidence& evidence) { return evidence.observation == &observation; };
-            if (!length || is_hidden || observation.salt != reader.salt || std::any_of(found.begin(), found.end(), is_same)) continue;
+            bool is_this_order = length >= kOrderLengths[order] && length < kOrderLengths[order + 1];
+            if (!is_this_order || is_hidden || observation.salt != reader.salt) continue;
             float tilt = is_own ? kSamePrompt : 1;
             for (int at = length; at < kContext; at++) tilt *= context[at] == observation.context[at] ? kFurtherMatch : 1;
             found.push_back({&observation, length, tilt});
@@ -125,6 +126,7 @@ Picks NextTokenTable::picks_after(const TableReader& reader, const Path& path) c
     for (const Evidence& evidence : found) tilted += weights[evidence.length] * evidence.tilt;
 
     Picks picks;
+    picks.reserve(64);
     float total = 0, boosted = 0;
     for (auto [observation, length, tilt] : found) {
         for (int rank = 0; rank < kWidth; rank++) {

@@ -17,7 +17,7 @@ public:
 
     double of(int token) const {
         uint64_t run = run_bits(token >> kRunBits);
-        double least = exponential(run) / Peaks::kRun;
+        double least = exponential(run) / kRun;
         return -std::log(is_luckiest(token, run) ? least : least + exponential(token_bits(token)));
     }
 
@@ -30,7 +30,7 @@ public:
 
 private:
     static constexpr int kRunBits = 5;
-    static_assert(1 << kRunBits == Peaks::kRun);
+    static_assert(1 << kRunBits == kRun);
     static constexpr uint64_t kStep = 0x9E3779B97F4A7C15;
 
     // SplitMix64 (Steele et al. 2014).
@@ -44,7 +44,7 @@ private:
     // The top 52 bits give a uniform number, and the exponential is never less than that number.
     static double exponential(uint64_t bits) { return -std::log1p(-(double(bits >> 12) + 0.5) * 0x1p-52); }
     static float bound(uint64_t bits, int halvings) { return 0.7f * float(__builtin_clzll(bits | 1 << 11) + 1 + halvings); }
-    static bool is_luckiest(int token, uint64_t run) { return ((uint64_t(token) ^ run) & (Peaks::kRun - 1)) == 0; }
+    static bool is_luckiest(int token, uint64_t run) { return ((uint64_t(token) ^ run) & (kRun - 1)) == 0; }
 
     uint64_t run_bits(int64_t run) const { return mix(key_ + kStep * uint64_t(2 * run)); }
     uint64_t token_bits(int64_t token) const { return mix(key_ + kStep * uint64_t(2 * token + 1)); }

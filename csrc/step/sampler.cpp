@@ -61,7 +61,7 @@ float Sampler::adjusted(int token, float logit, const Path& path) const {
 }
 
 Logits Sampler::processed(Logits row, const Path& path) const {
-    if (!row.tokens) row.size = std::min(row.size, vocab_size());
+    if (!row.tokens && row.size > vocab_size()) row = {row.values, vocab_size()};
     const bool* is_allowed = allowed(path);
     bool is_too_short = !is_allowed && generated_ + int(path.size()) < options_.min_tokens;
     if (!has_penalties_ && adjustments_.empty() && !is_allowed && !is_too_short) return row;

@@ -12,7 +12,7 @@ namespace draftline {
 // A source is any number that stands for a model's cache, such as a drafter's.
 class Tree {
 public:
-    static constexpr int kRoot = 0, kNone = -1, kTarget = -1;
+    static constexpr int kRoot = 0, kNone = -1;
     using Nodes = std::vector<int>;
     using Placed = std::tuple<Nodes, std::vector<int>, std::vector<int>>;  // nodes, tokens, and their parents' slots
 

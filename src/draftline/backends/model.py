@@ -80,6 +80,13 @@ class SequenceInput(NamedTuple):
 class Output(NamedTuple):
     logits: Array  # [logits indices, vocabulary] float32; on a GPU, perhaps not yet computed
     hidden: States  # [hidden layers asked for, tokens, hidden size]
+    peaks: NDArray[np.float32] | None = None
+    """The maximum of each BAND of the logits, so that sampling need read few of them."""
+
+    @property
+    def rows(self) -> Array:
+        """The logits as the sampler and the drafters take them."""
+        return self.logits if self.peaks is None else (self.logits, self.peaks)
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,8 @@ class DrafterProbe(Sampler):
         self._tree.start(context.prompt[-1], 0, 1 << 20, False)
 
     def propose(self, tree: DraftTree, source: int, nodes: Sequence[int], rows: Rows) -> None:
-        self._logits |= {(source, node): rows[row : row + 1] for row, node in enumerate(nodes)}
+        logits = rows[0] if isinstance(rows, tuple) else rows
+        self._logits |= {(source, node): logits[row : row + 1] for row, node in enumerate(nodes)}
         super().propose(tree, source, nodes, rows)
 
     def proposals(self, paths: Sequence[Sequence[int]]) -> list[list[Proposal]]:

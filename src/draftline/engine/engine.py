@@ -157,12 +157,12 @@ class Engine:
 
     def _commit(self, item: ScheduledSequence, output: Output) -> None:
         seq, request, root = item.sequence, item.sequence.request, len(item.prefill)
-        item.logits, path = output.logits, list[int]()
         if item.scored:
             request.score_prompt(output.logits[: len(item.scored)])
-            item.logits = output.logits[len(item.scored) :]
+            output = Output(output.logits[len(item.scored) :], output.hidden)
+        item.logits, path = output.rows, []
         if item.draft and not (request.overtime and request.overtime.is_spent):
-            path, item.result = request.verify(item.draft, item.logits)
+            path, item.result = request.verify(item.draft, output)
         kept = [*range(root + len(path))] if root else path
         if self._layers:
             seq.hidden_states.extend(output.hidden[:, kept])

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline._loops import DraftTree
-from draftline.backends.model import Cache, ModelInfo
+from draftline.backends.model import Cache, ModelInfo, Output
 from draftline.backends.prefix_cache import NO_HISTORY, History
 from draftline.engine.hidden_states import HiddenStateCache
 from draftline.engine.output_processor import OutputProcessor
@@ -84,12 +84,13 @@ class Request:
             history=self.history,
         )
 
-    def verify(self, draft: Draft, logits: Array) -> tuple[list[int], Chunk]:
+    def verify(self, draft: Draft, output: Output) -> tuple[list[int], Chunk]:
         """Walks down the tree, committing one token at each node, exactly as plain decoding would.
         Returns the nodes that gave a token, and those tokens."""
-        nodes = range(len(draft.tokens))
+        nodes, logits = range(len(draft.tokens)), output.rows
         children = dict(zip(zip(draft.parents, draft.tokens, strict=True), nodes, strict=True))
-        path, tokens, pieces, sources = list[int](), [], [], []
+        path: list[int] = []
+        tokens, pieces, sources = [], [], []
         node: int | None = ROOT
         while node is not None and not self.finish_reason:
             if path and self.overtime and self.overtime.is_spent:
@@ -115,7 +116,7 @@ class Request:
             self.drafted[draft.drafters[index], draft.depths[index]] += 1
         top, logprobs = self.params.logprobs, None
         if top is not None:
-            rows = zip(tokens, to_host(logits[path]), strict=True)
+            rows = zip(tokens, to_host(output.logits[path]), strict=True)
             logprobs = [logprob_of(token, row, top) for token, row in rows]
         self.stats.generated_tokens = self.generated
         parts, content_tokens = self.output.take()

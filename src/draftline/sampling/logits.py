@@ -12,8 +12,8 @@ Array: TypeAlias = Any
 Picks: TypeAlias = list[tuple[int, float]]
 """Tokens with their probabilities."""
 
-Rows: TypeAlias = NDArray[np.float32] | list[Picks]
-"""Rows of logits, or for each row its likeliest tokens alone."""
+Rows: TypeAlias = NDArray[np.float32] | tuple[Array, Array] | list[Picks]
+"""Rows of logits, perhaps with their peaks; or for each row its likeliest tokens alone."""
 
 _TOKENS_FROM_DEVICE = 32
 
@@ -28,7 +28,7 @@ def to_host(array: Array) -> NDArray[Any]:
 
 def draft_rows(logits: Array) -> Rows:
     """Returns enough of each row to draft from. A device sends only its best few tokens."""
-    if isinstance(logits, np.ndarray | list):
+    if isinstance(logits, (tuple, np.ndarray, list)):
         return logits
     shares, tokens = logits.softmax(-1).topk(min(_TOKENS_FROM_DEVICE, logits.shape[1]))
     both = sys.modules["torch"].stack([tokens.float(), shares], -1).tolist()

@@ -48,7 +48,7 @@ class RejectionSampler(Sampler):
             path[1:]: draws for path, draws in self._draws.items() if path[:1] == (token,)
         }
 
-    def _decide(self, logits: NDArray[np.float32], row: int) -> int:
+    def _decide(self, logits: Rows, row: int) -> int:
         target = self.distribution(logits, row)
         return self._test(target, self._draws.get((), {}).values()) if len(target) else -1
 

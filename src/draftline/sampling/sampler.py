@@ -43,7 +43,7 @@ class Sampler:
 
     def sample(self, logits: Array, row: int) -> int:
         """Returns the next token, or -1 if that row of the target's logits is not finite."""
-        if not isinstance(logits, np.ndarray):
+        if not isinstance(logits, (tuple, np.ndarray)):
             logits, row = to_host(logits[row : row + 1]), 0
         token = self._decide(logits, row)
         if self.grammar:
@@ -65,5 +65,5 @@ class Sampler:
         """Returns each token's probability after a drafted path, or none for a bad row."""
         return np.frombuffer(self.native.distribution(rows, row, path))
 
-    def _decide(self, logits: NDArray[np.float32], row: int) -> int:
+    def _decide(self, logits: Rows, row: int) -> int:
         return self.native.sample(logits, row)

@@ -260,4 +260,4 @@ class Model:
         hidden_layers: Sequence[int],
         skipped_blocks: Sequence[int] = (),
     ) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.float32]]:
-        """The logits, the hidden layers, and a head's next states."""
+        """Returns the fields of an `Output`, for the whole batch."""

@@ -36,15 +36,15 @@ class NativeModel:
         self, batch: Sequence[SequenceInput], hidden_layers: Sequence[int] = ()
     ) -> list[Output]:
         try:
-            logits, hidden, states = self.network.forward(batch, hidden_layers, self._skipped)
+            logits, hidden, peaks = self.network.forward(batch, hidden_layers, self._skipped)
         except MemoryError as error:
             raise ModelError("no memory is left for the KV cache; use a shorter text") from error
         if len(batch) == 1:
-            return [Output(logits, states[None] if self.layout.head else hidden)]
+            return [Output(logits, hidden, peaks)]
         outputs = []
         for seq in batch:
-            rows, count = len(seq.logits_indices), len(seq.tokens)
-            own = states[None, :rows] if self.layout.head else hidden[:, :count]
-            outputs.append(Output(logits[:rows], own))
-            logits, hidden, states = logits[rows:], hidden[:, count:], states[rows:]
+            rows = len(seq.logits_indices)
+            count = rows if self.layout.head else len(seq.tokens)
+            outputs.append(Output(logits[:rows], hidden[:, :count], peaks[:rows]))
+            logits, hidden, peaks = logits[rows:], hidden[:, count:], peaks[rows:]
         return outputs

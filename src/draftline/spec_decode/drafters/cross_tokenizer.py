@@ -22,7 +22,7 @@ _OPEN_TOKENS = 2  # at the end of a long word, which what follows may yet merge 
 _LONG_WORD = 32  # bytes
 _COMMIT_DEPTH = 16  # committing drops the last word from the cache, so it waits for so many tokens
 _PROMPT_END_BYTES = 8192  # read from each end of a prompt, which is more than the draft prefills
-_WIDTH = 12  # guesses taken from one distribution
+_WIDTH = 8  # guesses taken from one distribution
 _LOOKAHEAD = 4  # the most draft tokens that are added to finish one of the target's
 _WORTH_A_PASS = 0.12  # the probability that a further draft token has to bear on
 _WORTH_SPLITTING = 0.02  # the same for tokenising a guess that is no token of the target's
@@ -76,7 +76,7 @@ class _DraftSession(ModelSession):
         self.picks: dict[int, Picks] = {}
 
     def take(self, nodes: Nodes, output: Output) -> None:
-        self.picks.update(zip(nodes, likeliest(draft_rows(output.logits), _WIDTH), strict=True))
+        self.picks.update(zip(nodes, likeliest(draft_rows(output.rows), _WIDTH), strict=True))
 
 
 class CrossTokenizerSession(BaseSession):
@@ -151,7 +151,7 @@ class CrossTokenizerSession(BaseSession):
     def _after(self, node: int, word: bytes, token: int) -> _Place:
         """Returns the place after one more of the target's tokens."""
         text = self._map.target.spellings.get(token, b"")
-        if text[:1] == b" " and text[1:2].strip() and word[-1:].strip():
+        if _starts_word(word, text):
             return self._spelled(node, word), text
         if len(word) > _LONG_WORD:
             node, word = self._spelled(node, word), b""
@@ -222,8 +222,16 @@ class CrossTokenizerSession(BaseSession):
             if (token := tokens.get(text)) is None and probability > _WORTH_SPLITTING:
                 token = self._map.first_target_token(text)
             if token is not None and probability > 0:
-                is_split = before and before + spellings[token] in tokens
+                is_split = (
+                    before
+                    and not _starts_word(before, text)
+                    and before + spellings[token] in tokens
+                )
                 found[token] = found.get(token, 0) + probability * (_SPLIT_TOKEN if is_split else 1)
         total = sum([guess[0] for guess in guesses])
         scale = total / (sum(found.values()) or 1)
         return [(token, probability * scale) for token, probability in found.items()]
+
+
+def _starts_word(before: bytes, text: bytes) -> bool:
+    return bool(text[:1] == b" " and text[1:2].strip() and before[-1:].strip())

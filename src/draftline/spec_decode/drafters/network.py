@@ -85,8 +85,7 @@ class NetworkSession(BaseSession):
 
     def take(self, nodes: Nodes, output: Output) -> None:
         """Receives the output of that pass."""
-        logits, hidden = output
-        if len(hidden):
-            self.states.update(zip(nodes, hidden[0], strict=True))
-        if len(logits):
-            self._sampler.propose(self._tree, self._source, nodes, draft_rows(logits))
+        if len(output.hidden):
+            self.states.update(zip(nodes, output.hidden[0], strict=True))
+        if len(output.logits):
+            self._sampler.propose(self._tree, self._source, nodes, draft_rows(output.rows))

@@ -19,7 +19,7 @@ from draftline.spec_decode.planner import constants
 from draftline.spec_decode.planner.constants import MAX_TOKENS
 from draftline.spec_decode.planner.drafter_stats import DrafterStats
 from draftline.spec_decode.planner.pass_costs import PassCosts
-from draftline.spec_decode.planner.policy import Outcome, Policy
+from draftline.spec_decode.planner.policy import Outcome, Policy, grow
 from draftline.spec_decode.speculation import Speculation, ask
 
 
@@ -91,8 +91,13 @@ class Planner(Policy):
         recent = self._recent.setdefault(tokens, [tokens + 1, passes.relative[tokens - 1]])
         self._step = step = _Step(batch, tokens, passes, recent)
         free, self._paid = self._sort_drafters(batch)
+        for speculation in batch:
+            for source in free:
+                if nodes := speculation.tree.frontier(source):
+                    self._call(step, source, [(speculation, nodes)], 0)
         while True:
-            self._sweep(step, free)
+            for speculation in batch:
+                grow(speculation, free)
             step.price()
             for source in self._paid:
                 if self._consider(step, source):
@@ -137,17 +142,6 @@ class Planner(Policy):
             else:
                 paid[source] = stats.call_cost
         return free, sorted(paid, key=paid.__getitem__)
-
-    def _sweep(self, step: _Step, sources: Sequence[int]) -> None:
-        """Lets the free drafters extend each other's guesses, until none has more to add."""
-        for speculation in step.batch:
-            is_growing = True
-            while is_growing:
-                is_growing = False
-                for source in sources:
-                    if nodes := speculation.tree.frontier(source):
-                        self._call(step, source, [(speculation, nodes)], 0)
-                        is_growing = True
 
     def _consider(self, step: _Step, source: int) -> bool:
         """Calls a drafter wherever that is worth its time. Returns whether it did."""

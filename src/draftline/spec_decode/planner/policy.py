@@ -1,7 +1,7 @@
 """What the engine needs from whatever sizes its drafts, and the two policies of a fixed size."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from draftline._loops import Calibration
 from draftline.spec_decode.speculation import Speculation, ask
@@ -32,19 +32,24 @@ class Policy(ABC):
         return
 
 
+def grow(speculation: Speculation, sources: Collection[int]) -> None:
+    """Lets these drafters extend each other's guesses, until none has a node left to try."""
+    is_growing = True
+    while is_growing:
+        is_growing = False
+        for source in sources:
+            if nodes := speculation.tree.frontier(source):
+                ask(source, [(speculation, nodes)])
+                is_growing = True
+
+
 class FixedTree(Policy):
     """Grows best first, until no node could have a child that is among the best. It reads no clock
     and learns nothing, so an experiment repeats."""
 
     def draft(self, batch: Sequence[Speculation], tokens: int) -> list[int]:
         for speculation in batch:
-            is_growing = True
-            while is_growing:
-                is_growing = False
-                for source in speculation.drafters:
-                    if nodes := speculation.tree.frontier(source):
-                        ask(source, [(speculation, nodes)])
-                        is_growing = True
+            grow(speculation, speculation.drafters)
         return [self.max_nodes] * len(batch)
 
 
