@@ -132,8 +132,7 @@ def check_case(draw, llm, plain, texts):
                 llm.clear_cache()
             case 2:
                 scheduler._preempt_one([])
-        with scheduler._exclusive(unless=lambda: False):
-            scheduler._step()
+        scheduler._run_alone(scheduler._step, unless=lambda: False)
 
     for handle, chunks, expected in work:
         if handle in cancelled:

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 from support import heads
 from support.tiny import EOS, write_model, write_tokenizer
 
@@ -9,8 +10,7 @@ from draftline.backends.torch.network import Network
 from draftline.backends.torch.slots import SlotCache
 from draftline.bench.bias import BiasTest
 from draftline.engine.engine import Engine
-from draftline.sampling.logits_processors import softmax
-from draftline.sampling.verifiers import RejectionVerifier
+from draftline.sampling.rejection import RejectionSampler
 
 QUICK = ["--limit=2", "--max-tokens=24", "--samples=300", "--threads=1", f"--logit-bias={EOS}=-9"]
 
@@ -54,14 +54,15 @@ def test_the_rejection_verifier_passes(audit, draft):
 
 @pytest.mark.parametrize("fault", ["accepts every draft", "is lenient with likely tokens"])
 def test_a_biased_verifier_fails(fault, audit, tmp_path, monkeypatch):
-    exact = RejectionVerifier._try
+    exact = RejectionSampler._test
 
     def biased(self, target, draws):
+        draws = list(draws)
         if draws and (fault == "accepts every draft" or target[draws[0].token] > 0.01):
-            return np.array(draws[0].token)
+            return draws[0].token
         return exact(self, target, draws)
 
-    monkeypatch.setattr(RejectionVerifier, "_try", biased)
+    monkeypatch.setattr(RejectionSampler, "_test", biased)
     draft = write_model(tmp_path, blur=0.2)
     passed, checks = audit("--draft", draft, "--verifier=rejection", "--samples=2000")
     assert not passed and checks["greedy"]["passed"] and checks["unseeded"]["biased"]
@@ -82,9 +83,9 @@ def test_a_broken_rollback_fails(audit, command, target, draft, monkeypatch):
 
     commit = Engine._commit
 
-    def broken(self, item):
+    def broken(self, item, output):
         item.sequence.cache = stand_in = KeepsTheFirstBranch(item)
-        commit(self, item)
+        commit(self, item, output)
         item.sequence.cache = stand_in.cache
 
     monkeypatch.setattr(Engine, "_commit", broken)

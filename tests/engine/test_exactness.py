@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 from support.drafters import Oracle
+from support.simulation import with_free_drafts
 from support.tiny import FORMATS, VOCAB, write_json, write_model
 
 from draftline import LLM
@@ -57,11 +58,11 @@ def plain_answer(target, weights, sampling):
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 def test_every_drafter_format_and_option(target, draft, weights, policy):
     for drafters in (draft, [draft, "lookup", target]):
-        llm = LLM(target, draft=drafters, weights=weights, **policy)
+        llm = with_free_drafts(LLM(target, draft=drafters, weights=weights, **policy))
         for sampling in SAMPLING:
             result = answer_of(llm, sampling)
             assert result == plain_answer(target, weights, sampling)
-            assert result.stats.accepted_tokens or not policy
+            assert result.stats.accepted_tokens
 
 
 @lengths

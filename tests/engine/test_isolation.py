@@ -20,7 +20,6 @@ from draftline.errors import ContextError, UsageError
 from draftline.sampling import grammar
 from draftline.sampling.grammar import Grammar
 from draftline.sampling.params import SamplingParams
-from draftline.spec_decode.drafters.ngram_index import NgramIndex
 from draftline.text.tokenizer import Tokenizer
 
 
@@ -30,23 +29,13 @@ def run(scheduler, requests):
     scheduler.run_until(lambda: scheduler.idle)
 
 
-def test_choices_share_their_indexes_and_cache_one_prefix(target, monkeypatch):
-    runtime, build, built = (
-        LLM(target, draft="lookup", draft_tokens=2)._runtime,
-        NgramIndex.__init__,
-        [],
-    )
-
-    def counted(self, tokens):
-        built.append(len(tokens))
-        build(self, tokens)
-
-    monkeypatch.setattr(NgramIndex, "__init__", counted)
+def test_choices_share_their_texts_and_cache_one_prefix(target):
+    runtime = LLM(target, draft="lookup", draft_tokens=2)._runtime
     params = SamplingParams(max_tokens=8, temperature=1, seed=0, prediction="p" * 50)
     requests = runtime.inputs.completions([[1] * 30, [2] * 40], params, choices=8)
-    assert built == [50]  # before any step
+    assert len({id(request.prediction) for request in requests}) == 1
+    assert len({id(request.prompt) for request in requests}) == 2
     run(runtime.scheduler, requests)
-    assert sorted(built) == [30, 40, 50]
     assert all(request.finish_reason for request in requests)
     assert len(runtime.engine.prefix_cache.entries) == 2
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from scipy import stats
 from support.simulation import Clock, TableModel, engine_for, run
 
 from draftline import Pick
-from draftline.sampling.noise import GumbelNoise
-from draftline.sampling.verifiers import CoupledVerifier, Draw, RejectionVerifier
+from draftline.sampling.params import SamplingParams
+from draftline.sampling.rejection import Draw, RejectionSampler
+from draftline.sampling.sampler import Sampler
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
 from draftline.spec_decode.drafters.user import UserDrafter
 from draftline.spec_decode.planner.policy import FixedChain, FixedTree
@@ -66,7 +68,9 @@ def sample(verifiers, policy=None, mixed=False, array=np.asarray):
         for d in DRAFTS[: 1 + mixed]
     ]
     target.array = drafters[0].model.array = array
-    engine = engine_for(target, [*drafters, UserDrafter(Picker())] if mixed else drafters, policy)
+    engine = engine_for(
+        target, [*drafters, UserDrafter(Picker(), None)] if mixed else drafters, policy
+    )
     results = [
         run(engine, [0], verifier, max_tokens=LENGTH, temperature=1, top_k=TOP_K)
         for verifier in itertools.islice(verifiers, SAMPLES)
@@ -84,8 +88,8 @@ def sample(verifiers, policy=None, mixed=False, array=np.asarray):
     return stats.chisquare(seen + rare[0], expected + rare[1]).pvalue
 
 
-def rejection(kind=RejectionVerifier):
-    return itertools.repeat(kind(np.random.default_rng(1)))
+def rejection(kind=RejectionSampler):
+    return itertools.repeat(partial(kind, random=np.random.default_rng(1)))
 
 
 def test_rejection_on_a_chain():
@@ -105,28 +109,28 @@ def test_rejection_on_tensors_with_one_drafter_on_the_host():
 
 @pytest.mark.simulation
 def test_coupled_on_planned_trees():
-    verifiers = (CoupledVerifier(GumbelNoise(seed, VOCAB)) for seed in itertools.count())
+    verifiers = (partial(Sampler, seed=seed) for seed in itertools.count())
     assert sample(verifiers, mixed=True) > SIGNIFICANCE
 
 
-class NoResidual(RejectionVerifier):
+class NoResidual(RejectionSampler):
     """After a rejection it samples the target, and not the residual."""
 
-    def _try(self, target, draws):
-        for draw in draws:
-            if self._random.random() * draw.draft[draw.token] < target[draw.token]:
-                return np.array(draw.token)
-        return super()._try(target, [])
+    def _test(self, target, draws):
+        for token, draft in draws:
+            if self._random.random() * draft[token] < target[token]:
+                return token
+        return super()._test(target, [])
 
 
-class RatioTestOnPicks(RejectionVerifier):
-    def draw(self, draft):
-        return Draw(int(draft.argmax()), draft)
+class RatioTestOnPicks(RejectionSampler):
+    def _test(self, target, draws):
+        return super()._test(target, [Draw(int(draft.argmax()), draft) for _, draft in draws])
 
 
-class DropsUnlikelyDraws(RejectionVerifier):
-    def _try(self, target, draws):
-        return super()._try(target, [draw for draw in draws if draw.draft[draw.token] > 0.25])
+class DropsUnlikelyDraws(RejectionSampler):
+    def _test(self, target, draws):
+        return super()._test(target, [draw for draw in draws if draw.draft[draw.token] > 0.25])
 
 
 @pytest.mark.simulation
@@ -135,8 +139,25 @@ def test_the_same_test_fails_for_a_biased_verifier(biased):
     assert sample(rejection(biased), FixedChain(2)) < SIGNIFICANCE**2
 
 
+class LooksAtTheDraws(FixedChain):
+    """It leaves out the first drafted token if it dislikes the token that was drawn after it."""
+
+    def draft(self, batch, tokens):
+        super().draft(batch, tokens)
+        return [2 * (len(tree.probabilities()) < 2 or tree.token(2) % 2) for tree in trees(batch)]
+
+
+def trees(batch):
+    return [speculation.tree for speculation in batch]
+
+
+@pytest.mark.simulation
+def test_rejection_is_exact_whatever_a_policy_does_with_the_draws():
+    assert sample(rejection(), LooksAtTheDraws(2)) > SIGNIFICANCE
+
+
 def test_draft_09_and_target_06_is_accepted_two_times_in_three():
-    verifier, scores = RejectionVerifier(np.random.default_rng(0)), np.log(np.float32([[0.6, 0.4]]))
-    draws = [Draw(0, np.array([0.9, 0.1]))]
-    accepted = sum(verifier.decide(scores, [0], [draws])[0] == 0 for _ in range(6000))
+    sampler = RejectionSampler(SamplingParams(temperature=1), 2, random=np.random.default_rng(0))
+    target, draws = np.array([0.6, 0.4]), [Draw(0, np.array([0.9, 0.1]))]
+    accepted = sum(sampler._test(target, draws) == 0 for _ in range(6000))
     assert stats.binomtest(accepted, 6000, 2 / 3).pvalue > SIGNIFICANCE

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
+from support.probe import Probe
 from support.simulation import Clock, TableModel
 from support.tiny import write_json, write_model, write_tokenizer
 from tokenizers import Tokenizer as Inner
@@ -16,8 +17,8 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from draftline import LLM
 from draftline.backends.model import Output
 from draftline.checkpoint.registry import open_checkpoint
-from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
+from draftline.spec_decode.speculation import ask
 from draftline.text.token_bytes import TokenBytes
 
 TEXTS = {
@@ -79,10 +80,8 @@ def knowing(text, token_bytes, vocab_size):
 
 def start(model, own, target, prompt):
     checkpoint = SimpleNamespace(tokenizer=own, chat_template=None)
-    context = SessionContext(
-        prompt=tuple(prompt), prediction=(), vocab_size=0, hidden_states=None, target_cache=None
-    )
-    return CrossTokenizerDrafter("", None, model, checkpoint, target).start(context)
+    drafter = CrossTokenizerDrafter("", None, model, checkpoint, target)
+    return Probe(drafter, prompt, vocab_size=1 << 16)
 
 
 @pytest.mark.parametrize("text", TEXTS)
@@ -104,8 +103,7 @@ def test_a_draft_that_knows_the_text_finds_the_targets_tokens(tokenizers, own, t
     session, right = start(model, own, target, tokens[:2]), []
     for first in range(2, len(tokens) - 3, 3):
         for depth in range(3):
-            (logits,) = session.propose([tuple(tokens[first : first + depth])])
-            right.append(logits.argmax() == tokens[first + depth])
+            right.append(session.best(tokens[first : first + depth]) == tokens[first + depth])
         session.observe(tokens[first : first + 3])
     assert sum(right) / len(right) > 0.9
 
@@ -143,7 +141,7 @@ def test_a_plain_conversation_is_put_in_the_drafts_own_template(target, tmp_path
     messages = [{"role": "user", "content": "why?" * 30}]
     llm.chat(messages, max_tokens=5, chat_template_kwargs={"tools": tools})
     (drafter,) = llm._runtime.engine.drafters
-    text = drafter.map.own.of(drafter.prefix_cache.entries[0].tokens[:7])
+    text = drafter.map.draft.of(drafter.prefix_cache.entries[0].tokens[:7])
     assert (text == b"Q: why?") == (tools is None)
 
 
@@ -157,20 +155,19 @@ def test_a_conversation_that_the_drafts_template_refuses_is_translated(target, t
 def test_paths_and_requests_share_the_drafts_passes(target, tmp_path, monkeypatch):
     llm = LLM(target, draft=renumbered(tmp_path))
     (drafter,), passes = llm._runtime.engine.drafters, []
-    model = drafter.draft.model
+    model = drafter.model
     counting = SimpleNamespace(
         info=model.info,
         new_cache=model.new_cache,
         forward=lambda batch: passes.append(len(batch)) or model.forward(batch),
     )
-    monkeypatch.setattr(drafter.draft, "model", counting)
-    more = {"prediction": (), "vocab_size": 0, "hidden_states": None, "target_cache": None}
-    sessions = [drafter.start(SessionContext(prompt=(70, 71, last), **more)) for last in (72, 73)]
-    paths = [(), (74,), (75, 76)]
-    drafter.prepare([(session, paths) for session in sessions])
-    rows = np.array([session.propose(paths) for session in sessions])
-    assert passes == [2]
-    assert np.exp(rows).sum(-1) == pytest.approx(np.ones((2, 3)), abs=0.05)
+    monkeypatch.setattr(drafter, "model", counting)
+    probes, queries = [Probe(drafter, (70, 71, last)) for last in (72, 73)], []
+    for probe in probes:
+        tree = probe.speculation.tree
+        queries.append((probe.speculation, [0, tree.add(0, 74), tree.add(tree.add(0, 75), 76)]))
+    best = ask(0, queries)
+    assert passes == [2] and len(best) == 6 and min(best) > 0
 
 
 @pytest.mark.parametrize("context", [16, 1024])

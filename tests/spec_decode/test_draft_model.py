@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from support.probe import Probe
 from support.tiny import VOCAB, load, write_model
 
 from draftline import LLM
 from draftline.backends.model import SequenceInput
 from draftline.backends.native.model import NativeModel
-from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
 
 
@@ -20,13 +20,10 @@ def test_a_model_that_drafts_for_itself_is_always_right(target, verifier, temper
 
 def test_its_cache_follows_the_accepted_branch(draft):
     model, tokens = load(draft), [1, 2, 3]
-    context = SessionContext(
-        target_cache=None, prompt=(1, 2, 3), prediction=(), vocab_size=VOCAB, hidden_states=None
-    )
-    session = ModelDrafter("", None, model).start(context)
+    session = Probe(ModelDrafter("", None, model), tokens)
     for committed in ([7, 9, 4], [5], [5, 6], [7, 8, 1, 1]):
         for paths in ([()], [(5,), (7,)], [(5, 6), (7, 9), (7, 8, 1)]):
-            for path, logits in zip(paths, session.propose(paths), strict=True):
+            for path, logits in zip(paths, session.logits(paths), strict=True):
                 text = [*tokens, *path]
                 (cold,) = model.forward(
                     [SequenceInput.chain(model.new_cache(), text, [len(text) - 1])]

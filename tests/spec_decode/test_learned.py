@@ -6,25 +6,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.probe import Probe
 from support.serving import Server
-from support.simulation import Clock
 from support.tiny import EOS, VOCAB
 
-from draftline import LLM, DraftContext
-from draftline.spec_decode.drafters import next_token_table
+from draftline import LLM
+from draftline._loops import NextTokenTable
 from draftline.spec_decode.drafters.learned import LearnedDrafter
-from draftline.spec_decode.drafters.next_token_table import NextTokenTable
-from draftline.spec_decode.planner import constants
-from draftline.spec_decode.planner.planner import Planner
 
 GREEDY = {"max_tokens": 30, "logit_bias": {EOS: -100}}
-
-
-def start(drafter, prompt, salt=""):
-    context = DraftContext(
-        prompt=tuple(prompt), prediction=(), vocab_size=VOCAB, hidden_states=None, cache_salt=salt
-    )
-    return drafter.start(context)
 
 
 def logits(probabilities):
@@ -33,18 +23,26 @@ def logits(probabilities):
     return row
 
 
+def show(drafter, context, rows, salt=""):
+    """The first row is for the root, and a second for the drafted token 9."""
+    speculation = Probe(drafter, context, cache_salt=salt).speculation
+    speculation.tree.start(context[-1], 1, 1, False)
+    speculation.tree.propose(0, 0, [(9, 0.5)])
+    speculation.choose(len(rows) - 1)
+    speculation.observe([3], np.array(rows, np.float32))
+    assert not drafter.failure
+
+
 def teach(drafter, context, probabilities, salt=""):
-    start(drafter, context, salt).observe_logits([()], logits(probabilities)[None])
+    show(drafter, context, [logits(probabilities)], salt)
 
 
 def guesses(drafter, context, salt=""):
-    return dict(start(drafter, context, salt).propose([()])[0])
+    return Probe(drafter, context, cache_salt=salt).guesses()
 
 
 def test_it_keeps_the_runners_up_and_rejected_branches():
-    session = start(drafter := LearnedDrafter(), [1, 2])
-    session.observe_logits([(), (9,)], np.array([logits({3: 0.7, 4: 0.3}), logits({5: 1})]))
-    session.observe([3])
+    show(drafter := LearnedDrafter(), [1, 2], [logits({3: 0.7, 4: 0.3}), logits({5: 1})])
     after = guesses(drafter, [1, 2])
     assert after.keys() == {3, 4} and after[3] / after[4] == pytest.approx(7 / 3, rel=0.01)
     assert guesses(drafter, [8, 9]).keys() == {5}
@@ -61,15 +59,14 @@ def test_a_longer_context_counts_for_more_and_a_shorter_one_stands_in():
 
 
 def test_rows_that_are_not_finite_teach_nothing():
-    session = start(drafter := LearnedDrafter(), [1])
-    session.observe_logits([(), (2,)], np.full((2, VOCAB), [[np.nan], [np.inf]], np.float32))
+    show(drafter := LearnedDrafter(), [1], np.full((2, VOCAB), [[np.nan], [np.inf]]))
     assert drafter.table.count == 0
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=9), st.booleans())))
 def test_the_ring_predicts_from_the_latest_of_one_salt_alone(lessons):
     drafter = LearnedDrafter()
-    drafter.table = NextTokenTable(capacity=4)
+    drafter.table = NextTokenTable(4)
     for token, (context, salted) in enumerate(lessons[:VOCAB]):
         teach(drafter, context, {token: 1}, "other" * salted)
     latest = list(enumerate(lessons[:VOCAB]))[-4:]
@@ -79,11 +76,6 @@ def test_the_ring_predicts_from_the_latest_of_one_salt_alone(lessons):
         assert {token for token in own if own[token] == context} <= found.keys()
         assert found.keys() <= {token for token in own if own[token][-1] == context[-1]}
         assert sum(found.values()) < 1
-
-
-def test_its_memory_is_what_the_docs_say():
-    arrays = [value for value in vars(NextTokenTable()).values() if isinstance(value, np.ndarray)]
-    assert sum(array.nbytes for array in arrays) == next_token_table.MAX_BYTES == 36 << 20
 
 
 def test_an_earlier_answer_drafts_until_the_cache_is_cleared(target, plain):
@@ -107,15 +99,6 @@ def test_a_replay_does_not_teach_the_original():
     teach(drafter := LearnedDrafter(), [1], {2: 1})
     teach(copy := drafter.for_replay(None), [1], {3: 1})
     assert (guesses(drafter, [1]).keys(), guesses(copy, [1]).keys()) == ({2}, {2, 3})
-
-
-def test_learning_takes_no_more_than_its_share(plain):
-    planner, spent = Planner(plain._runtime.engine.target.info, [], Clock()), 0
-    for _ in range(1000):
-        if planner.may_learn(1):
-            planner.observe_learning(0.3)
-            spent += 0.3
-    assert spent == pytest.approx(1000 * constants.LEARNING_SHARE, rel=0.1)
 
 
 def test_bench_never_drafts_from_an_earlier_answer_to_the_prompt(command, target, tmp_path):

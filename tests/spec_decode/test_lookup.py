@@ -1,81 +1,43 @@
-import random
-from bisect import bisect_left
-
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.probe import Probe
 
 from draftline import LLM
-from draftline.spec_decode.drafters.lookup import LookupSession
-from draftline.spec_decode.drafters.ngram_index import GrowingIndex, NgramIndex
-from draftline.spec_decode.drafters.prediction import PredictionSession
-
-
-def best(session, path=()):
-    (picks,) = session.propose([tuple(path)])
-    return max(picks, key=lambda pick: pick.confidence).token if picks else None
+from draftline._loops import LONGEST_MATCH, matches
+from draftline.spec_decode.drafters.lookup import LookupDrafter
+from draftline.spec_decode.drafters.prediction import PredictionDrafter
 
 
 def test_the_longest_match_leads_and_others_follow():
-    session = LookupSession(b"abcX bcY cZ abc")
-    (picks,) = session.propose([()])
-    assert bytes(token for token, _ in sorted(picks, key=lambda pick: -pick.confidence)) == b"XYZ"
-    assert sum(confidence for _, confidence in picks) < 1
+    guesses = Probe(LookupDrafter(), b"abcX bcY cZ abc").guesses()
+    assert bytes(list(guesses)) == b"XYZ"
 
 
 def test_it_follows_paths_and_learns_the_answer():
-    session = LookupSession(b"hello world")
-    assert best(session, b" hel") == ord("l")
-    assert best(session, b"?") is None
-    session.observe(b"?! ")
-    assert best(session, b"?") == ord("!")
+    session = Probe(LookupDrafter(), b"hello world")
+    assert session.best(b" hel") == ord("l")
+    assert session.best(b"?") is None
+    session.observe([*b"?! "])
+    assert session.best(b"?") == ord("!")
 
 
 @given(
-    st.lists(st.integers(0, 3), max_size=80), st.lists(st.integers(0, 3), min_size=1, max_size=20)
+    text=st.lists(st.integers(0, 2), max_size=150),
+    tail=st.lists(st.integers(0, 2), min_size=1, max_size=60),
+    near=st.integers(0, 150),
+    reach=st.sampled_from([5, 1000]),
 )
-def test_reported_matches_are_real_and_whole(text, tail):
-    matches = NgramIndex(text).matches(tuple(tail), near=len(text))
-    assert bool(matches) == (tail[-1] in text[:-1])
-    for place, length in matches.items():
-        assert text[place - length : place] == tail[-length:]
-        assert length in (place, len(tail)) or text[place - length - 1] != tail[-length - 1]
-
-
-def test_a_query_looks_at_few_places_however_long_the_text():
-    assert len(NgramIndex([1] * 20_000).matches((1,) * 48, near=20_000)) <= 8
-
-
-def scanned_matches(text, tail, near):
-    """The slow twin of the indexes."""
-    found = {}
-    for order in (order for order in (16, 8, 4, 2, 1) if order <= len(tail)):
-        places = [at for at in range(order, len(text)) if text[at - order : at] == tail[-order:]]
-        first = min(bisect_left(places, near) - 2, len(places) - 8)
-        for place in places[max(first, 0) : first + 8]:
-            lengths = range(1, min(place, len(tail)) + 1)
-            found[place] = max(n for n in lengths if text[place - n : place] == tail[-n:])
-        if len(found) >= 4:
-            break
-    return found
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_the_indexes_find_what_a_scan_does(seed):
-    rng, text = random.Random(seed), []
-    vocabulary, length = rng.choice([1, 2, 5, 100_000]), rng.choice([0, 1, 3, 16, 60, 256, 400])
-    while len(text) < length:
-        start = rng.randrange(len(text) + 1)
-        text += [*text[start : start + rng.choice([0, 3, 70])], rng.randrange(vocabulary)]
-    text, cut = tuple(text[:length]), rng.randrange(length + 1)
-    fixed, growing = NgramIndex(text), GrowingIndex(NgramIndex(text[:cut]))
-    growing.extend(text[cut:])
-    assert tuple(growing[position] for position in range(len(growing))) == text
-    for _ in range(40):
-        end, near = rng.randrange(length + 1), rng.randrange(length + 1)
-        tail = (*text[:end], *[rng.randrange(vocabulary)] * rng.randrange(2))[-48:]
-        assert fixed.matches(tail, near) == scanned_matches(text, tail, near)
-        assert growing.matches(tail, length) == scanned_matches(text, tail, length)
+def test_the_matches_are_the_longest_within_reach(text, tail, near, reach):
+    near, lengths = min(near, len(text)), {}
+    for place in range(max(near - reach, 0) + 1, min(near + reach, len(text))):
+        for length in range(1, min(place, len(tail), LONGEST_MATCH) + 1):
+            if text[place - length : place] == tail[-length:]:
+                lengths[place] = length
+    found = matches(np.array(text, np.int32), tail, near, reach)
+    assert set(found) <= lengths.items()
+    assert [length for _, length in found] == sorted(lengths.values(), reverse=True)[:6]
 
 
 FILE = b"".join(b"row = table.get(%d)  # look it up\n" % number for number in range(100, 130))
@@ -94,9 +56,9 @@ FILE = b"".join(b"row = table.get(%d)  # look it up\n" % number for number in ra
     ids=["same", "preamble", "replaced", "inserted", "deleted", "skipped"],
 )
 def test_a_prediction_finds_its_place_among_lines_that_look_alike(answer, new_tokens):
-    session, misses = PredictionSession(FILE), 0
+    session, misses = Probe(PredictionDrafter(), [0], prediction=FILE), 0
     for token in answer:
-        misses += best(session) != token
+        misses += session.best() != token
         session.observe([token])
     assert misses <= (0 if answer == FILE else new_tokens + 5)
 

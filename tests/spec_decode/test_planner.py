@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from support.simulation import Clock, TableModel, engine_for, run, run_many
 
-from draftline import Pick
-from draftline.spec_decode.base import BaseDrafter, BaseSession
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Cost
 from draftline.spec_decode.drafters.draft_model import ModelDrafter
 from draftline.spec_decode.planner.policy import FixedChain
 
@@ -82,27 +81,27 @@ def test_a_draft_that_costs_more_than_the_target_never_runs():
 
 
 class Block(BaseDrafter, BaseSession):
-    """A step's first call costs most of a pass. Each position is right with the chance `skill`."""
+    """A call costs most of a pass. Each position is right with the chance `skill`."""
 
-    name, block_size = "block", 15
+    name = "block"
 
     def __init__(self, clock, skill):
         self.clock, self.is_right = clock, np.random.default_rng(0).random(VOCAB) < skill
 
+    def cost(self, target):
+        return Cost(depth=15)
+
     def start(self, context):
-        self.observe(context.prompt)
+        BaseSession.__init__(self, context)
         return self
 
-    def observe(self, tokens):
-        self.last, self.cost = tokens[-1], 0.07
+    def propose(self, nodes):
+        self.clock.now += 0.07
+        self._expand_by_depth(nodes, 15, self.row_at)
 
-    def propose(self, paths):
-        self.clock.now, self.cost = self.clock.now + self.cost, 0
-        tokens = [self.last + len(path) + 1 for path in paths]
-        return [
-            [Pick(token if self.is_right[token] else 0, 0.9)] * (len(path) < self.block_size)
-            for token, path in zip(tokens, paths, strict=True)
-        ]
+    def row_at(self, depth):
+        token = self._tree.token(0) + depth + 1
+        return [[(token if self.is_right[token] else 0, 0.9)]]
 
 
 @pytest.mark.parametrize(("machine", "skill"), [("flat", 0.9), ("memory-bound", 0.9), ("flat", 0)])

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from support import heads
 from support.recording import as_on_a_gpu
+from support.simulation import with_free_drafts
 from support.tiny import EOS, load, write_model
 
 from draftline import LLM, ModelError, UsageError
@@ -49,8 +50,8 @@ def trees(monkeypatch):
     def spy(self, work, *more):
         draft(self, work, *more)
         for item in work:
-            if item.candidates:
-                seen[tuple(item.sequence.request.tokens)] = item.tree.tokens[1:]
+            if item.sequence.speculation:
+                seen[tuple(item.sequence.request.tokens)] = item.draft.tokens[1:]
 
     monkeypatch.setattr(Engine, "_draft", spy)
     return seen
@@ -61,13 +62,14 @@ def trees(monkeypatch):
 @pytest.mark.parametrize("policy", [{}, {"draft_tokens": 3}, {"tree_nodes": 9}])
 def test_output_is_plain(method, lookup, policy, deep, drafts, caplog):
     plain, llm = LLM(deep, draft=None), LLM(deep, draft=[drafts[method], *lookup], **policy)
+    with_free_drafts(llm)
     for sampling in ({}, {"temperature": 0.9, "seed": 3}):
         options = LONG | sampling | {"logprobs": 2}
         expected = plain.generate_batch(PROMPTS, **options)
         assert llm.generate_batch(PROMPTS, **options) == expected
         again = llm.generate(PROMPTS[0], **options)
         assert again == expected[0] and again.stats.cached_tokens
-        assert not policy or again.stats.drafted_tokens
+        assert again.stats.drafted_tokens
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from support import reference, shipped_heads
 from support.families import CASES
+from support.probe import Probe
 from support.tiny import write_model
 
 from draftline import LLM
 from draftline.backends.model import BAND, MASKED_LOGIT, SequenceInput
 from draftline.sampling.logits import to_host
-from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.drafters.vocabulary_subset import VocabularySubset
 
 SIZE, RARE = 70_001, 50_000
@@ -32,19 +32,12 @@ def test_the_subset_has_the_logits_of_the_whole(draft, backend, tmp_path):
     shipped_heads.qwen_mtp(tmp_path, CASES["qwen3.5"] | LARGE)
     llm = LLM(tmp_path, draft=draft if draft == "mtp" else tmp_path, backend=backend)
     (drafter,), states = llm._runtime.engine.drafters, np.ones((4, 24), np.float32)
-    context = SessionContext(
-        target_cache=None,
-        prompt=(1, RARE, 2),
-        prediction=(),
-        vocab_size=SIZE,
-        hidden_states=lambda layer: states,
-    )
 
     def two_steps():
-        session = drafter.start(context)
-        (first,) = session.propose([()])
+        session = Probe(drafter, (1, RARE, 2), vocab_size=SIZE, hidden_states=lambda layer: states)
+        (first,) = session.logits([()])
         session.observe([SIZE - 1])
-        return first, *session.propose([()])
+        return first, *session.logits([()])
 
     first, second = two_steps()
     assert scored(first) == [*range(band_of(SIZE // 4).stop), *band_of(RARE)]

@@ -1,5 +1,7 @@
 """A target and a drafter that are tables, and spend time only on a simulated clock."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from draftline.backends.model import COMMITTED, ModelInfo, Output
@@ -11,7 +13,6 @@ from draftline.engine.scheduler import Scheduler
 from draftline.engine.streams import as_completed
 from draftline.sampling.params import SamplingParams
 from draftline.sampling.sampler import Sampler
-from draftline.sampling.verifiers import CoupledVerifier
 from draftline.spec_decode.planner.planner import Planner
 
 
@@ -80,24 +81,35 @@ class _NoText:
         return ""
 
 
+def with_free_drafts(llm):
+    """Its planner, if it has one, sees free drafters and passes that all cost the same. So it
+    drafts, and does the same in every run, although a tiny model would not repay that."""
+    planner = llm._runtime.engine.policy
+    if planner.adaptive:
+        planner._clock, observe = Clock(), planner.observe_pass
+        planner._target = replace(planner._target, pass_bytes=10**15, parameters=10**15)
+        planner.observe_pass = lambda tokens, seconds: observe(tokens, 1000)
+    return llm
+
+
 def engine_for(target, drafters, policy=None):
-    policy = policy or Planner(target.info, drafters, target.clock)
+    policy = policy or Planner(target.info, target.clock)
     return Engine(target, drafters, policy, target.clock)
 
 
-def run(engine, prompt, verifier=None, **options):
-    return run_many(engine, [prompt], 1, verifier, **options)[0]
+def run(engine, prompt, sampler=Sampler, **options):
+    return run_many(engine, [prompt], 1, sampler, **options)[0]
 
 
-def run_many(engine, prompts, clients, verifier=None, **options):
+def run_many(engine, prompts, clients, sampler=Sampler, **options):
     engine.clear_cache()
-    fixed = {"prediction": (), "eos_ids": (), "context_length": 10**6}
+    fixed = {"prediction": np.zeros(0, np.int32), "eos_ids": (), "context_length": 10**6}
     requests = (
         (
             None,
             Request(
                 prompt,
-                Sampler(SamplingParams(**options), prompt, verifier or CoupledVerifier(None)),
+                sampler(SamplingParams(**options), engine.target.info.vocab_size),
                 output=OutputProcessor(_NoText(), ()),
                 **fixed,
             ),

@@ -80,7 +80,11 @@ class Scheduler:
             self._run_alone(self._step, unless=done)
 
     def clear_cache(self) -> None:
-        self._run_alone(self._engine.clear_cache, unless=lambda: False)
+        def clear() -> None:
+            self._engine.clear_cache()
+            self._unchecked_steps = 0
+
+        self._run_alone(clear, unless=lambda: False)
 
     def after_fork(self) -> None:
         """A child has none of the other threads. One that was in a step has left the caches half
@@ -161,10 +165,12 @@ class Scheduler:
         )
         if batch:
             self._run(batch)
-        if all(handle.sequence and handle.sequence.uncomputed == 1 for handle in self._handles):
-            self._tidy()
-            if self._budget.has_room(self._running(), _STEPS_PER_CHECK):
-                self._unchecked_steps = _STEPS_PER_CHECK - 1
+        self._tidy()
+        decoding = [seq for seq in self._running() if seq.uncomputed == 1]
+        if len(decoding) == len(self._handles) and self._budget.has_room(
+            decoding, _STEPS_PER_CHECK
+        ):
+            self._unchecked_steps = _STEPS_PER_CHECK - 1
 
     def _has_room(self, handles: list[RequestHandle]) -> bool:
         return self._budget.make_room(handle.sequence for handle in handles if handle.sequence)

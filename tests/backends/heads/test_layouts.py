@@ -11,12 +11,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from support import heads
 from support.heads import REDUCED, TARGET_LAYERS, eagle1, eagle3, medusa, vllm_medusa
+from support.probe import Probe
 from support.tiny import VOCAB, edit_json, write_model
 
 from draftline import LLM, ModelError
 from draftline.backends.model import SequenceInput
 from draftline.sampling.logits import to_host
-from draftline.spec_decode.base import SessionContext
 from draftline.spec_decode.registry import load_drafters
 
 
@@ -73,19 +73,13 @@ def test_logits_over_several_steps(layout, llm, deep, tmp_path):
         [SequenceInput.chain(target.new_cache(), text)], range(TARGET_LAYERS + 1)
     )
     weights, length = load_file(deep / "model.safetensors"), 104
-    session = drafter.start(
-        SessionContext(
-            target_cache=None,
-            prompt=tuple(text[:length]),
-            prediction=(),
-            vocab_size=VOCAB,
-            hidden_states=lambda layer: output.hidden[layer, : length - 1],
-        )
+    session = Probe(
+        drafter, text[:length], hidden_states=lambda layer: output.hidden[layer, : length - 1]
     )
     for committed in (3, 1, 2):
         right = tuple(text[length : length + 3])
         for paths in ([()], [(9,), right[:1]], [right, (9, 8), (7, 6, 5)]):
-            for path, logits in zip(paths, session.propose(paths), strict=True):
+            for path, logits in zip(paths, session.logits(paths), strict=True):
                 wanted = expected(weights, output.hidden[:, : length - 1], text[:length], path)
                 np.testing.assert_allclose(to_host(logits), wanted, atol=0.03, rtol=1e-3)
         session.observe(text[length : length + committed])

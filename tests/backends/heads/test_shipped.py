@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from support import reference, shipped_heads
 from support.families import CASES, EXPERTS
 from support.gguf_files import convert
+from support.probe import Probe
 from support.shipped_heads import BLOCK, QWEN_NAMES, assistant, dflash, qwen_mtp, renamed
 from support.tiny import VOCAB, edit_json, write_family
 
@@ -18,7 +20,6 @@ from draftline.backends.model import prefill
 from draftline.backends.torch.network import Network
 from draftline.sampling.logits import to_host
 from draftline.spec_decode import siblings
-from draftline.spec_decode.base import SessionContext
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
 CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 6, "centroid_intermediate_top_k": 2}
@@ -38,19 +39,19 @@ def check_logits(llm, module, expected, length=104):
     )
     layers = range(target.info.layers + 1)
     states = prefill(target.new_cache(), target, text, layers)
-    context = SessionContext(
-        prompt=tuple(text[:length]),
-        prediction=(),
-        vocab_size=VOCAB,
+    session = Probe(
+        drafter,
+        text[:length],
         hidden_states=lambda layer: states[layers[layer], : length - 1],
         target_cache=cache,
     )
-    session = drafter.start(context)
     for committed in (3, 1, 2):
         prefill(cache, target, text[cache.length : length - 1])
         right = tuple(text[length : length + 3])
-        for paths in ([()], [(9,), right[:1]], [right, (9, 8), (7, 6, 5)]):
-            for path, logits in zip(paths, session.propose(paths), strict=True):
+        calls = [[()], [(9,), right[:1]], [right, (9, 8), (7, 6, 5)]]
+        has_one_call = drafter.cost(target.info).depth > 1
+        for paths in [[*chain(*calls)]] if has_one_call else calls:
+            for path, logits in zip(paths, session.logits(paths), strict=True):
                 with torch.no_grad():
                     wanted = expected(module, text[:length], path).numpy()
                 assert wanted[wanted > -1e8].std() > 0.5
@@ -116,7 +117,7 @@ def test_dflash(layout, window, backend, tmp_path):
     expected = dflash(tmp_path / "head", layout, window)
     llm = load(tmp_path / "target", tmp_path / "head", backend)
     check_logits(llm, module, expected, length=530 if backend == "torch" and window else 104)
-    assert llm._runtime.engine.drafters[0].block_size == BLOCK - 1
+    assert llm._runtime.engine.drafters[0].depth == BLOCK - 1
 
 
 def toy_texts(count, length, seed):

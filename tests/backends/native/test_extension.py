@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from support.tiny import VOCAB, load, write_model
 
-from draftline.backends.model import Resumption, SequenceInput
+from draftline.backends.model import SequenceInput
 from draftline.backends.native import _kernels, backend
 
 NUMBERS = st.lists(
@@ -167,22 +167,13 @@ def test_kernels_that_disagree_with_the_portable_ones_are_passed_over(monkeypatc
     assert caplog.text.count("wrong results") == len(usable) - 1
 
 
-@given(
-    indices=NUMBERS,
-    parents=NUMBERS,
-    layer=st.integers(-1, 3),
-    rows=st.integers(0, 3),
-    bands=NUMBERS,
-)
-def test_any_resumption_or_bands_are_run_or_refused(model, indices, parents, layer, rows, bands):
+@given(parents=NUMBERS, bands=NUMBERS)
+def test_any_bands_are_run_or_refused(model, parents, bands):
     cache = model.new_cache()
     model.without([2, 3]).forward([SequenceInput(cache, [1, 2, 3], [-1, 0, 0], [])])
-    resumption = Resumption(layer, indices, np.ones((rows, 72), np.float32))
     try:
-        given = {"resumption": resumption, "bands": np.array(bands, np.int32)}
-        model.forward(
-            [SequenceInput(cache, [1] * len(parents), parents, range(len(parents)), **given)]
-        )
+        rows, bands = range(len(parents)), np.array(bands, np.int32)
+        model.forward([SequenceInput(cache, [1] * len(parents), parents, rows, bands=bands)])
     except (ValueError, TypeError, OverflowError):
         assert cache.pending == 3
     cache.truncate(0)
@@ -198,3 +189,12 @@ def test_bad_hidden_states_and_blocks(model):
         with pytest.raises(ValueError, match="no such block"):
             logits(model.without(blocks))
     assert np.isfinite(logits(model.without(range(4)))).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 70])
+@pytest.mark.parametrize("bands", [None, np.array([1, 8], np.int32)])
+def test_peaks_are_the_maxima_of_the_bands(model, tokens, bands):
+    seq = SequenceInput.chain(model.new_cache(), [3] * tokens, range(tokens))
+    (output,) = model.forward([seq._replace(bands=bands)])
+    starts = range(0, model.info.vocab_size, _kernels.BAND)
+    np.testing.assert_array_equal(output.peaks, np.maximum.reduceat(output.logits, starts, axis=1))

@@ -7,6 +7,7 @@ from support.families import MIXTURES_AND_HYBRIDS
 from support.heads import TARGET_LAYERS, eagle3
 from support.recording import TapeRecorder, as_on_a_gpu
 from support.reference import on_torch, save
+from support.simulation import with_free_drafts
 from support.tiny import write_model
 from torch.overrides import TorchFunctionMode
 
@@ -42,7 +43,7 @@ def start(request, monkeypatch):
             llm = on_torch(folder, request.param, **arguments)
         if request.param == "cpu":
             as_on_a_gpu(llm._runtime.engine.target)
-        return llm
+        return with_free_drafts(llm)
 
     return start
 
@@ -56,7 +57,7 @@ def test_it_gives_what_the_host_gives(start, target, draft, policy, caplog):
         assert result.token_ids == expected.token_ids
         logprobs = [[token.logprob for token in answer.logprobs] for answer in (result, expected)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
-        assert result.stats.accepted_tokens or "stop" in options or not policy
+        assert result.stats.accepted_tokens or "stop" in options
     assert llm.describe()["cuda_graphs"]
     assert "failed" not in caplog.text
 
@@ -78,12 +79,12 @@ class Waits(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("options", OPTIONS[:3])
-def test_the_host_waits_once_for_each_pass(start, target, draft, options):
+def test_the_host_reads_each_draft_pass_and_each_verified_row_once(start, target, draft, options):
     stream = start(target, draft=draft, draft_tokens=4).stream(PROMPT, **options)
     next(stream), next(stream)
     with Waits() as waits:
-        next(stream)
-    assert waits.count == 4 + 1
+        chunk = next(stream)
+    assert waits.count == 4 + len(chunk.token_ids)
 
 
 def test_graphs_outlast_a_growing_cache(start, folder):

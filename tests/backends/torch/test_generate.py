@@ -5,6 +5,7 @@ import torch
 from support.drafters import Oracle
 from support.families import QWEN3_5
 from support.reference import greedy, on_torch, save
+from support.simulation import with_free_drafts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftline import LLM, ModelError
@@ -49,10 +50,10 @@ def test_tiny_models_past_their_windows(kind, tmp_path, caplog):
         (drafts[1:], {"tree_nodes": 9}),
         (drafts[1:], {}),
     ]:
-        llm = on_torch(tmp_path / "target", draft=draft, **policy)
+        llm = with_free_drafts(on_torch(tmp_path / "target", draft=draft, **policy))
         result = llm.generate(PROMPT, max_tokens=COUNT, **options)
         assert result.token_ids == expected
-        assert result.stats.accepted_tokens or draft in (None, "lookup") or not policy
+        assert result.stats.accepted_tokens or draft in (None, "lookup")
     assert llm._runtime.engine.target.info.supports_trees == (kind in TREES)
     assert "failed" not in caplog.text
 

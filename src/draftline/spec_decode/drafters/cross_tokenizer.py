@@ -22,7 +22,8 @@ _OPEN_TOKENS = 2  # at the end of a long word, which what follows may yet merge 
 _LONG_WORD = 32  # bytes
 _COMMIT_DEPTH = 16  # committing drops the last word from the cache, so it waits for so many tokens
 _PROMPT_END_BYTES = 8192  # read from each end of a prompt, which is more than the draft prefills
-_WIDTH = 8  # guesses taken from one distribution
+_WIDTH = 8  # guesses from one distribution that are tokenised in their context
+_TAIL = 120  # further ones, if the request may prefer an unlikely token
 _LOOKAHEAD = 4  # the most draft tokens that are added to finish one of the target's
 _WORTH_A_PASS = 0.12  # the probability that a further draft token has to bear on
 _WORTH_SPLITTING = 0.02  # the same for tokenising a guess that is no token of the target's
@@ -41,7 +42,7 @@ class CrossTokenizerDrafter(ModelDrafter):
         self, name: str, revision: str | None, model: Model, draft: Checkpoint, target: Tokenizer
     ) -> None:
         super().__init__(name, revision, model, draft.tokenizer)
-        self.map = VocabularyMap(draft.tokenizer, target)
+        self.map = VocabularyMap(draft.tokenizer, target, model.info.vocab_size)
         self._template = draft.chat_template
         self._opening = draft.tokenizer.encode("", add_special_tokens=True)[:1]
 
@@ -73,10 +74,12 @@ class _DraftSession(ModelSession):
 
     def __init__(self, drafter: ModelDrafter, context: SessionContext) -> None:
         super().__init__(drafter, context)
-        self.picks: dict[int, Picks] = {}
+        params = context.sampler.params
+        has_tail = params.temperature or params.logit_bias or context.sampler.grammar
+        self._width, self.picks = _WIDTH + _TAIL * bool(has_tail), dict[int, Picks]()
 
     def take(self, nodes: Nodes, output: Output) -> None:
-        self.picks.update(zip(nodes, likeliest(draft_rows(output.rows), _WIDTH), strict=True))
+        self.picks.update(zip(nodes, likeliest(draft_rows(output.rows), self._width), strict=True))
 
 
 class CrossTokenizerSession(BaseSession):
@@ -119,7 +122,7 @@ class CrossTokenizerSession(BaseSession):
         """Yields the nodes of the draft's tree that it needs computed next. Then it proposes."""
         spellings = [self._spellings(*self._place_of(node)) for node in nodes]
         yield [end for ends in spellings for end in ends]
-        guesses = [*map(self._next_tokens, spellings)]
+        guesses, tails = zip(*map(self._next_tokens, spellings), strict=True)
         for _ in range(_LOOKAHEAD):
             unfinished = [
                 (others, guess, self._draft_tree.add(guess[2], guess[3]))
@@ -139,7 +142,7 @@ class CrossTokenizerSession(BaseSession):
                     *longer,
                     (guess[0] - sum(other[0] for other in longer), guess[1], -1, -1),
                 ]
-        rows = [*map(self._target_picks, guesses, nodes)]
+        rows = [*map(self._target_picks, guesses, nodes, tails)]
         self._sampler.propose(self._tree, self._source, nodes, rows)
 
     def _place_of(self, node: int) -> _Place:
@@ -177,33 +180,32 @@ class CrossTokenizerSession(BaseSession):
                 ends += [node] * (node != ends[0])
         return ends
 
-    def _next_tokens(self, ends: Sequence[int]) -> list[_Guess]:
-        """Returns the likeliest ways to go on by one of the draft's tokens.
+    def _next_tokens(self, ends: Sequence[int]) -> tuple[list[_Guess], Picks]:
+        """Returns the likeliest ways to go on by one of the draft's tokens, and the tail of those.
 
         The text may end inside what is one token to the draft. So beside the tokens that follow
         its last one, those that would take that one's place and go further count too.
         """
         tree, spellings, guesses = self._draft_tree, self._map.draft.spellings, list[_Guess]()
-        if ends[0] == ROOT:
-            return self._guesses_after(ROOT, 1, b"")
         fork, last = tree.parent(ends[0]), spellings.get(tree.token(ends[0]), b"")
-        for token, share in self.draft.picks.get(fork, ()) if last else ():
+        for token, share in self.draft.picks.get(fork, [])[:_WIDTH] if last else ():
             if (text := spellings.get(token, b"")).startswith(last) and text != last:
                 guesses.append((share, text[len(last) :], fork, token))
-        if not guesses and len(ends) == 1:
-            return self._guesses_after(ends[0], 1, b"")
-        weights = [self._probability(end, tree.depth(fork)) for end in ends]
+        weights = [1.0]
+        if guesses or len(ends) > 1:
+            weights = [self._probability(end, tree.depth(ends[0]) - 1) for end in ends]
         total = sum(weights) + sum([guess[0] for guess in guesses])
         guesses = [(share / total, text, fork, token) for share, text, _, token in guesses]
         for end, weight in zip(ends, weights, strict=True):
             guesses += self._guesses_after(end, weight / total, b"")
-        return guesses
+        tail, scale = self.draft.picks.get(ends[0], [])[_WIDTH:], weights[0] / total
+        return guesses, [(self._map.same_token[token], scale * share) for token, share in tail]
 
     def _guesses_after(self, node: int, probability: float, text: bytes) -> list[_Guess]:
         spellings = self._map.draft.spellings
         return [
             (probability * share, text + spellings.get(token, b""), node, token)
-            for token, share in self.draft.picks.get(node, ())
+            for token, share in self.draft.picks.get(node, [])[:_WIDTH]
         ]
 
     def _probability(self, node: int, depth: int) -> float:
@@ -214,7 +216,7 @@ class CrossTokenizerSession(BaseSession):
             product *= dict(self.draft.picks.get(node, ())).get(token, _UNLISTED)
         return product
 
-    def _target_picks(self, guesses: Sequence[_Guess], node: int) -> Picks:
+    def _target_picks(self, guesses: Sequence[_Guess], node: int, tail: Picks) -> Picks:
         """Returns the probability of each of the target's tokens that a guess begins with."""
         tokens, spellings = self._map.target.tokens, self._map.target.spellings
         before, found = spellings.get(self._tree.token(node), b""), dict[int, float]()
@@ -230,7 +232,8 @@ class CrossTokenizerSession(BaseSession):
                 found[token] = found.get(token, 0) + probability * (_SPLIT_TOKEN if is_split else 1)
         total = sum([guess[0] for guess in guesses])
         scale = total / (sum(found.values()) or 1)
-        return [(token, probability * scale) for token, probability in found.items()]
+        picks = [(token, probability * scale) for token, probability in found.items()]
+        return picks + [pick for pick in tail if pick[0] not in found]
 
 
 def _starts_word(before: bytes, text: bytes) -> bool:

@@ -1,5 +1,6 @@
 """Which of the target's tokens the text of a draft with another tokenizer stands for."""
 
+from array import array
 from bisect import bisect_left
 from functools import lru_cache, partial
 from itertools import accumulate
@@ -9,9 +10,12 @@ from draftline.text.tokenizer import Tokenizer
 
 
 class VocabularyMap:
-    def __init__(self, draft: Tokenizer, target: Tokenizer) -> None:
+    def __init__(self, draft: Tokenizer, target: Tokenizer, draft_size: int) -> None:
         special = draft.special_ids().keys() & target.special_ids().keys()
         self.draft, self.target = TokenBytes(draft, special), TokenBytes(target, special)
+        texts = map(self.draft.spellings.get, range(draft_size))
+        self.same_token = array("i", [self.target.tokens.get(text or b"", -1) for text in texts])
+        """For each of the draft's tokens, the target's with the same text, or -1."""
         self.split_draft = lru_cache(1 << 15)(partial(_split, self.draft))
         self.first_target_token = lru_cache(1 << 15)(self.target.first)
         # Tokens are numbered roughly by how common they are, so by Zipf's law a token's

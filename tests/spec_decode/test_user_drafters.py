@@ -1,12 +1,17 @@
-"""Nonsense or an exception from a drafter never changes the output."""
+"""A user's drafter. Its nonsense or an exception never changes the output."""
+
+import json
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.simulation import with_free_drafts
 from support.tiny import VOCAB, load
 
 from draftline import LLM, Pick, UsageError
 from draftline.backends.model import SequenceInput
-from draftline.spec_decode.base import BaseDrafter, BaseSession
+from draftline.spec_decode.base import BaseDrafter, BaseSession, Cost
 
 NAN, INF = float("nan"), float("inf")
 NONSENSE = [
@@ -108,25 +113,61 @@ def test_a_layer_that_the_target_lacks(target):
 
 
 class Batched(BaseDrafter, BaseSession):
-    name, batches = "batched", True
+    name = "batched"
 
     def __init__(self):
         self.batch_sizes = []
 
+    def cost(self, target):
+        return Cost(is_shared=True)
+
     def start(self, context):
         return self
 
-    def prepare(self, queries):
+    def propose_for(self, queries):
         self.batch_sizes.append(len(queries))
         raise RuntimeError("broken")
 
-    def propose(self, paths):
-        return [[Pick(1, 0.99)] for _ in paths]
+    def propose(self, nodes):
+        raise AssertionError
 
 
 def test_a_drafter_written_on_the_base_is_batched_and_guarded(target, plain, caplog):
     drafter, prompts = Batched(), ["a", "b"]
-    results = LLM(target, draft=drafter).generate_batch(prompts, max_tokens=20)
+    results = with_free_drafts(LLM(target, draft=drafter)).generate_batch(prompts, max_tokens=20)
     assert results == plain.generate_batch(prompts, max_tokens=20)
     assert drafter.batch_sizes == [2]
     assert caplog.text.count("the drafter batched failed") == 2
+
+
+class Speller:
+    def __init__(self, text, *, confidence):
+        self.text, self.confidence = text, confidence
+
+    def start(self, context):
+        assert context.tokenizer.decode(context.prompt) == "abc"
+        self.tokens = context.tokenizer.encode(self.text)
+        return self
+
+    def propose(self, paths):
+        return [[Pick(self.tokens[len(path)], self.confidence)] for path in paths]
+
+    def commit(self, tokens):
+        pass
+
+
+def test_a_drafter_gets_a_tokenizer_and_arguments_from_the_command_line(
+    command, target, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(Speller=Speller))
+    flags = ["-m", target, "--raw", "--json", "--max-tokens=9", "--draft-tokens=3"]
+    flags += [f"--logit-bias={ord('/') - 33}=100", "abc"]
+    _, output, _ = command("generate", "--draft", "mine:Speller('///', confidence=.9)", *flags)
+    assert json.loads(output)["stats"]["acceptance"] == 1
+    for arguments, cause in [
+        ("(text)", "Python literals"),
+        ("(1)(2)", "Python literals"),
+        ("", "text"),
+    ]:
+        status, _, errors = command("generate", "--draft", f"mine:Speller{arguments}", *flags)
+        assert status and cause in " ".join(errors.split())
