@@ -73,7 +73,7 @@ def main():
     arguments = parser.parse_args()
     plain = Runtime.load(EngineArgs(model=arguments.model, draft=None, weights=arguments.weights))
     draft, isolated = ["auto", "learned"] if arguments.earlier else "auto", not arguments.earlier
-    drafters = load_drafters(draft, plain.target, purpose="server")
+    drafters = load_drafters(draft, plain.target, learns=False)
     prompts, limit = read_prompts(arguments.prompts), arguments.max_tokens
     earlier, prompts = prompts[: arguments.earlier], prompts[arguments.earlier :]
     counts = arguments.requests or [len(prompts)] * len(arguments.clients)

@@ -43,7 +43,7 @@ def main():
     arguments = parser.parse_args()
     plain = Runtime.load(EngineArgs(model=arguments.model, draft=None, weights=arguments.weights))
     runtimes = [
-        plain.with_drafters(load_drafters(draft.split("+"), plain.target, purpose="measurement"))
+        plain.with_drafters(load_drafters(draft.split("+"), plain.target, saves=False))
         for draft in arguments.drafts
     ]
     runs, options = {draft: [] for draft in arguments.drafts}, {"max_tokens": arguments.max_tokens}

@@ -24,6 +24,7 @@ from draftline import DraftlineError
 from draftline.bench import environment
 from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime
+from draftline.sampling.params import SamplingParams
 
 PACKAGES = {"llama": "xllamacpp", "transformers": "transformers"}
 ENGINES = [f"{name}{mode}" for name in ("draftline", *PACKAGES) for mode in ("", "+draft")]
@@ -68,7 +69,7 @@ class Engines:
         return str(export(model, file_type, self.arguments.gguf_folder))
 
     def encode(self, messages):
-        return self.runtime.inputs.encode_chat(messages, None)
+        return list(self.runtime.request(messages, SamplingParams()).prompt)
 
     def draftline(self, drafter):
         def run(messages):

@@ -1,19 +1,28 @@
 """The public face: load a model, then generate, chat or stream."""
 
-import os
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any, Unpack, cast
+import inspect
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, cast
 
 from draftline.engine.results import Chunk, Result
 from draftline.runtime import EngineArgs, Input, Runtime
-from draftline.sampling.params import GenerateOptions, SamplingParams, params_from
-from draftline.spec_decode.registry import Draft
+from draftline.sampling.params import params_from
 from draftline.text.chat import Message
 from draftline.text.conversation import ChatOptions
 
-if TYPE_CHECKING:
-    from torch.nn import Module
+_Fields = ParamSpec("_Fields")
+
+
+def _takes(
+    declared: Callable[_Fields, object],
+) -> Callable[[Any], Callable[Concatenate[Any, _Fields], None]]:
+    """Gives a method the parameters of a dataclass, for editors and for `help`."""
+
+    def decorate(method: Any) -> Any:
+        method.__signature__ = inspect.signature(cast(type, declared).__init__)  # type: ignore[misc]
+        return method
+
+    return decorate
 
 
 class LLM:
@@ -55,35 +64,9 @@ class LLM:
         UsageError: An argument is not valid.
     """
 
-    def __init__(
-        self,
-        model: "str | os.PathLike[str] | Module",
-        *,
-        revision: str | None = None,
-        lora: str | os.PathLike[str] | None = None,
-        draft: Draft = "auto",
-        draft_tokens: int | str = "auto",
-        tree_nodes: int | None = None,
-        weights: str = "stored",
-        draft_weights: str = "auto",
-        verifier: str = "auto",
-        backend: str = "auto",
-        threads: int | None = None,
-        device: Any = "auto",
-        dtype: Any = "auto",
-        tokenizer: Any = None,
-        trust_remote_code: bool = False,
-        kv_memory: int | str | None = None,
-        max_context: int | None = None,
-        memory: str | os.PathLike[str] | None = None,
-        chat_template: str | os.PathLike[str] | None = None,
-        thinking: bool | None = None,
-        prefix_cache: str | os.PathLike[str] | None = None,
-        prefix_cache_size: int | str = "20GB",
-    ) -> None:
-        given = locals()
-        args = EngineArgs(**{field.name: given[field.name] for field in fields(EngineArgs)})
-        self._runtime = Runtime.load(args)
+    @_takes(EngineArgs)
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        self._runtime = Runtime.load(EngineArgs(*arguments, **named))
 
     @property
     def drafters(self) -> list[str]:
@@ -98,27 +81,7 @@ class LLM:
         """What was loaded and how it runs, as JSON values, for the record of an experiment."""
         return self._runtime.describe()
 
-    def generate(
-        self,
-        prompt: str | Sequence[int],
-        *,
-        max_tokens: int = 512,
-        temperature: float = 0,
-        top_k: int | None = None,
-        top_p: float = 1,
-        min_p: float = 0,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        logprobs: int | None = None,
-        logit_bias: Mapping[int, float] | None = None,
-        repetition_penalty: float = 1,
-        presence_penalty: float = 0,
-        frequency_penalty: float = 0,
-        speculate: bool = True,
-        prediction: str | Sequence[int] | None = None,
-        response_format: Mapping[str, Any] | None = None,
-        cache_salt: str = "",
-    ) -> Result:
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> Result:
         """Continues raw text or token ids.
 
         Args:
@@ -139,10 +102,15 @@ class LLM:
                 edited. It only affects speed.
             response_format: As in OpenAI's API: holds the answer to JSON, or to a JSON schema.
             cache_salt: Only requests with the same salt share cached prefixes and what is learned.
+            regex: Holds the answer to this pattern.
+            choices: Holds the answer to one of these strings.
+            min_tokens: The answer cannot end before it has this many.
+            ignore_eos: True goes on past the model's end-of-sequence tokens.
+            stop_token_ids: Further tokens that end the answer.
+            skip_special_tokens: False keeps their text in the answer.
+            prompt_logprobs: As `logprobs`, for each token of the prompt but the first.
         """
-        given = locals()
-        params = SamplingParams(**{name: given[name] for name in GenerateOptions.__annotations__})
-        return self._runtime.run(self._runtime.request(prompt, params, chat=False))
+        return self._runtime.run(self._runtime.request(prompt, params_from(options), chat=False))
 
     def chat(
         self,
@@ -152,7 +120,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
-        **options: Unpack[GenerateOptions],
+        **options: Any,
     ) -> Result:
         """Answers a conversation through the model's chat template.
 
@@ -171,7 +139,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
-        **options: Unpack[GenerateOptions],
+        **options: Any,
     ) -> list[Result]:
         """Answers many prompts together, each as `stream` would alone. Results are in order."""
         return self._runtime.generate_batch(prompts, _chat_options(locals()), **options)
@@ -184,7 +152,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
-        **options: Unpack[GenerateOptions],
+        **options: Any,
     ) -> Generator[Chunk, None, None]:
         """Yields tokens as they are committed. Closing or dropping the stream frees the request.
 

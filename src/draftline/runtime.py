@@ -8,9 +8,9 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from draftline import checks
 from draftline.backends.model import Model
@@ -25,11 +25,11 @@ from draftline.engine.scheduler import MAX_RUNNING, Scheduler
 from draftline.errors import UsageError
 from draftline.prompts.layouts import as_messages
 from draftline.prompts.rows import Prompt
-from draftline.sampling.params import GenerateOptions, SamplingParams, params_from
+from draftline.sampling.params import SamplingParams, params_from
 from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.planner.planner import Planner
 from draftline.spec_decode.planner.policy import FixedChain, FixedTree, Policy
-from draftline.spec_decode.registry import Draft, Purpose, load_drafters, memory_path
+from draftline.spec_decode.registry import Draft, load_drafters, memory_path
 from draftline.text.chat import ChatTemplate, Message
 from draftline.text.conversation import ChatOptions, Conversation
 from draftline.text.encoding import read_text
@@ -37,11 +37,12 @@ from draftline.text.encoding import read_text
 Input = str | Sequence[int] | Sequence[Message] | Conversation
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class EngineArgs:
     """The arguments of `LLM`, which documents them."""
 
     model: Any
+    _: KW_ONLY
     revision: str | None = None
     lora: Any = None
     draft: Draft = "auto"
@@ -77,7 +78,10 @@ class Runtime:
         self.scheduler = Scheduler(engine, budget)
 
     @classmethod
-    def load(cls, args: EngineArgs, purpose: Purpose = "answers") -> "Runtime":
+    def load(
+        cls, args: EngineArgs, *, learns: bool = True, saves: bool = True, fastest: bool = False
+    ) -> "Runtime":
+        """`learns` and `saves` are as in `load_drafters`, and `fastest` as in `load_target`."""
         kv_memory, max_context = args.kv_memory, args.max_context
         kv_memory = None if kv_memory is None else checks.size("kv_memory", kv_memory)
         max_context = None if max_context is None else checks.whole("max_context", max_context, 2)
@@ -99,10 +103,10 @@ class Runtime:
             **{field.name: getattr(args, field.name) for field in fields(BackendSelector)}
         )
         target = selector.load_target(
-            args.model, args.revision, args.tokenizer, args.lora, fastest=purpose == "training"
+            args.model, args.revision, args.tokenizer, args.lora, fastest=fastest
         )
         drafters = load_drafters(
-            args.draft, target, memory=memory, purpose=purpose, heads=not folder
+            args.draft, target, memory=memory, learns=learns, saves=saves, heads=not folder
         )
         engine = _engine(target.model, drafters, policy, time.perf_counter)
         budget = KvBudget(engine, kv_memory, max_context)
@@ -199,7 +203,7 @@ class Runtime:
         prompt: Input,
         chat_options: ChatOptions | None = None,
         /,
-        **options: Unpack[GenerateOptions],
+        **options: Any,
     ) -> Generator[Chunk, None, None]:
         request = self.request(prompt, params_from(options), chat_options)
         return streams.stream(self.scheduler, request)
@@ -209,7 +213,7 @@ class Runtime:
         prompts: Sequence[Input],
         chat_options: ChatOptions | None = None,
         /,
-        **options: Unpack[GenerateOptions],
+        **options: Any,
     ) -> list[Result]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise UsageError("prompts must be a list of prompts; for one, use generate")

@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM
 
 from draftline import LLM, ModelError, UsageError
 from draftline.checkpoint.registry import open_checkpoint
+from draftline.sampling.params import SamplingParams
+from draftline.text.conversation import Conversation
 
 TOKENS = np.random.default_rng(0).integers(VOCAB, size=40).tolist()
 TIED, TABLES = {"tie_word_embeddings": True}, ["embed_tokens", "lm_head"]
@@ -108,7 +110,9 @@ def test_its_own_tokenizer_and_template(adapter):
     write_tokenizer(adapter, reverse=True)
     edit_json(adapter / "tokenizer_config.json", chat_template="!")
     inputs = LLM(adapter)._runtime.inputs
-    assert inputs.encode_chat([{"role": "user", "content": ""}], None) == [255]
+    assert inputs.chat(Conversation(messages=[{"role": "user", "content": ""}]), SamplingParams())[
+        0
+    ].prompt == (255,)
 
 
 def test_quantised_weights_are_cached_for_each_adapter(saved, adapter):

@@ -74,7 +74,7 @@ def test_slow_masks_are_spread_over_steps_and_change_no_token(target, policy, mo
 
 def test_a_long_forced_text_is_refused(plain):
     with pytest.raises(UsageError, match="forces over 32768 bytes"):
-        plain._runtime.request("a", SamplingParams(regex="a{200000}"))
+        plain.generate("a", regex="a{200000}")
 
 
 def test_text_that_would_fit_only_as_one_long_run_is_refused_unread(tmp_path, lengths):

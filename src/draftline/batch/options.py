@@ -7,22 +7,24 @@ from typing import Any
 
 from draftline.errors import UsageError
 from draftline.prompts.rows import Prompt, warn_of_unused_fields
-from draftline.sampling.params import GenerateOptions
+from draftline.sampling.params import SamplingParams
 
-_ROW_OPTIONS = tuple(GenerateOptions.__annotations__)
+# Datasets have columns of these names that mean something else.
+_NOT_IN_ROWS = "choices", "regex", "prompt_logprobs", "skip_special_tokens"
+_ROW_OPTIONS = [name for name in SamplingParams.__annotations__ if name not in _NOT_IN_ROWS]
 
 # Fields with which other engines change an answer, and the values that leave it alone.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences"), (1, "1", "1.0")),
-    **dict.fromkeys(("stop_token_ids", "bad_words", "images", "videos", "audios"), ([],)),
+    **dict.fromkeys(("bad_words", "images", "videos", "audios"), ([],)),
     "function_call": ("none", "auto"),
-    **dict.fromkeys(("echo", "ignore_eos", "min_tokens", "top_logprobs"), (0,)),
+    **dict.fromkeys(("echo", "top_logprobs"), (0,)),
     **dict.fromkeys(("suffix", "grammar", "json_schema"), ("",)),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "structured_outputs"), ()),
 }
 
-_WHOLE = ("max_tokens", "top_k", "seed", "logprobs")
-_FRACTIONAL = [name for name, kind in GenerateOptions.__annotations__.items() if kind is float]
+_WHOLE = ("max_tokens", "min_tokens", "top_k", "seed", "logprobs")
+_FRACTIONAL = [name for name, kind in SamplingParams.__annotations__.items() if kind is float]
 _NUMBER = re.compile(r"[-+]?(\d{1,20}([.,]\d{0,30})?|[.,]\d{1,30})([eE][-+]?\d{1,2})?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -49,7 +51,7 @@ def warn_of_unused_options(prompts: Iterable[Prompt]) -> None:
 def _typed(name: str, value: object) -> object:
     """What it cannot read is left for `SamplingParams` to refuse."""
     text = str(value).strip() if isinstance(value, str | float) else ""
-    if name == "speculate":
+    if name in ("speculate", "ignore_eos"):
         return _TRUTHS.get(text.lower(), value)
     if name in _WHOLE and _THOUSANDS.fullmatch(text):
         raise UsageError(f"{name} is {text}, which can be read in two ways; write digits alone")

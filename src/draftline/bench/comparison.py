@@ -1,6 +1,6 @@
 """Decodes prompts plainly and speculatively, and sums up the difference."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -104,11 +104,12 @@ class Sweep:
             on_run()
 
     def report(self, comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
-        plain = total([run.plain.stats for run in comparisons if run.turn == 1])
+        plain = [run.plain.stats for run in comparisons if run.turn == 1]
         return [
             {
                 "draft_tokens": length,
-                "decode_speedup": _decode_speedup(plain, total(stats)),
+                "decode_speedup": _decode_speedup(total(plain), total(stats)),
+                "decode_speedup_95": _interval(zip(plain, stats, strict=True)),
                 "tokens_per_pass": total(stats).tokens_per_pass,
             }
             for length, stats in self._stats.items()
@@ -145,7 +146,9 @@ def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:
         "plain": speeds(plain),
         "speculative": speeds(speculative),
         "decode_speedup": _decode_speedup(plain, speculative),
-        "decode_speedup_95": _interval(comparisons),
+        "decode_speedup_95": _interval(
+            (run.plain.stats, run.speculative.stats) for run in comparisons
+        ),
         "end_to_end_speedup": overall_rate(speculative) / overall_rate(plain),
         "tokens_per_pass": speculative.tokens_per_pass,
         "acceptance": speculative.acceptance,
@@ -201,9 +204,8 @@ def _decode_speedup(plain: Stats, speculative: Stats) -> float | None:
     return None
 
 
-def _interval(comparisons: Sequence[Comparison]) -> list[float] | None:
-    """A 95% bootstrap interval over prompts."""
-    runs = [(run.plain.stats, run.speculative.stats) for run in comparisons]
+def _interval(runs: Iterable[tuple[Stats, Stats]]) -> list[float] | None:
+    """Returns a 95% bootstrap interval over prompts, each run plainly and speculatively."""
     table = np.array(  # [prompt, plain or speculative, tokens or seconds]
         [
             [(stats.decoded_tokens, stats.decode_seconds) for stats in pair]

@@ -145,7 +145,7 @@ class FolderCheckpoint:
         if files.find("tokenizer.json") or not (self.converts_tokenizer and has_torch_extra()):
             return files
         files.raise_if_unreachable()
-        from draftline.checkpoint.in_memory import stage
+        from draftline.checkpoint.staging import stage
 
         return stage(
             self.name, self.config.values, self.source, self.trust_remote_code, self.revision

@@ -38,7 +38,7 @@ def audit(
         evenly_spaced(read_prompts(prompts), limit),
     )
     warn_of_unused_fields(chosen)
-    runtime = model.load("measurement")
+    runtime = model.load(saves=False)
     drafters = [drafter.name for drafter in runtime.engine.drafters]
     if not drafters and not options.get("prediction"):
         raise UsageError("there is no drafter to audit; name one with --draft")
@@ -52,7 +52,9 @@ def audit(
                 for prompt, given in zip(chosen, inputs, strict=True)
             },
             progress,
-            lambda: model.load("measurement", backend="torch", dtype="float32", weights="stored"),
+            lambda: model.load(
+                {"backend": "torch", "dtype": "float32", "weights": "stored"}, saves=False
+            ),
         )
         checks = [work.compare("greedy", unseeded | {"temperature": 0})]
         if model.verifier != "rejection":  # which takes no seed

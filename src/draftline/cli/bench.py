@@ -54,7 +54,7 @@ def bench(
         display.note("--rounds has no effect without --concurrency")
     if report:
         _check_place(report)
-    runtime = model.load("measurement")
+    runtime = model.load(saves=False)
     is_chat = runtime.inputs.chat_template.exists and not raw
     warn_of_unused_fields(chosen, ["turns"] if is_spec_bench and is_chat else [])
     inputs, lengths = (

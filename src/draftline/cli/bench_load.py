@@ -31,7 +31,7 @@ def bench_load(
     if url:
         ask, loaded = load.over_http(url, raw), dict[str, Any](url=url)
     else:
-        runtime = model.load("measurement")
+        runtime = model.load(saves=False)
         ask, loaded = load.in_process(runtime, raw), runtime.describe()
 
     levels, rows = list(map(int, words)), []

@@ -20,10 +20,11 @@ def print_tables(results: Mapping[str, Any]) -> None:
     if overall["drafts"]:
         _print_positions(overall)
     if results["sweep"]:
-        names = ("draft_tokens", "{}"), ("decode_speedup", "{:.2f}x"), ("tokens_per_pass", "{:.2f}")
+        patterns = {"draft_tokens": "{}", "decode_speedup": "{:.2f}x"}
+        patterns |= {"decode_speedup_95": "{0[0]:.2f} to {0[1]:.2f}", "tokens_per_pass": "{:.2f}"}
         print_table(
-            ["Chain of", "Decode speed-up", "Tokens a pass"],
-            ([figure(row[name], pattern) for name, pattern in names] for row in results["sweep"]),
+            ["Chain of", "Decode speed-up", "95% interval", "Tokens a pass"],
+            ([figure(row[name], patterns[name]) for name in patterns] for row in results["sweep"]),
         )
     if results["spec_bench"]:
         _print_spec_bench(results["spec_bench"])

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
@@ -24,7 +24,6 @@ from draftline.text.encoding import read_text
 if TYPE_CHECKING:
     from draftline.runtime import Runtime
     from draftline.sampling.params import GenerateOptions
-    from draftline.spec_decode.registry import Purpose
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -93,12 +92,13 @@ class TargetFlags:
         """For `EngineArgs`."""
         return asdict(self) | {"draft": None}
 
-    def load(self, purpose: "Purpose" = "answers", **more: Any) -> "Runtime":
+    def load(self, changes: dict[str, Any] | None = None, **options: bool) -> "Runtime":
+        """`changes` are to the arguments, and `options` are those of `Runtime.load`."""
         from draftline.cli.display import loading_progress
         from draftline.runtime import EngineArgs, Runtime
 
         with loading_progress():
-            return Runtime.load(EngineArgs(**self.arguments() | more), purpose)
+            return Runtime.load(EngineArgs(**self.arguments() | (changes or {})), **options)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class ModelFlags(TargetFlags):
         list[str] | None,
         _model(
             help="auto (the default), none, mtp, lookup, learned, skip, exit:N, self:int4, a "
-            "model, a head or module:Class. May be repeated."
+            "model, a head, or module:Class with any (arguments). May be repeated."
         ),
     ] = None
     draft_tokens: Annotated[str, _model(help="auto, or the length of a fixed chain.")] = "auto"
@@ -126,12 +126,12 @@ class ModelFlags(TargetFlags):
         str | None, _model(metavar="FILE", help="Write each step's draft tree as a JSON line.")
     ] = None
 
-    def load(self, purpose: "Purpose" = "answers", **more: Any) -> "Runtime":
-        """Only the runtime of the flags themselves is traced, not one with `more`."""
+    def load(self, changes: dict[str, Any] | None = None, **options: bool) -> "Runtime":
+        """Only the runtime of the flags themselves is traced, not one with `changes`."""
         from draftline.engine.trace import Trace
 
-        trace = Trace(Path(self.trace)) if self.trace is not None and not more else None
-        runtime = super().load(purpose, **more)
+        trace = Trace(Path(self.trace)) if self.trace is not None and not changes else None
+        runtime = super().load(changes, **options)
         runtime.engine.trace = trace
         return runtime
 
@@ -166,6 +166,9 @@ class SamplingFlags:
     repetition_penalty: Annotated[float, _sampling(help="Above 1, discourages repeats.")] = 1
     presence_penalty: Annotated[float, _sampling(help="Taken from each token used.")] = 0
     frequency_penalty: Annotated[float, _sampling(help="Taken for each use of a token.")] = 0
+    min_tokens: Annotated[int, _sampling(help="The answer cannot end before this many.")] = 0
+    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past the end.")] = False
+    regex: Annotated[str | None, _sampling(help="A pattern that the answer must match.")] = None
     prediction: Annotated[
         Path | None, typer.Option(help="A file that much of the answer is expected to repeat.")
     ] = None
@@ -189,7 +192,7 @@ class SamplingFlags:
         given["prediction"] = self.prediction and read_text(self.prediction)
         given["response_format"] = _response_format(self.response_format)
         SamplingParams(**given)
-        return cast("GenerateOptions", given)
+        return given
 
 
 def _response_format(given: str | None) -> object:

@@ -85,5 +85,6 @@ def serve(
         else:
             from draftline.server.service import LocalService
 
-            with closing(LocalService(model.load("server"))) as local:
+            # No client's drafts may come from another's text, unless the operator asks for that.
+            with closing(LocalService(model.load(learns=False))) as local:
                 http.serve(local, settings, listener)

@@ -64,4 +64,4 @@ def train(
         max_tokens=max_tokens,
         raw=raw,
         target=model.arguments(),
-    ).run(partial(model.load, "answers" if flags.is_given(context, "weights") else "training"))
+    ).run(partial(model.load, fastest=not flags.is_given(context, "weights")))

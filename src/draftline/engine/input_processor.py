@@ -1,7 +1,7 @@
 """Turns a prompt and its parameters into a request, and refuses what the model cannot take."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,12 +77,6 @@ class InputProcessor:
         if self._cannot_fit(prompt):
             raise self._too_long(f"{len(prompt)} characters")
         return self.tokenizer.encode(prompt, add_special_tokens=special) if prompt else []
-
-    def encode_chat(
-        self, messages: Sequence[Message], variables: Mapping[str, Any] | None
-    ) -> Sequence[int]:
-        conversation = Conversation(messages=messages, template_variables=variables or {})
-        return self.encode(self.prompts.build(conversation).text, special=False)
 
     def chat(
         self, conversation: Conversation, params: SamplingParams, choices: int = 1

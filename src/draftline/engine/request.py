@@ -129,6 +129,7 @@ class Request:
             logprobs=logprobs,
             finish_reason=self.finish_reason,
             stats=self.stats if self.finish_reason else None,
+            prompt_logprobs=(self.finish_reason and self.prompt_logprobs) or None,
         )
 
     def count_step(

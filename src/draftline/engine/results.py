@@ -125,8 +125,9 @@ class Chunk(_Parts):
     "target" if there was none."""
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None
-    """Set on the last chunk, as `stats` is."""
+    """Set on the last chunk, as `stats` and `prompt_logprobs` are."""
     stats: Stats | None
+    prompt_logprobs: list[TokenLogprob] | None = field(default=None, repr=False)
     parts: Sequence[Part] = field(default=(), repr=False)
     content_tokens: Sequence[int] = field(default=(), repr=False)
     """The places in the answer of the tokens that are now known to be content."""
@@ -147,6 +148,7 @@ class Result(_Parts):
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason
     stats: Stats = field(compare=False)
+    prompt_logprobs: list[TokenLogprob] | None = field(default=None, repr=False)
     parts: Sequence[Part] = field(default=(), repr=False, compare=False)
 
     @property
@@ -177,6 +179,7 @@ def collect(stream: Iterable[Chunk]) -> Result:
         and [logprob for chunk in chunks for logprob in chunk.logprobs or ()],
         finish_reason=last.finish_reason,
         stats=last.stats,
+        prompt_logprobs=last.prompt_logprobs,
         parts=joined(part for chunk in chunks for part in chunk.parts),
     )
 
@@ -195,7 +198,7 @@ def total(all_stats: Sequence[Stats]) -> Stats:
 def result_record(result: Result) -> dict[str, Any]:
     """A result as JSON, with the figures that `Stats` derives."""
     record = asdict(replace(result, parts=()))
-    del record["parts"]
+    del record["parts"], record["prompt_logprobs"]
     if result.reasoning_content or result.tool_calls or result.content != result.text:
         record["message"] = result.message
     record["logprobs"] = result.logprobs and [logprob._asdict() for logprob in result.logprobs]

@@ -1,9 +1,9 @@
 """What a request asks for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any
 
 from draftline import checks
 from draftline.errors import UsageError
@@ -24,30 +24,13 @@ _WHOLE_RANGES = {
 }
 
 
-class GenerateOptions(TypedDict, total=False):
-    """The options of `LLM.generate`, which `chat` and `stream` take too."""
-
-    max_tokens: int
-    temperature: float
-    top_k: int | None
-    top_p: float
-    min_p: float
-    seed: int | None
-    stop: str | Sequence[str]
-    logprobs: int | None
-    logit_bias: Mapping[int, float] | None
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    speculate: bool
-    prediction: str | Sequence[int] | None
-    response_format: Mapping[str, Any] | None
-    cache_salt: str
+GenerateOptions = dict[str, Any]
+"""Some fields of `SamplingParams`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The keyword arguments of `LLM.generate`, checked and turned into plain values."""
+    """The options of `LLM.generate` and of the server, checked and turned into plain values."""
 
     max_tokens: int = 512
     temperature: float = 0
@@ -65,7 +48,6 @@ class SamplingParams:
     prediction: str | Sequence[int] | None = None
     response_format: Mapping[str, Any] | None = None
     cache_salt: str = ""
-    # Only the server sets these.
     ignore_eos: bool = False
     min_tokens: int = 0
     stop_token_ids: Sequence[int] = ()
@@ -84,12 +66,15 @@ class SamplingParams:
         for name, span in _WHOLE_RANGES.items():
             if getattr(self, name) is not None:
                 replace(name, checks.whole(name, getattr(self, name), *span))
-        if not isinstance(self.speculate, bool):
-            raise UsageError(f"speculate must be True or False, not {self.speculate!r:.60}")
-        replace("stop", _stop_strings(self.stop))
+        for name in ("speculate", "ignore_eos", "skip_special_tokens"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise UsageError(f"{name} must be True or False, not {value!r:.60}")
+        for name in ("stop", "choices"):
+            replace(name, _strings(name, getattr(self, name)))
         replace("logit_bias", _biases(self.logit_bias))
-        if not isinstance(self.cache_salt, str):
-            raise UsageError(f"cache_salt must be text, not {self.cache_salt!r:.60}")
+        for name, value in [("cache_salt", self.cache_salt), ("regex", self.regex or "")]:
+            if not isinstance(value, str):
+                raise UsageError(f"{name} must be text, not {value!r:.60}")
         checks.whole("min_tokens", self.min_tokens, 0, self.max_tokens)
         if (self.schema is not None) + (self.regex is not None) + bool(self.choices) > 1:
             raise UsageError("a schema, a regex and choices each fix the answer; give only one")
@@ -115,18 +100,18 @@ class SamplingParams:
 
 
 def params_from(options: GenerateOptions) -> SamplingParams:
-    known = GenerateOptions.__annotations__
-    if unknown := sorted(options.keys() - known.keys()):
+    known = [field.name for field in fields(SamplingParams)]
+    if unknown := sorted(options.keys() - set(known)):
         raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
     return SamplingParams(**options)
 
 
-def _stop_strings(stop: object) -> tuple[str, ...]:
-    strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
+def _strings(name: str, value: object) -> tuple[str, ...]:
+    strings = () if value is None else (value,) if isinstance(value, str) else value
     if not isinstance(strings, Sequence | set) or not all(
-        isinstance(string, str) and string for string in strings
+        isinstance(string, str) and (string or name == "choices") for string in strings
     ):
-        raise UsageError(f"stop must be one or more strings, none empty, not {stop!r:.60}")
+        raise UsageError(f"{name} must be one or more strings, none empty, not {value!r:.60}")
     return tuple(strings)
 
 

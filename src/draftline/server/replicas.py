@@ -82,7 +82,7 @@ class _Replica:
         try:
             if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
                 _keep_on_loopback()
-            self._service = LocalService(Runtime.load(EngineArgs(**arguments), "server"))
+            self._service = LocalService(Runtime.load(EngineArgs(**arguments), learns=False))
         except DraftlineError as error:
             ray.get(board.failure.remote(str(error)))
             raise

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from draftline.backends.model import Model
 from draftline.backends.selection import Target
@@ -34,11 +34,6 @@ from draftline.spec_decode.siblings import draft_models_for, share_vocabulary, s
 
 _One = str | os.PathLike[str] | Drafter
 Draft = _One | Sequence[_One] | None
-
-Purpose = Literal["answers", "server", "measurement", "training"]
-"""A server's `auto` leaves out `learned`, so that no client is drafted for from another's text. A
-measurement only reads its memory file, so that it can be repeated. For training, the target is
-loaded in its fastest format."""
 
 IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+(?s:\(.*)?")
 
@@ -82,10 +77,12 @@ def load_drafters(
     target: Target,
     *,
     memory: Path | None = None,
-    purpose: Purpose = "answers",
+    learns: bool = True,
+    saves: bool = True,
     heads: bool = True,
 ) -> list[BaseDrafter]:
-    """A `memory` file brings `learned` with it. `heads` is whether `auto` may choose one."""
+    """A `memory` file brings `learned` with it, and is only read unless it `saves`. `learns` and
+    `heads` say whether `auto` may choose `learned` and a head."""
     entries = _entries(draft)
     if entries == ["none"]:
         return []
@@ -97,14 +94,13 @@ def load_drafters(
             raise ModelError(f"{cause}, so it cannot take a draft; set the draft to none")
         log.info("%s, so it decodes plainly", cause)
         return []
-    saves = purpose != "measurement"
     kept = [LearnedDrafter.from_file(memory, target.checkpoint, saves=saves)] if memory else []
     models, faults = list[BaseDrafter](), list[str]()
     if is_auto := "auto" in entries:
         models, faults = _best_network(target, entries, heads)
         # The weak guesses of `learned` pay only where further tokens are nearly free.
         has_experts = target.model.info.expert_density < 1
-        entries += ["lookup"] if purpose == "server" or has_experts else ["lookup", "learned"]
+        entries += ["lookup", "learned"] if learns and not has_experts else ["lookup"]
     loaded = ["auto", *(drafter.name for drafter in (*models, *kept))]
     distinct = [entry for at, entry in enumerate(entries) if entry not in (*loaded, *entries[:at])]
     drafters = [*models, *(load_drafter(entry, target) for entry in distinct), *kept]

@@ -14,7 +14,9 @@ from support.tiny import BOS, EOS
 from draftline import LLM
 from draftline.checkpoint.gguf.vocabulary import _SPLITTINGS
 from draftline.checkpoint.registry import open_checkpoint
+from draftline.sampling.params import SamplingParams
 from draftline.spec_decode.siblings import share_vocabulary
+from draftline.text.conversation import Conversation
 
 PROSE = (Path(__file__).parents[3] / "README.md").read_text()
 PIECES = [
@@ -150,5 +152,7 @@ def test_a_chat_starts_with_one_bos(start, folder):
     keys = {"tokenizer.ggml.add_bos_token": True}
     keys["tokenizer.chat_template"] = start + "{{ messages[0].content }}"
     inputs = LLM(convert(folder, edit=setting(keys)))._runtime.inputs
-    assert inputs.encode_chat([{"role": "user", "content": "!"}], None) == [BOS, 0]
+    assert inputs.chat(Conversation(messages=[{"role": "user", "content": "!"}]), SamplingParams())[
+        0
+    ].prompt == (BOS, 0)
     assert inputs.encode("!") == inputs.encode("<s>!") == [BOS, 0]

@@ -35,6 +35,8 @@ EXPECTED_TOKENS, CALLS_PER_STEP = 64, 2
 many tokens more than it has so far, at this many calls a step. Off with the second at 1e9."""
 PROBE_SHARE = 0.012
 """The share of decoding time for calls to a drafter that does not seem to pay. Off at 0."""
+PROBE_THRESHOLD = 0.7
+"""There are no probes while a node has to be likelier than this, as under load. Off at 1e9."""
 
 # The cost of a drafter
 

@@ -58,7 +58,8 @@ class PassCosts:
 
     def observe(self, tokens: int, seconds: float) -> None:
         self._unfiltered.append((tokens, seconds, tokens == 1 or self.needs_plain_pass))
-        is_urgent = self._timings < MAX_TOKENS or self.needs_plain_pass
+        expected = self.one_token_seconds * self.relative[min(tokens, MAX_TOKENS) - 1]
+        is_urgent = self._timings < MAX_TOKENS or self.needs_plain_pass or seconds > 1.5 * expected
         if is_urgent or len(self._unfiltered) >= constants.REPRICE_EVERY:
             for timing in self._unfiltered:
                 self._filter(*timing)

@@ -170,7 +170,7 @@ class Planner(Policy):
                 queries.append((speculation, nodes))
                 gain, backlogs = gain + own_gain, backlogs + backlog
                 time += stats.call_cost * constants.FURTHER_NODE * len(nodes) + prefill_time
-            if not probe and prospects[0][0] == ROOT:
+            if not probe and prospects[0][0] == ROOT and step.threshold < constants.PROBE_THRESHOLD:
                 probe = speculation, backlog
         if queries and gain > step.goodput * time:
             self._call(step, source, queries, backlogs)
