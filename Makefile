@@ -18,6 +18,7 @@ test-simulations: .venv/with-test
 lint: .venv/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*.cpp csrc/*/*.h csrc/*/*.cpp tests/kernels/*.*)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -2,13 +2,11 @@
 
 It gives the cost of a pass by tokens against memory bandwidth, with CUDA graphs on and off and
 transformers beside them, and then whole requests. The speculative figure is synthetic: the 1B
-shape really runs as the draft, but its tokens are replaced by ones that are right 80% of the time.
+shape really runs as the draft, but its tokens are replaced by ones that are right 79% of the time.
 """
 
 import argparse
 import json
-import math
-import random
 import time
 from contextlib import contextmanager
 from statistics import median
@@ -16,6 +14,7 @@ from statistics import median
 import tokenizers
 import torch
 import transformers
+from counting import Counting
 
 from draftline.backends.model import SequenceInput
 from draftline.backends.torch.capabilities import adapt
@@ -26,7 +25,6 @@ from draftline.spec_decode.drafters.draft_model import ModelDrafter
 # hidden size, MLP size, layers, heads, KV heads, vocabulary
 SHAPES = {"target": (4096, 14336, 32, 32, 8, 128_256), "draft": (2048, 8192, 16, 32, 8, 128_256)}
 TINY = {"target": (256, 512, 4, 4, 2, 2000), "draft": (64, 128, 2, 2, 1, 2000)}
-RIGHT = 0.8
 
 
 def counting_model(shape, device):
@@ -39,33 +37,6 @@ def counting_model(shape, device):
         embedding = model.get_input_embeddings().weight.normal_(std=100)
         model.lm_head.weight.copy_(embedding.roll(1, 0) / 5000)
     return model.eval()
-
-
-class Synthetic:
-    """A real draft model's session, with its logits overwritten."""
-
-    def __init__(self, model):
-        self.drafter = ModelDrafter("draft", None, model)
-        self.clear_cache = self.drafter.clear_cache
-
-    def start(self, context):
-        self.session, self.last = self.drafter.start(context), context.prompt[-1]
-        self.vocab_size, self.close = context.vocab_size, self.session.close
-        return self
-
-    backlog = property(lambda self: self.session.backlog)
-
-    def commit(self, tokens):
-        self.session.observe(tokens)
-        self.last = tokens[-1]
-
-    def propose(self, paths):
-        rows = [logits * 0 for logits in self.session.propose(paths)]
-        for path, row in zip(paths, rows, strict=True):
-            last = path[-1] if path else self.last
-            guess = (last + 1 + (random.Random(last).random() > RIGHT)) % self.vocab_size
-            row[guess : guess + 1] += math.log(self.vocab_size * RIGHT / (1 - RIGHT))
-        return rows
 
 
 def seconds_for(work):
@@ -170,7 +141,7 @@ def measure(arguments):
         EngineArgs(
             model=counting_model(shapes["target"], device),
             tokenizer=tokenizer,
-            draft=Synthetic(draft),
+            draft=ModelDrafter("draft", None, Counting(draft, is_draft=True)),
         )
     )
     target, rates = runtime.engine.target, request_rates(runtime, arguments)

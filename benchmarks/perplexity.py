@@ -1,16 +1,16 @@
 """The perplexity of one model in several formats, on the same text.
 
 A format is one of `--weights`, or a GGUF file's type such as `Q4_K_M`. `llama:Q4_K_M` runs that
-file on llama.cpp, through the C API of the `xllamacpp` package.
+file on llama.cpp, with a window of at most 512 tokens.
 """
 
 import argparse
-import ctypes
 import json
 from pathlib import Path
 
 import numpy as np
 from gguf_export import export
+from llama_api import Llama
 
 from draftline.backends.model import SequenceInput
 from draftline.backends.native.backend import NativeBackend
@@ -27,7 +27,7 @@ def load(arguments, name):
     else:
         path = export(arguments.model, name.removeprefix("llama:"), arguments.gguf_folder)
         if name.startswith("llama:"):
-            return load_llama(path, arguments.window, backend.threads), path.stat().st_size
+            return Llama(path, backend.threads).logits, path.stat().st_size
         model = backend.load(open_checkpoint(path))
 
     def logits(tokens):
@@ -35,46 +35,6 @@ def load(arguments, name):
         return model.forward([sequence])[0].logits
 
     return logits, model.info.own_bytes
-
-
-class Options(ctypes.Structure):
-    """Room for llama.cpp's default options, which are handed back to it unread."""
-
-    _fields_ = (("words", ctypes.c_uint64 * 128),)
-
-
-class Batch(ctypes.Structure):
-    _fields_ = (("count", ctypes.c_int32), ("arrays", ctypes.c_void_p * 6))
-
-
-def load_llama(path, window, threads):
-    from xllamacpp import xllamacpp
-
-    if window > 512:
-        raise SystemExit("llama.cpp's default context holds a window of at most 512 tokens")
-    library, pointer = ctypes.CDLL(xllamacpp.__file__), type("Pointer", (ctypes.c_void_p,), {})
-
-    def call(name, *arguments, returns=pointer):
-        function = library[f"llama_{name}"]
-        function.restype = returns
-        return function(*arguments)
-
-    call("backend_init")
-    model = call("model_load_from_file", bytes(path), call("model_default_params", returns=Options))
-    context = call("init_from_model", model, call("context_default_params", returns=Options))
-    call("set_n_threads", context, threads, threads)
-    vocab_size = call("vocab_n_tokens", call("model_get_vocab", model), returns=ctypes.c_int32)
-
-    def logits(tokens):
-        ids, wanted = np.array(tokens, np.int32), np.ones(len(tokens), np.int8)
-        batch = Batch(len(tokens), (ids.ctypes.data, None, None, None, None, wanted.ctypes.data))
-        call("memory_clear", call("get_memory", context), True)
-        if call("decode", context, batch, returns=ctypes.c_int32):
-            raise SystemExit(f"llama.cpp cannot run {path}")
-        rows = call("get_logits", context, returns=ctypes.POINTER(ctypes.c_float))
-        return np.ctypeslib.as_array(rows, (len(tokens), vocab_size))
-
-    return logits
 
 
 def losses(logits, tokens, window):

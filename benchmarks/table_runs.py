@@ -11,13 +11,11 @@ from pathlib import Path
 from gguf_export import export
 
 from draftline import DraftlineError
-from draftline.backends.native import _kernels
 from draftline.prompts.layouts import as_messages
 from draftline.prompts.rows import read_prompts
 
 SMALL, TARGET = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 NO_SIBLING = "HuggingFaceTB/SmolLM3-3B"
-KERNELS = sorted({"avx2", _kernels.instruction_sets()[0]})
 LIMIT = ("--max-tokens", 96)
 SHORT = 600  # characters
 
@@ -44,7 +42,7 @@ class Inputs:
 
     def __init__(self, arguments):
         self.folder, self.corpus = arguments.folder, arguments.corpus
-        self.previous, self.heads = arguments.previous, arguments.heads
+        self.heads = arguments.heads
         self.gguf_folder = arguments.gguf_folder
         self.gguf = "--gguf-folder", self.gguf_folder
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -55,10 +53,6 @@ class Inputs:
         short = by_category(prompt for prompt in rest if len(str(prompt.content)) < SHORT)
         self.firsts = self._file("firsts", firsts)
         self.unthinking = self._file("unthinking", firsts, system="/no_think")
-        self.held_out = self._file("held-out", mixed(others, 4)[:24])
-        self.held_out_unthinking = self._file(
-            "held-out-unthinking", mixed(others, 4)[:24], system="/no_think"
-        )
         self.short = self._file("short", mixed(short, 7))
         self.similar = self._file("similar", others["math_reasoning"])
         articles = (prompt.content for prompt in by_category(corpus)["summarization"])
@@ -102,18 +96,6 @@ def peers(inputs):
     engines = "--engines", "draftline", "draftline+draft", "llama", "llama+draft", "ollama"
     flags = "--gguf", "Q4_K_M", *engines, *inputs.firsts, *inputs.gguf, *LIMIT, "--json"
     return rows_of("peers.py", *flags, kernels="avx2")[0]["engines"]
-
-
-def release(model, kernels, inputs):
-    prompts = inputs.held_out_unthinking if model == NO_SIBLING else inputs.held_out
-    flags = "--model", export(model, "Q4_K_M", inputs.gguf_folder), "--weights", "stored", "--json"
-    return rows_of("releases.py", inputs.previous, *prompts, *flags, *LIMIT, kernels=kernels)
-
-
-def release_passes(kernels, inputs):
-    files = (export(TARGET, name, inputs.gguf_folder) for name in ("Q4_K_M", "Q4_0", "Q8_0"))
-    flags = "--models", *files, "--json"
-    return rows_of("release_passes.py", inputs.previous, *flags, kernels=kernels)
 
 
 def load(inputs):
@@ -163,12 +145,6 @@ MODELS = {"SmolLM2-1.7B": TARGET, "SmolLM3-3B": NO_SIBLING}
 MEASUREMENTS = {
     **{f"requests-{name}": partial(bench, model) for name, model in MODELS.items()},
     "peers": peers,
-    **{
-        f"release-{name}, {kernels}": partial(release, model, kernels)
-        for name, model in MODELS.items()
-        for kernels in KERNELS
-    },
-    **{f"release_passes-{kernels}": partial(release_passes, kernels) for kernels in KERNELS},
     "passes": passes,
     "load-mixed": load,
     "load-similar": similar_load,

@@ -1,7 +1,5 @@
 """Turns the results of `table_runs.py` into rows. Each function yields a heading row first."""
 
-from itertools import groupby
-
 
 def named(results, prefix):
     """The results whose names have that prefix, by the rest."""
@@ -42,21 +40,6 @@ def peers(results):
         rates = (f"{engine[f'{kind}_tokens_per_second']:.1f}" for kind in kinds)
         same = engine["same_as_its_plain"]
         yield label.replace("+draft", ", drafting"), *rates, "" if same is None else same
-
-
-def release(results):
-    kinds = "prefill", "decode", "whole requests"
-    yield "Q4_K_M of, and kernels", *(f"{kind.capitalize()}, tokens/s: then, now" for kind in kinds)
-    for name, (row,) in named(results, "release-").items():
-        pairs = ((row["others"][0][kind], row["this"][kind]) for kind in kinds)
-        yield name, *(f"{then:.1f}, {now:.1f} ({now / then:.2f}x)" for then, now in pairs)
-
-
-def release_passes(results):
-    yield "Speed, against then", "A pass of 1 token", 4, 6, 8, "A prefill of 96"
-    for kernels, rows in named(results, "release_passes-").items():
-        for file, own in groupby(rows, lambda row: row["model"].split(".")[-2]):
-            yield f"{file}, {kernels}", *(f"{row['ratio']:.2f}x" for row in own)
 
 
 def passes(results):
@@ -118,8 +101,6 @@ TABLES = {
     for rows_of in (
         requests,
         peers,
-        release,
-        release_passes,
         passes,
         load,
         drafters,

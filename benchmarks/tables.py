@@ -50,7 +50,6 @@ def main():
     add = parser.add_argument
     add("--prompts", type=Path, required=True, help="the first of each category is used")
     add("--corpus", type=Path, required=True, help="more of them, such as Spec-Bench's file")
-    add("--previous", required=True, help="the interpreter of the release to compare with")
     add("--heads", type=Path, help="holds the folders eagle3, medusa and exit")
     add("--folder", type=Path, default=Path("build/tables"), help="for results")
     add("--gguf-folder", type=Path, default=Path("build/gguf"))

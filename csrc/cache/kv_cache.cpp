@@ -113,8 +113,7 @@ int KvCache::append(int parent) {
 SlotPath KvCache::path_of(int token, std::vector<int>& branch) const {
     int slot = length_ + token, position = pending_[token].position, straight = pending_[token].straight;
     branch.resize(position + 1 - straight);
-    for (auto at = branch.rbegin(); at != branch.rend(); ++at, token = pending_[token].parent)
-        *at = length_ + token;
+    for (auto at = branch.rbegin(); at != branch.rend(); ++at, token = pending_[token].parent) *at = length_ + token;
     return {slot, position, straight, branch.data()};
 }
 
@@ -130,9 +129,7 @@ void KvCache::move_slot(int from, int to) {
         auto key = [&](int slot) {
             return pages_[slot / kPageSlots] + slot % kPageSlots / kPanel * dim * kPanel + slot % kPanel;
         };
-        auto value = [&](int slot) {
-            return pages_[slot / kPageSlots] + kPageSlots * dim + slot % kPageSlots * padded_dim;
-        };
+        auto value = [&](int slot) { return pages_[slot / kPageSlots] + kPageSlots * dim + slot % kPageSlots * padded_dim; };
         for (size_t at = layout_->page_offsets[layer]; at < layout_->page_offsets[layer + 1]; at += shape.head_size()) {
             const uint16_t* source = key(from) + at;
             uint16_t* destination = key(to) + at;

@@ -59,7 +59,7 @@ public:
 private:
     struct Pending {
         int parent, position;
-        int straight;   // as in SlotPath
+        int straight;  // as in SlotPath
     };
 
     std::shared_ptr<Region> new_page() const;
@@ -69,8 +69,8 @@ private:
     Meter meter_;
     RecurrentCache recurrent_;
     int length_ = 0;
-    std::vector<Pending> pending_;   // pending token i is in slot length_ + i
-    std::vector<std::shared_ptr<Region>> regions_;   // only those that committed slots fill are shared
+    std::vector<Pending> pending_;                  // pending token i is in slot length_ + i
+    std::vector<std::shared_ptr<Region>> regions_;  // only those that committed slots fill are shared
     std::vector<uint16_t*> pages_;
     std::atomic<bool> claimed_{false};
 };

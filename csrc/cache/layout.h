@@ -16,14 +16,14 @@ struct KvShape {
     int heads = 0, dim = 0;
 
     int padded_dim() const { return int(round_up(dim, kPanel)); }
-    size_t head_size() const { return size_t(kPageSlots) * (dim + padded_dim()); }   // f16 values in a page
+    size_t head_size() const { return size_t(kPageSlots) * (dim + padded_dim()); }  // f16 values in a page
     bool operator==(const KvShape& other) const { return heads == other.heads && dim == other.dim; }
 };
 
 // A record of each recent token's inputs, and matrices that sum up all tokens. Sizes are in floats.
 struct RecurrentShape {
     int record = 0;
-    int taps = 0;   // the records that a token reads, its own among them
+    int taps = 0;  // the records that a token reads, its own among them
     size_t matrices = 0;
 
     bool operator==(const RecurrentShape& other) const {
@@ -34,7 +34,7 @@ struct RecurrentShape {
 struct StateShape {
     KvShape kv{};
     RecurrentShape recurrent{};
-    bool shares_kv = false;   // it reads an earlier layer's
+    bool shares_kv = false;  // it reads an earlier layer's
 
     bool is_stored() const { return kv.heads || recurrent.record; }
     bool is_mixer() const { return is_stored() || shares_kv; }
@@ -45,7 +45,7 @@ struct StateShape {
 // layer's part in turn too. Each list of offsets ends with the whole size.
 struct CacheLayout {
     std::vector<StateShape> layers;
-    std::vector<size_t> page_offsets{0};   // in f16 values
+    std::vector<size_t> page_offsets{0};  // in f16 values
     std::vector<size_t> record_offsets{0}, matrix_offsets{0};
     int taps = 0;
 

@@ -79,7 +79,7 @@ History RecurrentCache::history(const std::vector<int>& parents, int token) cons
 }
 
 Walk RecurrentCache::plan(const std::vector<int>& parents, int first, bool updates) {
-    constexpr int kLongChain = 33;   // no draft is as long
+    constexpr int kLongChain = 33;  // no draft is as long
     int count = int(parents.size());
     if (chain_end_ < 0 || (updates && first == 0)) {
         if (after_chain_ && chain_end_ == state_.length) state_.matrices = after_chain_, mark_applied();

@@ -25,16 +25,16 @@ struct Step {
 
     History history;
     int from, to;
-    int token;   // among the sequence's new ones, or -1 if it is only replayed
+    int token;  // among the sequence's new ones, or -1 if it is only replayed
 };
 
 // The steps of one sequence in one pass: the kept tokens, and then the tree, depth first.
 struct Walk {
     const CacheLayout* layout;
-    float *before, *committed;   // the matrices without the kept tokens, and with them
+    float *before, *committed;  // the matrices without the kept tokens, and with them
     std::vector<Step> steps;
     int slots;
-    int first_token = 0;   // in the pass
+    int first_token = 0;  // in the pass
     float* after_chain = nullptr;
 };
 
@@ -72,10 +72,10 @@ private:
     using Record = std::shared_ptr<float[]>;
 
     struct State {
-        std::shared_ptr<Region> matrices;   // or null before any token
-        int applied = 0;                    // the tokens that they sum up
+        std::shared_ptr<Region> matrices;  // or null before any token
+        int applied = 0;                   // the tokens that they sum up
         int length = 0;
-        std::vector<Record> records;        // of the last tokens: those not applied, and all that they read
+        std::vector<Record> records;  // of the last tokens: those not applied, and all that they read
 
         int restorable(int limit) const { return limit >= applied ? std::min(limit, length) : 0; }
     };
@@ -90,11 +90,11 @@ private:
     const CacheLayout* layout_;
     Meter meter_;
     State state_;
-    std::vector<State> snapshots_;   // by rising length
+    std::vector<State> snapshots_;  // by rising length
     std::vector<Record> pending_;
-    std::shared_ptr<Region> next_matrices_;   // where a pass writes, if the present ones are shared
+    std::shared_ptr<Region> next_matrices_;  // where a pass writes, if the present ones are shared
     std::shared_ptr<Region> after_chain_;
-    int chain_end_ = 0;   // the length that those sum up, negated until their pass has finished
+    int chain_end_ = 0;  // the length that those sum up, negated until their pass has finished
 };
 
 }  // namespace draftline

@@ -29,8 +29,7 @@ INLINE Floats load_f16_part(const uint16_t* from) {
 }
 
 INLINE void store_f16_part(uint16_t* to, Floats value) {
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
-                     _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
 INLINE Floats load_bf16_part(const uint16_t* tile, int part) {

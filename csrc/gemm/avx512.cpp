@@ -36,9 +36,7 @@ INLINE void zip(Floats a, Floats b, Floats& low, Floats& high) {
 
 INLINE Floats load_f16_part(const uint16_t* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 
-INLINE void store_f16_part(uint16_t* to, Floats value) {
-    write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
-}
+INLINE void store_f16_part(uint16_t* to, Floats value) { write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 
 INLINE Floats load_bf16_part(const uint16_t* tile, int part) {
     __m512i both = read<__m512i>(tile);
@@ -60,6 +58,6 @@ INLINE Ints look_up(const uint8_t* table, Ints bytes) {
 
 const Kernels kAvx512BwKernels = kernel_table<Generated<Avx512Bw>>("avx512bw");
 const Kernels kAvx512VnniKernels = kernel_table<Generated<Avx512Vnni>>("avx512");
-const Kernels kAvx512AmdKernels = kernel_table<Generated<Avx512Amd>>("avx512");   // only its prefetching differs
+const Kernels kAvx512AmdKernels = kernel_table<Generated<Avx512Amd>>("avx512");  // only its prefetching differs
 
 }  // namespace draftline

@@ -7,13 +7,13 @@ struct alignas(64) TileConstants {
     float sixteen[kPanel] = {};
 
     constexpr TileConstants(uint32_t word, const uint8_t* levels) {
-        for (int i = 0; i < kPanel; i++) mask[i] = word, ones[i] = 0x10001, bias[i] = kBias, one[i] = 1, middles[i] = 0x800080, sixteen[i] = 16;
+        for (int i = 0; i < kPanel; i++)
+            mask[i] = word, ones[i] = 0x10001, bias[i] = kBias, one[i] = 1, middles[i] = 0x800080, sixteen[i] = 16;
         for (int i = 0; levels && i < 4 * kPanel; i++) table[i] = levels[i % 16];
     }
 };
 
-template <uint32_t Mask, const uint8_t* Table>
-constexpr TileConstants kTileConstants(Mask, Table);
+template <uint32_t Mask, const uint8_t* Table> constexpr TileConstants kTileConstants(Mask, Table);
 
 struct GeneratedTiles {
     const char* format;
@@ -22,8 +22,7 @@ struct GeneratedTiles {
     Tiles tiles;
 };
 
-template <class Set>
-struct Generated {
+template <class Set> struct Generated {
     static constexpr bool kHalves = Set::kHalves;
 
     static constexpr GeneratedTiles named(const char* format) {
@@ -32,12 +31,11 @@ struct Generated {
         return Set::kFormats[index];
     }
 
-    template <class F>
-    static constexpr Tiles tiles() {
+    template <class F> static constexpr Tiles tiles() {
         constexpr GeneratedTiles kFound = named(F::kName);
         static_assert(kFound.stripe_bytes == kStripeBytes<typename F::Activations> &&
-                      kFound.span_bytes == sizeof(typename F::Activations::Span) &&
-                      kFound.header_bytes == F::kScaleBytes && kFound.span_scales == F::kSpanScales);
+                      kFound.span_bytes == sizeof(typename F::Activations::Span) && kFound.header_bytes == F::kScaleBytes &&
+                      kFound.span_scales == F::kSpanScales);
         static_assert(offsetof(Tile, scratch) == 128);
         return kFound.tiles;
     }

@@ -10,8 +10,7 @@ namespace {
 
 size_t block_count(const Gemm& gemm, int outputs, int inputs) {
     constexpr int kLargest = 1 << 24;
-    require(outputs > 0 && inputs > 0 && outputs <= kLargest && inputs <= kLargest,
-            "a matrix's sides must be from 1 to 2^24");
+    require(outputs > 0 && inputs > 0 && outputs <= kLargest && inputs <= kLargest, "a matrix's sides must be from 1 to 2^24");
     require(gemm.pack || inputs % gemm.span == 0, "this format's rows must be whole spans");
     return round_up(outputs, kBand) / kPanel * (round_up(inputs, gemm.span) / kBlock);
 }
@@ -28,10 +27,7 @@ size_t Matrix::bytes_for(const Gemm& gemm, int outputs, int inputs, int experts)
 }
 
 Matrix::Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs, int experts)
-    : gemm_(gemm),
-      outputs_(outputs),
-      inputs_(inputs),
-      experts_(experts),
+    : gemm_(gemm), outputs_(outputs), inputs_(inputs), experts_(experts),
       storage_(arena.allocate(bytes_for(gemm, outputs, inputs, experts))) {
     size_t plane = plane_bytes(gemm, experts * block_count(gemm, outputs, inputs));
     view_ = {int(round_up(inputs, gemm.span)), plane, storage_.get(), storage_.get() + gemm.planes * plane};

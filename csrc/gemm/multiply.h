@@ -8,13 +8,13 @@ constexpr int kStripeLines = kWidePanels > 1 ? 128 : 64;
 
 // What a product needs to know of a weight format; see quant/formats.h.
 struct Product {
-    int stripe, input_span;   // inputs
+    int stripe, input_span;  // inputs
     uint32_t slice_bytes;
-    uint32_t block_header_bytes;   // a block's share of the headers of kTilePanels
+    uint32_t block_header_bytes;  // a block's share of the headers of kTilePanels
     bool has_row_scale;
     void (*unpack_scales)(const uint8_t* headers, int inputs, Quads* scales);
     void (*expand)(const uint8_t* slices, size_t plane_bytes, int blocks, const Quads* scales, Quads* out);
-    int panel_scales;   // lines
+    int panel_scales;  // lines
     Tiles tiles;
 };
 
@@ -36,7 +36,8 @@ NOINLINE void multiply_panels(const Product& product, const MatrixView& matrix, 
 
     // These bytes are in each plane. Each tile fetches its share of a later chunk, so that memory is busy throughout.
     uint32_t block_bytes = kTilePanels * product.slice_bytes, step = (block_bytes / 4 - 1) / (tiles / kStreams) + 1;
-    size_t blocks = matrix.inputs / kBlock, stream_bytes = blocks * block_bytes, lead = chunk / 8 * (block_bytes / 4 - !Wide * step);
+    size_t blocks = matrix.inputs / kBlock, stream_bytes = blocks * block_bytes,
+           lead = chunk / 8 * (block_bytes / 4 - !Wide * step);
     size_t stream_headers = blocks * product.block_header_bytes;
     Tile tile;
     tile.plane_bytes = matrix.plane_bytes, tile.ahead_step = step, tile.stripe_stride = inputs.stripe_stride;
@@ -44,9 +45,9 @@ NOINLINE void multiply_panels(const Product& product, const MatrixView& matrix, 
     for (; panel < end; panel += P) {
         for (int row = 0; row < inputs.rows; row++) {
             FOR_PANELS sums[row * P + p] = splat(0);
-            hide(row);   // memset would be slower
+            hide(row);  // memset would be slower
         }
-        const uint8_t *start = matrix.planes + panel / kTilePanels * stream_bytes;
+        const uint8_t* start = matrix.planes + panel / kTilePanels * stream_bytes;
         for (int first = 0, stripe = 0, fetched_rows = 0; first < matrix.inputs; first += chunk, stripe += chunk_stripes) {
             size_t block = first / kBlock;
             int count = lesser(chunk, matrix.inputs - first);
@@ -80,7 +81,8 @@ NOINLINE void multiply_panels(const Product& product, const MatrixView& matrix, 
     }
 }
 
-NOINLINE void multiply(const Product& product, const MatrixView& matrix, int first, int last, Inputs inputs, float* out, size_t out_stride) {
+NOINLINE void multiply(const Product& product, const MatrixView& matrix, int first, int last, Inputs inputs, float* out,
+                       size_t out_stride) {
     static_assert(kManyRows >= (kTileRows - 1) * (kTileRows - 2), "every wide tile has one of the two greatest heights");
     int panel = first * kBand / kPanel, end = last * kBand / kPanel, left = inputs.rows;
     int wide_end = product.tiles.wide.tallest && left >= kManyRows ? end - (end - panel) % kWidePanels : panel;
@@ -93,29 +95,30 @@ NOINLINE void multiply(const Product& product, const MatrixView& matrix, int fir
 }
 
 // The scales of kTilePanels, whose spans take turns in `headers`.
-template <class F>
-void unpack_scales(const uint8_t* __restrict headers, int inputs, Quads* __restrict scales) {
+template <class F> void unpack_scales(const uint8_t* __restrict headers, int inputs, Quads* __restrict scales) {
     constexpr int kLines = F::kSpan / F::Activations::Span::kInputs * F::kSpanScales;
     constexpr int kSpans = F::Activations::kStripe / F::kSpan;
     constexpr size_t kBytes = kTilePanels * F::kScaleBytes;
     UNROLL for (int span = 0; span < kSpans; span++) {
         if (span > 0 && span * F::kSpan == inputs) return;
-        UNROLL for (size_t at = (span * kBytes + 63) / 64 * 64; at < (span + 1) * kBytes; at += 64) fetch(headers, kTilePanels * 1024 + at);
+        UNROLL for (size_t at = (span * kBytes + 63) / 64 * 64; at < (span + 1) * kBytes; at += 64)
+            fetch(headers, kTilePanels * 1024 + at);
         UNROLL for (int p = 0; p < kTilePanels; p++)
             F::unpack_header(headers + span * kBytes + p * F::kScaleBytes, scales + (p * kSpans + span) * kLines);
     }
 }
 
 // A format's row of the table of kernels, with the tiles of an instruction set.
-template <class F, class Set>
-struct GemmOf {
+template <class F, class Set> struct GemmOf {
     using Activations = typename F::Activations;
-    static constexpr int kInputSpan = Activations::Span::kInputs, kPanelScales = Activations::kStripe / kInputSpan * F::kSpanScales;
+    static constexpr int kInputSpan = Activations::Span::kInputs,
+                         kPanelScales = Activations::kStripe / kInputSpan * F::kSpanScales;
     static_assert(kPanelScales <= kStripeScales);
 
     static constexpr Product product() {
-        Product product{Activations::kStripe, kInputSpan, F::kSliceBytes, kTilePanels * F::kScaleBytes * kBlock / F::kSpan,
-                        Activations::kHasRowScale, nullptr, nullptr, kPanelScales, Set::template tiles<F>()};
+        Product product{Activations::kStripe,      kInputSpan, F::kSliceBytes, kTilePanels * F::kScaleBytes * kBlock / F::kSpan,
+                        Activations::kHasRowScale, nullptr,    nullptr,        kPanelScales,
+                        Set::template tiles<F>()};
         if constexpr (Set::template tiles<F>().wide.tallest > 0) {
             product.expand = F::expand;
             if constexpr (F::kScaleBytes > 0) product.unpack_scales = unpack_scales<F>;
@@ -130,8 +133,20 @@ struct GemmOf {
 
     static constexpr Gemm gemm() {
         using Storage = typename F::Storage;
-        Gemm gemm{F::kName, F::kSpan, F::kPlaneCount, F::kSliceBytes, F::kScaleBytes, F::kStoredBytes, Activations::kBits,
-                  Activations::kStripe, kStripeBytes<Activations>, nullptr, nullptr, unpack<Storage>, Activations::prepare, run};
+        Gemm gemm{F::kName,
+                  F::kSpan,
+                  F::kPlaneCount,
+                  F::kSliceBytes,
+                  F::kScaleBytes,
+                  F::kStoredBytes,
+                  Activations::kBits,
+                  Activations::kStripe,
+                  kStripeBytes<Activations>,
+                  nullptr,
+                  nullptr,
+                  unpack<Storage>,
+                  Activations::prepare,
+                  run};
         if constexpr (F::kFromFloats) gemm.pack = pack<Storage>;
         if constexpr (F::kStoredBytes > 0) gemm.repack = F::repack;
         return gemm;

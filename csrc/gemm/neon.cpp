@@ -7,7 +7,7 @@ namespace draftline {
 namespace {
 
 constexpr int kTilePanels = 1, kWidePanels = 1;
-constexpr bool kSignedWeights = true;   // sdot takes no others
+constexpr bool kSignedWeights = true;  // sdot takes no others
 
 #include "kernels/floats128.h"
 #include "kernels/lanes.h"
@@ -19,7 +19,8 @@ INLINE Quads add_quad_products(Quads sum, const Quads& weights, Bits inputs) {
 
 // Each factor is the first half of its word.
 INLINE Quads add_scaled(Quads total, const Quads& sum, const Quads& scale) {
-    FOR_PARTS total.parts[part] = Bits(vmlal_s16(int32x4_t(total.parts[part]), vmovn_s32(int32x4_t(sum.parts[part])), vmovn_s32(int32x4_t(scale.parts[part]))));
+    FOR_PARTS total.parts[part] = Bits(
+        vmlal_s16(int32x4_t(total.parts[part]), vmovn_s32(int32x4_t(sum.parts[part])), vmovn_s32(int32x4_t(scale.parts[part]))));
     return total;
 }
 

@@ -7,12 +7,14 @@ INLINE size_t index_of(const MatrixView& matrix, int panel, int k, int inputs = 
 }
 
 // In the first plane.
-template <class F>
-INLINE uint8_t* block_of(const MatrixView& matrix, int panel, int k) { return matrix.planes + index_of(matrix, panel, k) * F::kSliceBytes; }
+template <class F> INLINE uint8_t* block_of(const MatrixView& matrix, int panel, int k) {
+    return matrix.planes + index_of(matrix, panel, k) * F::kSliceBytes;
+}
 
 // The scales of a panel's span.
-template <class F>
-INLINE uint8_t* header_of(const MatrixView& matrix, int panel, int k) { return matrix.scales + index_of(matrix, panel, k, F::kSpan) * F::kScaleBytes; }
+template <class F> INLINE uint8_t* header_of(const MatrixView& matrix, int panel, int k) {
+    return matrix.scales + index_of(matrix, panel, k, F::kSpan) * F::kScaleBytes;
+}
 
 // Widens `count` stored values, at most kBlock, and pads them with zeros.
 INLINE void widen(const uint8_t* source, Dtype dtype, int count, float* out) {
@@ -45,9 +47,7 @@ INLINE void transpose(const float (&rows)[kPanel][kBlock], Lanes* block) {
         }
 }
 
-INLINE Lanes inverse_or_zero(Lanes scale) {
-    return where_greater(abs(scale), splat(0), splat(1) / scale, splat(0));
-}
+INLINE Lanes inverse_or_zero(Lanes scale) { return where_greater(abs(scale), splat(0), splat(1) / scale, splat(0)); }
 
 // As f16 holds it, or NaN if any of `count` weights is not finite, so that quantising does not hide the damage.
 INLINE Lanes stored_scale(Lanes scale, const Lanes* weights, int count) {
@@ -76,8 +76,7 @@ NOINLINE void read_span(const void* source, Dtype dtype, int outputs, int width,
     }
 }
 
-template <class F>
-void pack(const MatrixView& matrix, int panel, const void* source, Dtype dtype, int outputs, int width) {
+template <class F> void pack(const MatrixView& matrix, int panel, const void* source, Dtype dtype, int outputs, int width) {
     for (int first = 0; first < matrix.inputs; first += F::kSpan) {
         Lanes weights[F::kSpan];
         read_span(source, dtype, outputs, width, first, F::kSpan, weights);
@@ -91,8 +90,7 @@ INLINE float lane_of(Lanes lanes, int lane) {
     return all[lane];
 }
 
-template <class F>
-void unpack(const MatrixView& matrix, int output, float* out, int width) {
+template <class F> void unpack(const MatrixView& matrix, int output, float* out, int width) {
     for (int first = 0; first < width; first += F::kSpan) {
         float weights[F::kSpan];
         F::unpack_span(matrix, output / kPanel, output % kPanel, first, weights);

@@ -20,9 +20,10 @@ constexpr bool kSignedWeights = false;
 INLINE Quads add_quad_products(Quads sum, const Quads& weights, Bits inputs) {
     Bits even = Bits(SignedShorts(Shorts(inputs) << 8) >> 8), odd = Bits(SignedShorts(inputs) >> 8);
     FOR_PARTS {
-        sum.parts[part] += pair_products(weights.parts[part] & 0x00ff00ff, even) + pair_products(Bits(Shorts(weights.parts[part]) >> 8), odd);
+        sum.parts[part] +=
+            pair_products(weights.parts[part] & 0x00ff00ff, even) + pair_products(Bits(Shorts(weights.parts[part]) >> 8), odd);
 #if defined(__SSE2__)
-        asm("" : "+x"(sum.parts[part]));   // or GCC would hold a block's products at once
+        asm("" : "+x"(sum.parts[part]));  // or GCC would hold a block's products at once
 #endif
     }
     return sum;

@@ -3,10 +3,9 @@
 // The including file defines add_quad_products, which adds unsigned weights times signed inputs in fours,
 // and from_biased. With kSignedWeights, 8-bit weights lose their 128 as they are loaded.
 
-constexpr size_t kPrefetchDistance = 1280;   // bytes in each plane
+constexpr size_t kPrefetchDistance = 1280;  // bytes in each plane
 
-template <class F, int R, bool Wide>
-struct TileCode {
+template <class F, int R, bool Wide> struct TileCode {
     using Span = typename F::Activations::Span;
     static constexpr bool kIsSigned = kSignedWeights && F::kHasByteLevels;
     Tile& tile;
@@ -28,9 +27,8 @@ struct TileCode {
 
     // Fetches `lines` of each plane.
     INLINE void fetch_ahead(int lines, int inputs) {
-        UNROLL for (int line = 0; line < (Wide ? 1 : lines); line++)
-            UNROLL for (int plane = 0; plane < F::kPlaneCount; plane++)
-                fetch<Wide ? kL2 : kL1>(nullptr, ahead + plane * tile.plane_bytes + 64 * line);
+        UNROLL for (int line = 0; line < (Wide ? 1 : lines); line++) UNROLL for (int plane = 0; plane < F::kPlaneCount; plane++)
+            fetch<Wide ? kL2 : kL1>(nullptr, ahead + plane * tile.plane_bytes + 64 * line);
         ahead += inputs / 8 * tile.ahead_step;
     }
 
@@ -48,11 +46,12 @@ struct TileCode {
         FOR_ROWS tile.sums[r] = sums[r];
     }
 
-    INLINE void start(Quads (&dots)[R], int word) const { FOR_ROWS dots[r] = splat_quads(kIsSigned ? kBias : row(r).words[word]); }
+    INLINE void start(Quads (&dots)[R], int word) const {
+        FOR_ROWS dots[r] = splat_quads(kIsSigned ? kBias : row(r).words[word]);
+    }
 
     // `Count` quads from `First`, of the span's block `b`.
-    template <int First, int Count>
-    INLINE void add_quads(Quads (&dots)[R], int b) const {
+    template <int First, int Count> INLINE void add_quads(Quads (&dots)[R], int b) const {
         Quads block[Count];
         if constexpr (!Wide)
             for_counts(kUpTo<Count>, [&](auto quad) INLINE_LAMBDA {
@@ -61,7 +60,8 @@ struct TileCode {
         UNROLL for (int quad = 0; quad < Count; quad++) {
             Quads weights = Wide ? expanded[First + quad] : block[quad];
             if constexpr (kIsSigned) FOR_PARTS weights.parts[part] ^= 0x80808080;
-            FOR_ROWS dots[r] = add_quad_products(dots[r], weights, splat_word(read<int32_t>(row(r).values + b * kBlock + 4 * (First + quad))));
+            FOR_ROWS dots[r] =
+                add_quad_products(dots[r], weights, splat_word(read<int32_t>(row(r).values + b * kBlock + 4 * (First + quad))));
         }
     }
 
@@ -77,7 +77,8 @@ struct TileCode {
         UNROLL_BY(1) for (int b = 0; b < Span::kInputs / kBlock; b++, next_block()) add_quads<0, kQuads>(dots, b);
         FOR_ROWS {
             Lanes sum = fma(from_biased(dots[r], row(r).step, row(r).bias), scale(F::kScaleAt), tile.sums[r]);
-            if constexpr (Span::kInputs == kBlock && F::kSpanScales > 1) sum = fma(scale(1), splat(read<float>(&row(r).words[1])), sum);
+            if constexpr (Span::kInputs == kBlock && F::kSpanScales > 1)
+                sum = fma(scale(1), splat(read<float>(&row(r).words[1])), sum);
             tile.sums[r] = sum;
         }
     }
@@ -85,7 +86,8 @@ struct TileCode {
     INLINE void add_groups() {
         constexpr int kTogether = kBlock / F::kGroup;
         Quads totals[R] = {}, dots[R];
-        UNROLL_BY(1) for (int b = 0; b < Span::kInputs / kBlock; b++, next_block())
+        UNROLL_BY(1)
+        for (int b = 0; b < Span::kInputs / kBlock; b++, next_block())
             for_counts(kUpTo<kTogether>, [&](auto index) INLINE_LAMBDA {
                 int group = b * kTogether + index.value;
                 if constexpr (F::kMinimums) FOR_ROWS dots[r] = {};
@@ -97,8 +99,8 @@ struct TileCode {
             Lanes sum = to_floats(totals[r]) * scale(F::kScaleAt);
             if constexpr (F::kMinimums) {
                 Quads minimum{};
-                UNROLL for (int pair = 0; pair < F::kPairs; pair++)
-                    FOR_PARTS minimum.parts[part] += pair_products(scales[F::kScaleAt + 1 + pair].parts[part], splat_word(row(r).words[pair]));
+                UNROLL for (int pair = 0; pair < F::kPairs; pair++) FOR_PARTS minimum.parts[part] +=
+                    pair_products(scales[F::kScaleAt + 1 + pair].parts[part], splat_word(row(r).words[pair]));
                 sum = fma(to_floats(minimum), scale(F::kSpanScales - 1), sum);
             }
             tile.sums[r] = fma(sum, splat(row(r).step), tile.sums[r]);
@@ -127,19 +129,16 @@ struct TileCode {
 };
 
 // The heights of narrow tiles, and whether integers have wide ones.
-template <int FloatRows, int IntegerRows, bool HasWide>
-struct Compiled {
+template <int FloatRows, int IntegerRows, bool HasWide> struct Compiled {
     static_assert(kTilePanels == 1 && kWidePanels == 1);
     static constexpr bool kHalves = false;
 
-    template <class F, int... Lower>
-    static constexpr TileHeights narrow(std::integer_sequence<int, Lower...>) {
+    template <class F, int... Lower> static constexpr TileHeights narrow(std::integer_sequence<int, Lower...>) {
         return {sizeof...(Lower), {TileCode<F, Lower + 1, false>::run...}};
     }
 
-    template <class F>
-    static constexpr Tiles tiles() {
-        Tiles tiles{narrow<F>(kUpTo<F::kScaleBytes ? IntegerRows : FloatRows>), {}};
+    template <class F> static constexpr Tiles tiles() {
+        Tiles tiles{narrow<F>(kUpTo < F::kScaleBytes ? IntegerRows : FloatRows >), {}};
         if constexpr (HasWide && F::kScaleBytes > 0) {
             tiles.wide.tallest = kTileRows;
             tiles.wide.by_rows[kTileRows - 1] = TileCode<F, kTileRows, true>::run;

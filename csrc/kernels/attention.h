@@ -6,13 +6,11 @@
 INLINE uint16_t* keys_of(const HeadView& head, int page) { return head.pages[page] + head.offset; }
 
 INLINE uint16_t* value_of(const HeadView& head, int slot) {
-    return keys_of(head, slot / kPageSlots) + kPageSlots * head.dim +
-           slot % kPageSlots * head.padded_dim;
+    return keys_of(head, slot / kPageSlots) + kPageSlots * head.dim + slot % kPageSlots * head.padded_dim;
 }
 
 void store_kv(const HeadView& head, int slot, const float* key, const float* value) {
-    uint16_t* column = keys_of(head, slot / kPageSlots) +
-                       slot % kPageSlots / kPanel * head.dim * kPanel + slot % kPanel;
+    uint16_t* column = keys_of(head, slot / kPageSlots) + slot % kPageSlots / kPanel * head.dim * kPanel + slot % kPanel;
     for (int i = 0; i < head.dim; i += kPanel) {
         int left = head.dim - i;
         uint16_t halves[kPanel];
@@ -32,17 +30,15 @@ struct Sweep {
     float* out;
     size_t out_stride;
     bool resume;
-    const uint16_t* ahead;   // as much as is read is fetched from here
-    size_t half_page;        // of its keys or values. Two streams come about a tenth sooner than one
+    const uint16_t* ahead;  // as much as is read is fetched from here
+    size_t half_page;       // of its keys or values. Two streams come about a tenth sooner than one
 };
 
 // Few rows take several panels at once, so that there are enough sums to hide an FMA's latency.
-template <int R, int P = (R == 1 || kParts == 1 ? 4 : R <= 3 ? 2 : 1)>
-void run(Sweep sweep) {
+template <int R, int P = (R == 1 || kParts == 1 ? 4 : R <= 3 ? 2 : 1)> void run(Sweep sweep) {
     for (; sweep.panels >= P; sweep.panels -= P) {
         Lanes sums[R][P];
-        FOR_ROWS FOR_PANELS
-            sums[r][p] = sweep.resume ? load(sweep.out + r * sweep.out_stride + p * kPanel) : splat(0);
+        FOR_ROWS FOR_PANELS sums[r][p] = sweep.resume ? load(sweep.out + r * sweep.out_stride + p * kPanel) : splat(0);
         const uint16_t* cached = sweep.cached;
         for (int step = 0; step < sweep.steps; step++, cached += sweep.step_stride) {
             FOR_PANELS {
@@ -68,13 +64,19 @@ INLINE void run_tiles(Sweep sweep, int count) {
 
 // scores[query][slot] for the panels that hold slots [first, last). Meanwhile it fetches the next
 // page's keys, or on the last page the first values.
-void score(const HeadView& head, const float* vectors, int count, int first, int last,
-           float* scores, size_t stride) {
+void score(const HeadView& head, const float* vectors, int count, int first, int last, float* scores, size_t stride) {
     for (int slot = first / kPanel * kPanel; slot < last;) {
         int page = slot / kPageSlots, end = lesser(last, (page + 1) * kPageSlots);
-        Sweep sweep{keys_of(head, page) + slot % kPageSlots * head.dim, size_t(head.dim) * kPanel, kPanel,
-                    (end - slot + kPanel - 1) / kPanel, head.dim,
-                    vectors, size_t(head.padded_dim), scores + slot, stride, false,
+        Sweep sweep{keys_of(head, page) + slot % kPageSlots * head.dim,
+                    size_t(head.dim) * kPanel,
+                    kPanel,
+                    (end - slot + kPanel - 1) / kPanel,
+                    head.dim,
+                    vectors,
+                    size_t(head.padded_dim),
+                    scores + slot,
+                    stride,
+                    false,
                     end < last ? keys_of(head, page + 1) : value_of(head, first / kPageSlots * kPageSlots),
                     size_t(head.dim) * kPageSlots / 2};
         run_tiles(sweep, count);
@@ -83,22 +85,28 @@ void score(const HeadView& head, const float* vectors, int count, int first, int
 }
 
 // sums[query] += weights[query][i] * (the value in slot first + i), for slots [first, last).
-void add_values(const HeadView& head, const float* weights, size_t stride, int count, int first,
-                int last, float* sums) {
+void add_values(const HeadView& head, const float* weights, size_t stride, int count, int first, int last, float* sums) {
     for (int slot = first; slot < last;) {
         int end = lesser(last, (slot / kPageSlots + 1) * kPageSlots);
-        Sweep sweep{value_of(head, slot), kPanel, size_t(head.padded_dim),
-                    head.padded_dim / kPanel, end - slot,
-                    weights + slot - first, stride, sums, size_t(head.padded_dim), true,
-                    value_of(head, end < last ? end : slot), size_t(head.padded_dim) * kPageSlots / 2};
+        Sweep sweep{value_of(head, slot),
+                    kPanel,
+                    size_t(head.padded_dim),
+                    head.padded_dim / kPanel,
+                    end - slot,
+                    weights + slot - first,
+                    stride,
+                    sums,
+                    size_t(head.padded_dim),
+                    true,
+                    value_of(head, end < last ? end : slot),
+                    size_t(head.padded_dim) * kPageSlots / 2};
         run_tiles(sweep, count);
         slot = end;
     }
 }
 
 // The same for one query and positions [first, last), wherever they lie.
-void add_path_values(const HeadView& head, const SlotPath& path, const float* weights,
-                     int first, int last, float* sums) {
+void add_path_values(const HeadView& head, const SlotPath& path, const float* weights, int first, int last, float* sums) {
     add_values(head, weights + first, 0, 1, first, lesser(last, path.straight), sums);
     for (int position = greater(first, path.straight); position < last; position++) {
         int slot = path.branch[position - path.straight];
@@ -110,8 +118,7 @@ void add_path_values(const HeadView& head, const SlotPath& path, const float* we
 float exponentiate(float* scores, int count, float sink) {
     constexpr float kNone = -__builtin_inff();
     Lanes largest = splat(sink), total = splat(0);
-    for (int i = 0; i < count; i += kPanel)
-        largest = max(largest, load_first(scores + i, count - i, kNone));
+    for (int i = 0; i < count; i += kPanel) largest = max(largest, load_first(scores + i, count - i, kNone));
     largest = splat(max_of(largest));
     for (int i = 0; i < count; i += kPanel) {
         Lanes weight = exp(load_first(scores + i, count - i, kNone) - largest);
@@ -156,8 +163,7 @@ void attend(const HeadView& head, const Query* queries, int count, int window, f
     for (int q = 0; q < count; q++) {
         const SlotPath& path = *queries[q].path;
         float* sum = sums + q * head.padded_dim;
-        add_path_values(head, path, scores + q * stride, greater(firsts[q], shared_last),
-                        path.position + 1, sum);
+        add_path_values(head, path, scores + q * stride, greater(firsts[q], shared_last), path.position + 1, sum);
         for (int i = 0; i < head.dim; i += kPanel)
             store_first(queries[q].out + i, head.dim - i, load(sum + i) / splat(totals[q]));
     }

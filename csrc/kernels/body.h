@@ -10,8 +10,10 @@
 #include "gemm/multiply.h"
 #include "quant/formats.h"
 
-template <class Set>
-constexpr Kernels kernel_table(const char* name) {
-    return {name, kGemms<Set>, sizeof kGemms<Set> / sizeof(Gemm), add, rms_norm, scale, multiply_add, activate,
-            clamped_swiglu, soft_cap, rotate, store_kv, attend, delta_rule};
+template <class Set> constexpr Kernels kernel_table(const char* name) {
+    return {name,         kGemms<Set>, sizeof kGemms<Set> / sizeof(Gemm),
+            add,          rms_norm,    scale,
+            multiply_add, activate,    clamped_swiglu,
+            soft_cap,     rotate,      store_kv,
+            attend,       delta_rule};
 }

@@ -8,8 +8,7 @@
 constexpr int kDeltaSums = 4;
 
 // The sum over k of weights[k] * row(k).
-template <class Row>
-INLINE Lanes weighted_rows(const float* weights, int count, Row row) {
+template <class Row> INLINE Lanes weighted_rows(const float* weights, int count, Row row) {
     Lanes sums[kDeltaSums];
     UNROLL for (int i = 0; i < kDeltaSums; i++) sums[i] = splat(0);
     int k = 0;
@@ -19,8 +18,7 @@ INLINE Lanes weighted_rows(const float* weights, int count, Row row) {
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-template <bool Fetches>
-INLINE void delta_step(const DeltaStep& step, int column) {
+template <bool Fetches> INLINE void delta_step(const DeltaStep& step, int column) {
     Lanes decay = splat(step.decay);
     const float *key = step.key, *from = step.from + column * step.key_dim;
     float* to = step.to + column * step.key_dim;
@@ -29,11 +27,11 @@ INLINE void delta_step(const DeltaStep& step, int column) {
     Lanes recalled = weighted_rows(key, step.key_dim, [&](int k) { return load(from + k * kPanel); });
     Lanes delta = (load_first(step.value + column, left) - recalled * decay) * splat(step.beta);
     store_first(step.out + column, left, weighted_rows(step.query, step.key_dim, [&](int k) {
-        if (Fetches) fetch(from + k * kPanel, panel_bytes);
-        Lanes row = fma(delta, splat(key[k]), load(from + k * kPanel) * decay);
-        store(to + k * kPanel, row);
-        return row;
-    }));
+                    if (Fetches) fetch(from + k * kPanel, panel_bytes);
+                    Lanes row = fma(delta, splat(key[k]), load(from + k * kPanel) * decay);
+                    store(to + k * kPanel, row);
+                    return row;
+                }));
 }
 
 void delta_rule(const DeltaStep* steps, int count) {

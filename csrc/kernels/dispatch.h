@@ -19,15 +19,14 @@ namespace draftline {
 inline std::vector<const Kernels*> usable_kernels() {
     std::vector<const Kernels*> usable;
 #if defined(DRAFTLINE_X86)
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
         if (__builtin_cpu_supports("avx512vnni"))
             usable.push_back(__builtin_cpu_is("amd") ? &kAvx512AmdKernels : &kAvx512VnniKernels);
         usable.push_back(&kAvx512BwKernels);
     }
     // Every processor with both of these has F16C too.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        static const bool has_vnni = [] {   // older compilers have no name for it
+        static const bool has_vnni = [] {  // older compilers have no name for it
             unsigned eax, ebx, ecx, edx;
             return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
         }();
@@ -37,7 +36,7 @@ inline std::vector<const Kernels*> usable_kernels() {
 #elif defined(DRAFTLINE_ARM) && defined(__APPLE__)
     usable.push_back(&kNeonKernels);
 #elif defined(DRAFTLINE_ARM) && defined(__linux__)
-    constexpr unsigned long kDotProduct = 1 << 20;   // HWCAP_ASIMDDP
+    constexpr unsigned long kDotProduct = 1 << 20;  // HWCAP_ASIMDDP
     if (getauxval(AT_HWCAP) & kDotProduct) usable.push_back(&kNeonKernels);
 #endif
     usable.push_back(&kPortableKernels);

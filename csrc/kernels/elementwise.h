@@ -21,8 +21,7 @@ void rms_norm(const float* row, const float* weight, float epsilon, float* out, 
 }
 
 void scale(float* row, float factor, int width) {
-    for (int i = 0; i < width; i += kPanel)
-        store_first(row + i, width - i, load_first(row + i, width - i) * splat(factor));
+    for (int i = 0; i < width; i += kPanel) store_first(row + i, width - i, load_first(row + i, width - i) * splat(factor));
 }
 
 void multiply_add(float* sum, const float* first, const float* second, int width) {

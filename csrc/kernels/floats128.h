@@ -27,13 +27,9 @@ INLINE Floats fma_part(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b)
 
 INLINE Ints look_up(const uint8_t* table, Ints bytes) { return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes))); }
 
-INLINE Floats load_f16_part(const uint16_t* from) {
-    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
-}
+INLINE Floats load_f16_part(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 
-INLINE void store_f16_part(uint16_t* to, Floats value) {
-    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(value)));
-}
+INLINE void store_f16_part(uint16_t* to, Floats value) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(value))); }
 
 #else
 

@@ -41,17 +41,17 @@ constexpr int kSlice = kBlock / kPlanes;
 
 // The order of the blocks is up to the kernels that packed them.
 struct MatrixView {
-    int inputs;   // whole spans
+    int inputs;  // whole spans
     size_t plane_bytes;
-    uint8_t* planes;   // [plane][block] slices
-    uint8_t* scales;   // for each span of each panel, in the integer formats
+    uint8_t* planes;  // [plane][block] slices
+    uint8_t* scales;  // for each span of each panel, in the integer formats
 };
 
 // Rows of activations, as `prepare` leaves them: [stripe][row], where a stripe is 128 or 256 inputs. So
 // one pointer serves a tile's rows.
 struct Inputs {
     int rows;
-    size_t row_stride, stripe_stride;   // bytes
+    size_t row_stride, stripe_stride;  // bytes
     uint8_t* data;
 };
 
@@ -75,33 +75,33 @@ struct SlotPath {
 
 struct Query {
     const SlotPath* path;
-    const float* vector;   // [dim], already scaled
-    float* out;            // [dim]
-    float sink;            // a score that joins the softmax and has no value, or minus infinity
+    const float* vector;  // [dim], already scaled
+    float* out;           // [dim]
+    float sink;           // a score that joins the softmax and has no value, or minus infinity
 };
 
 // One token's step of one head of a delta net. A state is [value_dim / kPanel][key_dim][kPanel].
 struct DeltaStep {
     const float* from;
-    float* to;   // may be `from`
+    float* to;  // may be `from`
     const float *query, *key, *value;
     float decay, beta;
     int key_dim, value_dim;
-    float* out;   // [value_dim]
+    float* out;  // [value_dim]
 };
 
 // Matrix multiplication for one instruction set, one weight format and the activation format that
 // goes with it. A matrix is bound to one at load.
 struct Gemm {
     const char* format;
-    int span;   // inputs
+    int span;  // inputs
     int planes;
-    size_t slice_bytes;    // of a panel's block, in each plane
-    size_t scale_bytes;    // of a panel's span
-    size_t stored_bytes;   // of one output's span in a GGUF file, or 0 if it is no type of GGUF's
+    size_t slice_bytes;   // of a panel's block, in each plane
+    size_t scale_bytes;   // of a panel's span
+    size_t stored_bytes;  // of one output's span in a GGUF file, or 0 if it is no type of GGUF's
     int activation_bits;
-    int stripe;            // inputs
-    size_t stripe_bytes;   // of one row's activations. A row has one stripe to spare, for a scale
+    int stripe;           // inputs
+    size_t stripe_bytes;  // of one row's activations. A row has one stripe to spare, for a scale
 
     // Packs `outputs` (at most kPanel) rows of `width` floats into one panel, or is null.
     // The panels of a band must be packed in order.
@@ -115,8 +115,7 @@ struct Gemm {
     // Weight formats that have the same function here can share its result.
     void (*prepare)(const float* row, int width, int padded, uint8_t* out, size_t stripe_stride);
     // out[row][output] for all rows and the outputs of bands [first, last).
-    void (*multiply)(const MatrixView&, int first, int last, const Inputs&, float* out,
-                     size_t out_stride);
+    void (*multiply)(const MatrixView&, int first, int last, const Inputs&, float* out, size_t out_stride);
 };
 
 struct Kernels {

@@ -30,14 +30,10 @@ INLINE Lanes operator-(Lanes a) { LANEWISE(-a.parts[part]); }
 INLINE Lanes max(Lanes a, Lanes b) { LANEWISE(max_part(a.parts[part], b.parts[part])); }
 INLINE Lanes min(Lanes a, Lanes b) { LANEWISE(min_part(a.parts[part], b.parts[part])); }
 
-INLINE Lanes fma(Lanes a, Lanes b, Lanes c) {
-    LANEWISE(fma_part(a.parts[part], b.parts[part], c.parts[part]));
-}
+INLINE Lanes fma(Lanes a, Lanes b, Lanes c) { LANEWISE(fma_part(a.parts[part], b.parts[part], c.parts[part])); }
 
 // The same, for the sums of a tile, which are to stay in their registers.
-INLINE Lanes accumulate(Lanes a, Lanes b, Lanes sum) {
-    LANEWISE(accumulate_part(a.parts[part], b.parts[part], sum.parts[part]));
-}
+INLINE Lanes accumulate(Lanes a, Lanes b, Lanes sum) { LANEWISE(accumulate_part(a.parts[part], b.parts[part], sum.parts[part])); }
 
 // a > b ? yes : no
 INLINE Lanes where_greater(Lanes a, Lanes b, Lanes yes, Lanes no) {
@@ -145,24 +141,21 @@ INLINE void store_first(float* to, int count, Lanes a) {
     for (int i = 0; i < count; i++) to[i] = all[i];
 }
 
-template <class T>
-struct Four {
+template <class T> struct Four {
     typedef T Vector __attribute__((vector_size(16)));
 };
 
 // Combines the two halves of `values`, again and again, until four lanes are left.
-template <class T, class Values, class Combine>
-INLINE typename Four<T>::Vector fold(const Values& values, Combine combine) {
+template <class T, class Values, class Combine> INLINE typename Four<T>::Vector fold(const Values& values, Combine combine) {
     typename Four<T>::Vector fours[sizeof values / 16];
     write(fours, values);
-    UNROLL for (int half = sizeof values / 32; half > 0; half /= 2)
-        UNROLL for (int i = 0; i < half; i++) fours[i] = combine(fours[i], fours[i + half]);
+    UNROLL for (int half = sizeof values / 32; half > 0; half /= 2) UNROLL for (int i = 0; i < half; i++) fours[i] =
+        combine(fours[i], fours[i + half]);
     return fours[0];
 }
 
 // The same, down to one.
-template <class T, class Values, class Combine>
-INLINE T reduce(const Values& values, Combine combine) {
+template <class T, class Values, class Combine> INLINE T reduce(const Values& values, Combine combine) {
     auto four = fold<T>(values, combine);
     four = combine(four, decltype(four){four[2], four[3], four[2], four[3]});
     return combine(four, decltype(four){four[1], four[1], four[1], four[1]})[0];

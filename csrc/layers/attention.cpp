@@ -23,8 +23,7 @@ std::vector<int> query_tiles(const std::vector<Token*>& live, int group, int tal
 Attention::Attention(Linear qkv, Linear output, Config config)
     : ProjectedSublayer(std::move(qkv), std::move(output)), config_(std::move(config)) {
     int64_t heads = config_.heads, kv_heads = config_.kv_heads, dim = config_.head_dim;
-    require(kv_heads > 0 && heads > 0 && heads <= 1 << 16 && heads % kv_heads == 0,
-            "heads must be a multiple of kv_heads");
+    require(kv_heads > 0 && heads > 0 && heads <= 1 << 16 && heads % kv_heads == 0, "heads must be a multiple of kv_heads");
     int64_t stored = config_.kv_layer >= 0 ? 0 : config_.keys_as_values ? kv_heads : 2 * kv_heads;
     require(input_.outputs() == ((1 + config_.gated) * heads + stored) * dim && output_.inputs() == heads * dim,
             "the attention weights do not fit the heads");

@@ -6,18 +6,18 @@
 namespace draftline {
 
 struct Rope {
-    Vector frequencies;   // one for each pair that rotates
-    float scale;          // on cos and sin
+    Vector frequencies;  // one for each pair that rotates
+    float scale;         // on cos and sin
 };
 
 class Attention : public ProjectedSublayer {
 public:
     struct Config {
         int heads, kv_heads, head_dim;
-        float scale;                  // on the queries
-        int window;                   // 0 for full attention
-        std::shared_ptr<Rope> rope;   // null for none
-        Norm query_norm, key_norm;    // over each head
+        float scale;                 // on the queries
+        int window;                  // 0 for full attention
+        std::shared_ptr<Rope> rope;  // null for none
+        Norm query_norm, key_norm;   // over each head
         Norm value_norm{};
         Vector sinks{};               // a score for each head, or empty
         bool gated = false;           // each head's query is followed by a sigmoid gate for its result
@@ -25,7 +25,7 @@ public:
         int kv_layer = -1;            // if not -1, it reads that layer's cache, and `qkv` gives only queries
         float scale_growth = 0;       // queries grow by this times log(1 + floor(position / scale_period))
         int scale_period = 1;
-        bool bidirectional = false;   // a token sees all that its sequence's last token in the pass does
+        bool bidirectional = false;  // a token sees all that its sequence's last token in the pass does
     };
 
     // `qkv` gives the queries, then the keys, then the values.

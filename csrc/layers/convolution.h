@@ -8,8 +8,8 @@ namespace draftline {
 
 // Each channel by itself. Its inputs are at the start of the layer's part of each token's record.
 struct Convolution {
-    Vector weights;   // [taps][channels], with the token's own tap last
-    Vector bias;      // or empty
+    Vector weights;  // [taps][channels], with the token's own tap last
+    Vector bias;     // or empty
     int taps;
 
     bool fits(int channels) const {

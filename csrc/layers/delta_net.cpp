@@ -36,7 +36,7 @@ void DeltaNet::write_record(const Pass& pass, const Token& token, float* record)
         float time = times[head] + config_.time_bias[head];
         float exponent = config_.rates[head] * (time > 20 ? time : std::log1p(std::exp(time)));
         record[channels() + 2 * head] = sigmoid(betas[head]);
-        record[channels() + 2 * head + 1] = exponent > 40 ? 0 : std::exp(-exponent);   // subnormals are slow
+        record[channels() + 2 * head + 1] = exponent > 40 ? 0 : std::exp(-exponent);  // subnormals are slow
     }
 }
 
@@ -51,12 +51,14 @@ void DeltaNet::run_head(const Pass& pass, const Walk& walk, int layer, int head,
         if (slot >= 0) return branches + slot * head_size();
         return (slot == Step::kBefore ? walk.before : slot == Step::kCommitted ? walk.committed : walk.after_chain) + place;
     };
-    const struct { int first, count; } parts[] = {
-        {key_head * key_dim, key_dim}, {keys + key_head * key_dim, key_dim}, {2 * keys + head * value_dim, value_dim}};
+    const struct {
+        int first, count;
+    } parts[] = {{key_head * key_dim, key_dim}, {keys + key_head * key_dim, key_dim}, {2 * keys + head * value_dim, value_dim}};
     DeltaStep ready[kStepsTogether];
     for (size_t index = 0; index < walk.steps.size(); index++) {
         const Step &step = walk.steps[index], &later = walk.steps[std::min(index + 2, walk.steps.size() - 1)];
-        float *query = scratch + index % kStepsTogether * step_size(), *key = query + key_dim, *value = key + key_dim, *next = query;
+        float *query = scratch + index % kStepsTogether * step_size(), *key = query + key_dim, *value = key + key_dim,
+              *next = query;
         for (auto [first, count] : parts) {
             for (int at = 0; at < count; at += kPanel) __builtin_prefetch(later.history[0] + offset + first + at);
             config_.convolution.apply(kernels, step.history, offset, first, count, next);
@@ -69,8 +71,10 @@ void DeltaNet::run_head(const Pass& pass, const Walk& walk, int layer, int head,
         __builtin_prefetch(later.history[0] + gates_at);
         const float* gates = step.history[0] + gates_at;
         float* out = step.token < 0 ? next : pass.scratch(pass.token(walk.first_token + step.token)) + head * value_dim;
-        ready[index % kStepsTogether] = {state(step.from), state(step.to), query, key, value, gates[1], gates[0], key_dim, value_dim, out};
-        if ((index + 1) % kStepsTogether == 0 || index + 1 == walk.steps.size()) kernels.delta_rule(ready, index % kStepsTogether + 1);
+        ready[index % kStepsTogether] = {state(step.from), state(step.to), query,   key,       value,
+                                         gates[1],         gates[0],       key_dim, value_dim, out};
+        if ((index + 1) % kStepsTogether == 0 || index + 1 == walk.steps.size())
+            kernels.delta_rule(ready, index % kStepsTogether + 1);
     }
 }
 

@@ -10,10 +10,10 @@ class DeltaNet : public ProjectedSublayer {
 public:
     struct Config {
         int key_heads, value_heads, key_dim, value_dim;
-        bool tiled;                // value head h has key head h % key_heads, and not that of its group
-        Convolution convolution;   // over the queries, keys and values
-        Vector rates, time_bias;   // a head's decay is exp(-rate * softplus(time + time_bias))
-        Norm norm;                 // over each head's result
+        bool tiled;               // value head h has key head h % key_heads, and not that of its group
+        Convolution convolution;  // over the queries, keys and values
+        Vector rates, time_bias;  // a head's decay is exp(-rate * softplus(time + time_bias))
+        Norm norm;                // over each head's result
     };
 
     // `input` gives the queries, keys, values and output gates, and then each head's beta and time.

@@ -34,7 +34,8 @@ public:
         }
         Vector states(rows * stride());
         projection_.apply(kernels, pool, prepared, features.data(), rows, states.data());
-        for (int row = 0; row < rows; row++) post_norm_.apply(kernels, &states[row * stride()], &states[row * stride()], outputs());
+        for (int row = 0; row < rows; row++)
+            post_norm_.apply(kernels, &states[row * stride()], &states[row * stride()], outputs());
         return states;
     }
 

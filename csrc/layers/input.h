@@ -95,8 +95,7 @@ public:
     ConcatenatedInput(const TokenInput& tokens, Norm embedding_norm, Norm hidden_norm, bool norm_before_residual)
         : TokenInput(tokens), embedding_norm_(std::move(embedding_norm)), hidden_norm_(std::move(hidden_norm)),
           norm_before_residual_(norm_before_residual) {
-        require(embedding_norm_.fits(hidden_size()) && hidden_norm_.fits(hidden_size()),
-                "a norm must have the hidden size");
+        require(embedding_norm_.fits(hidden_size()) && hidden_norm_.fits(hidden_size()), "a norm must have the hidden size");
     }
 
     int state_size() const override { return hidden_size(); }

@@ -43,7 +43,8 @@ void Linear::copy_prepared(uint8_t* prepared, const RowGroup& from_group, int fr
         const ActivationFormat& format = activation_formats_[index];
         Inputs source = inputs_of(prepared, from_group, index, from), copy = inputs_of(prepared, to_group, index, to);
         for (int stripe = 0; stripe < format.stripes(); stripe++)
-            std::memcpy(copy.data + stripe * copy.stripe_stride, source.data + stripe * source.stripe_stride, format.gemm->stripe_bytes);
+            std::memcpy(copy.data + stripe * copy.stripe_stride, source.data + stripe * source.stripe_stride,
+                        format.gemm->stripe_bytes);
     }
 }
 
@@ -63,8 +64,8 @@ Linear::Split Linear::split_for(int threads, const RowGroup* groups, int count) 
     return {2, int(std::clamp<int64_t>(8 * threads / bands, count > 1 ? 1 : (rows - 1) / kHeldRows + 1, rows / kManyRows))};
 }
 
-void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out,
-                      size_t out_stride, const Epilogue& epilogue) const {
+void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out, size_t out_stride,
+                      const Epilogue& epilogue) const {
     if (count == 0) return;
     Split split = split_for(pool.threads(), groups, count);
     auto tasks_of = [&](const Segment& segment) { return (segment.matrix->bands() + split.bands - 1) / split.bands; };
@@ -98,7 +99,8 @@ void Linear::multiply_bands(Pool& pool, uint8_t* prepared, int rows, const std::
                             size_t out_stride) const {
     const Matrix& matrix = *segments_[0].matrix;
     pool.run(rows ? int(bands.size()) : 0, [&](int task, int) {
-        matrix.gemm().multiply(matrix.view(), bands[task], bands[task] + 1, inputs_of(prepared, {0, 0, rows}, 0, 0), out, out_stride);
+        matrix.gemm().multiply(matrix.view(), bands[task], bands[task] + 1, inputs_of(prepared, {0, 0, rows}, 0, 0), out,
+                               out_stride);
     });
 }
 
@@ -107,19 +109,6 @@ void Linear::apply(const Kernels& kernels, Pool& pool, Scratch<uint8_t>& prepare
     prepare_rows(pool, values, rows, prepared);
     multiply(pool, prepared.data(), rows, out, padded_outputs_);
     for (int row = 0; row < rows; row++) add_bias(kernels, out + row * padded_outputs_, 0, outputs_);
-}
-
-Projection::Projection(Linear linear, const Kernels& kernels, std::shared_ptr<Pool> pool)
-    : linear_(std::move(linear)), kernels_(kernels), pool_(std::move(pool)) {
-    require(pool_ != nullptr, "a projection needs a pool");
-}
-
-std::unique_ptr<float[]> Projection::apply(const float* rows, size_t count) {
-    require(count <= 1 << 14, "a projection takes at most 16384 rows");
-    std::unique_ptr<float[]> out(new float[count * linear_.padded_outputs()]);
-    auto lock = pool_->acquire();
-    linear_.apply(kernels_, *pool_, prepared_, rows, int(count), out.get());
-    return out;
 }
 
 }  // namespace draftline

@@ -51,7 +51,8 @@ public:
     void multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int count, float* out, size_t out_stride,
                   const Epilogue& epilogue = {}) const;
     // The same for only some bands of its one matrix.
-    void multiply_bands(Pool& pool, uint8_t* prepared, int rows, const std::vector<int>& bands, float* out, size_t out_stride) const;
+    void multiply_bands(Pool& pool, uint8_t* prepared, int rows, const std::vector<int>& bands, float* out,
+                        size_t out_stride) const;
     // All of it, from [rows][inputs] to [rows][padded_outputs].
     void apply(const Kernels& kernels, Pool& pool, Scratch<uint8_t>& prepared, const float* values, int rows, float* out) const;
     // To outputs [first, first + count) of one row of results.
@@ -65,18 +66,20 @@ private:
         int padded_inputs;
 
         int stripes() const { return (padded_inputs + gemm->stripe - 1) / gemm->stripe + 1; }
-        bool operator==(const ActivationFormat& other) const { return gemm->prepare == other.gemm->prepare && padded_inputs == other.padded_inputs; }
+        bool operator==(const ActivationFormat& other) const {
+            return gemm->prepare == other.gemm->prepare && padded_inputs == other.padded_inputs;
+        }
     };
 
     struct Segment {
         std::shared_ptr<Matrix> matrix;
-        size_t activation_format;   // an index
+        size_t activation_format;  // an index
         int first_output;
         size_t padded_first_output;
     };
 
     struct Split {
-        int bands, row_parts;   // a task's bands, and the tasks that share out a group's rows
+        int bands, row_parts;  // a task's bands, and the tasks that share out a group's rows
     };
 
     // A group's activations in one format, from `row` on.
@@ -88,23 +91,6 @@ private:
     Vector bias_;
     int outputs_ = 0;
     size_t padded_outputs_ = 0, activation_bytes_ = 0;
-};
-
-// A Linear that runs by itself, outside any model.
-class Projection {
-public:
-    Projection(Linear linear, const Kernels& kernels, std::shared_ptr<Pool> pool);
-
-    const Linear& linear() const { return linear_; }
-
-    // From [count][inputs] to [count][padded_outputs].
-    std::unique_ptr<float[]> apply(const float* rows, size_t count);
-
-private:
-    Linear linear_;
-    const Kernels& kernels_;
-    std::shared_ptr<Pool> pool_;
-    Scratch<uint8_t> prepared_;   // guarded by the pool's lock
 };
 
 }  // namespace draftline

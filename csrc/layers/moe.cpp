@@ -24,8 +24,7 @@ void Moe::reserve(PassSizes& sizes) const {
     sizes.reserve_product(router_);
     sizes.reserve_token_scratch(inputs());
     sizes.reserve_thread_scratch(router_.outputs());
-    sizes.reserve_experts(routing_.top_k, stride_,
-                          std::max(experts_.gate_up.prepared_bytes(), experts_.down.prepared_bytes()));
+    sizes.reserve_experts(routing_.top_k, stride_, std::max(experts_.gate_up.prepared_bytes(), experts_.down.prepared_bytes()));
 }
 
 void Moe::read(const Pass& pass, const Token& token, int row, const float* input) const {
@@ -54,8 +53,7 @@ void Moe::route(float* logits, float* keys, Route* routes) const {
     float total = routing_.normalises ? chosen + (routing_.sigmoid ? 1e-6f : 0) : routing_.sigmoid ? 1 : 0;
     if (!routing_.normalises && !routing_.sigmoid)
         for (int expert = 0; expert < count; expert++) total += score(expert);
-    for (Route* route = routes; route < routes + routing_.top_k; route++)
-        route->weight *= routing_.scales[route->expert] / total;
+    for (Route* route = routes; route < routes + routing_.top_k; route++) route->weight *= routing_.scales[route->expert] / total;
 }
 
 // Gives each route its group and its row.
@@ -68,7 +66,8 @@ std::vector<RowGroup> Moe::group_by_expert(Route* routes, int count) const {
         if (next[expert]) groups.push_back({expert, first, next[expert]});
         first += std::exchange(next[expert], first);
     }
-    for (Route* route = routes; route < routes + count; route++) route->group = group_of[route->expert], route->row = next[route->expert]++;
+    for (Route* route = routes; route < routes + count; route++)
+        route->group = group_of[route->expert], route->row = next[route->expert]++;
     return groups;
 }
 

@@ -10,18 +10,18 @@ class Moe : public Sublayer {
 public:
     struct Routing {
         int top_k;
-        bool sigmoid;            // scores are the logits' sigmoids, and not their softmax
-        bool normalises;         // the chosen experts' scores are made to sum to 1
-        Vector selection_bias;   // added to sigmoid scores, for the choice alone; or empty
-        Vector scales;           // on each expert's weight
-        Norm norm;               // on the router's input
+        bool sigmoid;           // scores are the logits' sigmoids, and not their softmax
+        bool normalises;        // the chosen experts' scores are made to sum to 1
+        Vector selection_bias;  // added to sigmoid scores, for the choice alone; or empty
+        Vector scales;          // on each expert's weight
+        Norm norm;              // on the router's input
     };
 
     struct Experts {
         Linear gate_up, down;
         Activation activation;
-        float alpha, limit;   // of clamped_swiglu, which replaces the activation if `limit` is not 0
-        Norm norm;            // on their input
+        float alpha, limit;  // of clamped_swiglu, which replaces the activation if `limit` is not 0
+        Norm norm;           // on their input
     };
 
     Moe(Linear router, Routing routing, Experts experts);
@@ -42,7 +42,7 @@ private:
     Linear router_;
     Routing routing_;
     Experts experts_;
-    size_t stride_;   // of the experts' results
+    size_t stride_;  // of the experts' results
 };
 
 }  // namespace draftline

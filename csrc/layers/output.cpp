@@ -15,8 +15,8 @@ OutputStage::OutputStage(std::shared_ptr<Matrix> matrix, Config config)
     require(ids.empty() || int(ids.size()) == linear_.outputs(), "each row of the output needs one token");
     for (int id : ids) require(id >= 0 && id < config_.vocab_size, "a token is outside the vocabulary");
     if (const auto& centroids = config_.centroids)
-        require(centroids->inputs() == inputs() && linear_.outputs() % centroids->outputs() == 0 &&
-                    config_.top_clusters > 0 && config_.top_clusters <= centroids->outputs(),
+        require(centroids->inputs() == inputs() && linear_.outputs() % centroids->outputs() == 0 && config_.top_clusters > 0 &&
+                    config_.top_clusters <= centroids->outputs(),
                 "the centroids do not fit the output");
 }
 
@@ -29,7 +29,8 @@ void OutputStage::run(const Kernels& kernels, Pool& pool, Space& space, const fl
     static_assert(kBand == kRun);
     int count = int(scored.size());
     const std::vector<int>& ids = config_.token_ids;
-    if (ids.empty() && !config_.centroids && std::all_of(scored.begin(), scored.end(), [](auto* bands) { return bands->empty(); })) {
+    if (ids.empty() && !config_.centroids &&
+        std::all_of(scored.begin(), scored.end(), [](auto* bands) { return bands->empty(); })) {
         linear_.prepare_rows(pool, states, count, space.prepared);
         linear_.multiply(pool, space.prepared.data(), count, logits, stride(), [&](RowGroup group, int first, int last) {
             int size = std::min(last * kBand, vocab_size()) - first * kBand;
@@ -60,7 +61,8 @@ void OutputStage::run(const Kernels& kernels, Pool& pool, Space& space, const fl
         for (Rows run : chosen[row]) {
             finish(kernels, products + run.first, run.last - run.first);
             if (ids.empty()) std::copy(products + run.first, products + run.last, out + run.first);
-            else for (int at = run.first; at < run.last; at++) out[ids[at]] = products[at];
+            else
+                for (int at = run.first; at < run.last; at++) out[ids[at]] = products[at];
         }
         find_peaks(out, vocab_size(), peaks + row * stride() / kBand);
     });
@@ -89,7 +91,8 @@ std::vector<std::vector<OutputStage::Rows>> OutputStage::choose_rows(Pool& pool,
         std::iota(order.begin(), order.end(), 0);
         std::nth_element(order.begin(), order.begin() + config_.top_clusters - 1, order.end(),
                          [&](int first, int second) { return scores[first] > scores[second]; });
-        for (int rank = 0; rank < config_.top_clusters; rank++) chosen[row].push_back({order[rank] * size, (order[rank] + 1) * size});
+        for (int rank = 0; rank < config_.top_clusters; rank++)
+            chosen[row].push_back({order[rank] * size, (order[rank] + 1) * size});
     }
     return chosen;
 }

@@ -14,9 +14,9 @@ class OutputStage {
 public:
     struct Config {
         float scale = 1;
-        float cap = 0;                  // if not 0, logits = cap * tanh(logits / cap)
-        std::vector<int> token_ids{};   // of the matrix's rows, or empty if row i is token i
-        int vocab_size = 0;             // with `token_ids`
+        float cap = 0;                 // if not 0, logits = cap * tanh(logits / cap)
+        std::vector<int> token_ids{};  // of the matrix's rows, or empty if row i is token i
+        int vocab_size = 0;            // with `token_ids`
         // One for each equal run of rows. Only the `top_clusters` runs with the best scores are multiplied.
         std::optional<Linear> centroids{};
         int top_clusters = 0;
@@ -40,8 +40,8 @@ public:
 
     // From [rows][inputs] to [rows][stride], with one entry of `scored` for each row.
     // `peaks` is [rows][stride / kBand], and gets the maximum of each band.
-    void run(const Kernels& kernels, Pool& pool, Space& space, const float* states,
-             const std::vector<const Bands*>& scored, float* logits, float* peaks) const;
+    void run(const Kernels& kernels, Pool& pool, Space& space, const float* states, const std::vector<const Bands*>& scored,
+             float* logits, float* peaks) const;
 
 private:
     struct Rows {

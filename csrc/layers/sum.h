@@ -18,8 +18,7 @@ public:
     int inputs() const override { return terms_[0].sublayer->inputs(); }
     int outputs() const override { return terms_[0].sublayer->outputs(); }
     StateShape state_shape(const CacheLayout& earlier) const override {
-        for (const Block& term : terms_)
-            require(!term.sublayer->state_shape(earlier).is_mixer(), "a sum cannot hold a mixer");
+        for (const Block& term : terms_) require(!term.sublayer->state_shape(earlier).is_mixer(), "a sum cannot hold a mixer");
         return {};
     }
     void reserve(PassSizes& sizes) const override {

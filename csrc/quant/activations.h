@@ -15,12 +15,11 @@ INLINE int32_t start_of(bool halves, int zero, int first, int second) {
     return halves ? halves_of(-zero * first, -zero * second) : kBias - zero * (first + second);
 }
 
-template <int Inputs, int Words>
-struct InputSpan {
+template <int Inputs, int Words> struct InputSpan {
     static constexpr int kInputs = Inputs;
     int8_t values[Inputs];
-    float step, bias;       // which takes kRounder steps off a word's sum
-    int32_t words[Words];   // starts, and then sums of values for the weights' minimums
+    float step, bias;      // which takes kRounder steps off a word's sum
+    int32_t words[Words];  // starts, and then sums of values for the weights' minimums
 
     INLINE void set_step(float size) { step = size, bias = -kRounder * size; }
 
@@ -74,7 +73,7 @@ NOINLINE void prepare_blocks(const float* row, int width, int padded, uint8_t* o
     // 2 * 44 / 127 of the largest, and nothing needs more.
     constexpr float kLargestInput = 44.0f * kLargestStep;
     float space[kBlock];
-    Lanes largest = splat(1e-30f), poison = splat(0);   // so that the scale has an inverse
+    Lanes largest = splat(1e-30f), poison = splat(0);  // so that the scale has an inverse
     for (int first = 0; first < padded; first += kBlock) {
         const float* values = padded_to(kBlock, row + first, width - first, space);
         Lanes low = load(values), high = load(values + kPanel);
@@ -88,7 +87,7 @@ NOINLINE void prepare_blocks(const float* row, int width, int padded, uint8_t* o
         Lanes low = load(values) * per_scale, high = load(values + kPanel) * per_scale, sizes = max(abs(low), abs(high));
         if (zero == 128) sizes = max(sizes, max(abs(low + swap_neighbours(low)), abs(high + swap_neighbours(high))));
         float least = max_of(sizes) / 127;
-        int step = least < kLargestStep ? int(least) + 1 : kLargestStep;   // `least` may be NaN
+        int step = least < kLargestStep ? int(least) + 1 : kLargestStep;  // `least` may be NaN
         Lanes inverse = splat(1 / float(step));
         int32_t levels[kBlock];
         store_rounded(levels, low * inverse, -127, 127);
@@ -105,8 +104,7 @@ NOINLINE void prepare_blocks(const float* row, int width, int padded, uint8_t* o
     write(out + (padded + kLongestSpan - 1) / kLongestSpan * stripe_stride, scale + sum_of(poison));
 }
 
-template <int Zero, bool Halves>
-struct BlockActivations : Int8Activations {
+template <int Zero, bool Halves> struct BlockActivations : Int8Activations {
     using Span = InputBlock;
     static constexpr bool kHasRowScale = true;
 
@@ -120,11 +118,10 @@ struct BlockActivations : Int8Activations {
 constexpr int place_in_runs(int k, int span) { return k % (span / 2) / 2 * 4 + k / (span / 2) * 2 + k % 2; }
 
 // A span with one step, for weights that have an integer scale for each group. A group's sum fits 16 bits.
-template <int Inputs, int Group>
-struct RoundedSpan {
+template <int Inputs, int Group> struct RoundedSpan {
     static constexpr int kGroups = Inputs / Group, kPairs = kGroups / 2;
     int sums[kGroups];
-    float step;   // NaN if any value is not finite
+    float step;  // NaN if any value is not finite
 
     // For weights from -`zero` to `highest`. Real activations seldom need more than the first step.
     NOINLINE void round(const float* values, int zero, int highest, bool halves, int8_t* __restrict out) {
@@ -135,13 +132,14 @@ struct RoundedSpan {
             poison = poison + fma(low, splat(0), high * splat(0));
         }
         int32_t levels[Inputs];
-        for (int top = 127;;) {   // the level of the largest value
+        for (int top = 127;;) {  // the level of the largest value
             step = short_step(max_of(largest) / float(top)) + sum_of(poison);
             Lanes inverse = splat(1 / step);
-            UNROLL_BY(2) for (int i = 0; i < Inputs; i += kPanel) store_low_bytes(levels + i, load(values + i) * inverse + splat(kRounder));
+            UNROLL_BY(2)
+            for (int i = 0; i < Inputs; i += kPanel) store_low_bytes(levels + i, load(values + i) * inverse + splat(kRounder));
             int worst = 0;
             UNROLL_BY(1) for (int group = 0; group < kGroups; group++) {
-                Ints both{};   // the sum of sizes lies above the sum
+                Ints both{};  // the sum of sizes lies above the sum
                 UNROLL for (int j = 0; j < Group; j += kWidth) {
                     Ints own = read<Ints>(levels + group * Group + j);
                     both += own + (own < 0 ? -own : own) * 65536;
@@ -159,13 +157,14 @@ struct RoundedSpan {
                 write(out + 2 * i, read<uint16_t>(bytes + i) | uint32_t(read<uint16_t>(bytes + Inputs / 2 + i)) << 16);
     }
 
-    INLINE int32_t start(bool halves, int zero, int run) const { return start_of(halves, zero, sums[run], halves ? sums[run + kPairs] : 0); }
+    INLINE int32_t start(bool halves, int zero, int run) const {
+        return start_of(halves, zero, sums[run], halves ? sums[run + kPairs] : 0);
+    }
     INLINE int32_t sum_pair(int pair) const { return halves_of(sums[pair], sums[pair + kPairs]); }
 };
 
 // For the K-quants, whose levels have either minimums or a `Zero`.
-template <int Group, int Zero, int Highest, bool Halves>
-struct SpanActivations : Int8Activations {
+template <int Group, int Zero, int Highest, bool Halves> struct SpanActivations : Int8Activations {
     static constexpr int kWords = kLongestSpan / Group / (Halves || Zero == 0 ? 2 : 1);
     using Span = InputSpan<kLongestSpan, kWords>;
 
@@ -175,7 +174,8 @@ struct SpanActivations : Int8Activations {
             RoundedSpan<kLongestSpan, Group> rounded;
             rounded.round(row + first, Zero, Highest - Zero, Halves, span.values);
             span.step = rounded.step;
-            for (int word = 0; word < kWords; word++) span.words[word] = Zero ? rounded.start(Halves, Zero, word) : rounded.sum_pair(word);
+            for (int word = 0; word < kWords; word++)
+                span.words[word] = Zero ? rounded.start(Halves, Zero, word) : rounded.sum_pair(word);
         }
     }
 };

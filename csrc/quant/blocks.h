@@ -1,8 +1,7 @@
 // GGUF's types whose sums become floats after each block: those with a float scale for each 32 weights,
 // and IQ4_XS, whose sums are too large to be scaled as 16-bit numbers.
 
-template <class T, bool Halves>
-struct BlockFormat : GgufStorage<T, false> {
+template <class T, bool Halves> struct BlockFormat : GgufStorage<T, false> {
     using Storage = GgufStorage<T, false>;
     using Activations = BlockActivations<T::kZero, Halves && !Storage::kHasByteLevels>;
 
@@ -12,7 +11,9 @@ struct BlockFormat : GgufStorage<T, false> {
     static INLINE void unpack_header(const uint8_t* header, Quads* out) {
         Lanes scale = T::load_scale(header), minimum = Storage::load_minimum(header);
         if constexpr (Storage::kGroups == 1) store(out, scale);
-        else UNROLL for (int group = 0; group < Storage::kGroups; group++) store(out + group, scale * Storage::group_integer(header, group, false));
+        else
+            UNROLL for (int group = 0; group < Storage::kGroups; group++)
+                store(out + group, scale * Storage::group_integer(header, group, false));
         if constexpr (T::kMinimums) store(out + 1, T::kZero ? fma(scale, splat(T::kZero), minimum) : minimum);
     }
 };

@@ -18,8 +18,7 @@ struct F32Activations {
 };
 
 // A block is kPlanes slices along the inputs. F gives kSliceBytes, pack_slice and load_weights.
-template <class F>
-struct FloatFormat {
+template <class F> struct FloatFormat {
     using Storage = F;
     using Activations = F32Activations;
 
@@ -28,8 +27,10 @@ struct FloatFormat {
     static constexpr bool kFromFloats = true, kHasByteLevels = false;
 
     static void pack_span(const MatrixView& matrix, int panel, int first, const Lanes* weights) {
-        UNROLL_BY(1) for (int plane = 0; plane < kPlanes; plane++)
-            F::pack_slice(weights + plane * kSlice, panel % kTilePanels, block_of<F>(matrix, panel, first) + plane * matrix.plane_bytes);
+        UNROLL_BY(1)
+        for (int plane = 0; plane < kPlanes; plane++)
+            F::pack_slice(weights + plane * kSlice, panel % kTilePanels,
+                          block_of<F>(matrix, panel, first) + plane * matrix.plane_bytes);
     }
 
     static void unpack_span(const MatrixView& matrix, int panel, int lane, int first, float* out) {
@@ -40,11 +41,10 @@ struct FloatFormat {
     }
 
     static void expand(const uint8_t* slices, size_t plane_bytes, int blocks, const Quads*, Quads* out) {
-        for (; blocks > 0; blocks--, slices += kTilePanels * F::kSliceBytes)
-            UNROLL_BY(1) for (int plane = 0; plane < kPlanes; plane++)
-                UNROLL for (int k = 0; k < kSlice; k++, out += kWidePanels)
-                    UNROLL for (int p = 0; p < kTilePanels; p++)
-                        store(out + p, F::load_weights(slices + plane * plane_bytes + p * F::kSliceBytes, p, k));
+        for (; blocks > 0; blocks--, slices += kTilePanels * F::kSliceBytes) UNROLL_BY(1)
+        for (int plane = 0; plane < kPlanes; plane++)
+            UNROLL for (int k = 0; k < kSlice; k++, out += kWidePanels) UNROLL for (int p = 0; p < kTilePanels; p++)
+                store(out + p, F::load_weights(slices + plane * plane_bytes + p * F::kSliceBytes, p, k));
     }
 };
 
@@ -53,9 +53,7 @@ struct F32 : FloatFormat<F32> {
     static constexpr const char* kName = "f32";
     static constexpr size_t kSliceBytes = kSlice * kPanel * sizeof(float);
 
-    static void pack_slice(const Lanes* weights, int, uint8_t* out) {
-        __builtin_memcpy(out, weights, kSliceBytes);
-    }
+    static void pack_slice(const Lanes* weights, int, uint8_t* out) { __builtin_memcpy(out, weights, kSliceBytes); }
     static INLINE Lanes load_weights(const uint8_t* slice, int, int k) {
         return load(reinterpret_cast<const float*>(slice) + k * kPanel);
     }

@@ -27,13 +27,11 @@
 #include "k_quants.h"
 #include "rotated.h"
 
-template <class Set, class... Formats>
-constexpr Gemm kGemmsOf[] = {GemmOf<Formats, Set>::gemm()...};
+template <class Set, class... Formats> constexpr Gemm kGemmsOf[] = {GemmOf<Formats, Set>::gemm()...};
 
 // `Set` gives the tiles, and says whether they sum in halves.
-template <class Set, bool H = Set::kHalves>
-constexpr auto& kGemms = kGemmsOf<
-    Set, F32, F16, Bf16, RotatedFormat<8, H>, RotatedFormat<6, H>, RotatedFormat<5, H>, RotatedFormat<4, H>,
-    BlockFormat<Q8_0, H>, BlockFormat<Q4_0, H>, BlockFormat<Q4_1, H>, BlockFormat<Q5_0, H>, BlockFormat<Q5_1, H>,
-    BlockFormat<Iq4Nl, H>, BlockFormat<Iq4Xs, H>, BlockFormat<Mxfp4, H>,
-    SpanFormat<Q2K, H>, SpanFormat<Q3K, H>, SpanFormat<Q4K, H>, SpanFormat<Q5K, H>, SpanFormat<Q6K, H>>;
+template <class Set, bool H = Set::kHalves> constexpr auto& kGemms =
+    kGemmsOf<Set, F32, F16, Bf16, RotatedFormat<8, H>, RotatedFormat<6, H>, RotatedFormat<5, H>, RotatedFormat<4, H>,
+             BlockFormat<Q8_0, H>, BlockFormat<Q4_0, H>, BlockFormat<Q4_1, H>, BlockFormat<Q5_0, H>, BlockFormat<Q5_1, H>,
+             BlockFormat<Iq4Nl, H>, BlockFormat<Iq4Xs, H>, BlockFormat<Mxfp4, H>, SpanFormat<Q2K, H>, SpanFormat<Q3K, H>,
+             SpanFormat<Q4K, H>, SpanFormat<Q5K, H>, SpanFormat<Q6K, H>>;

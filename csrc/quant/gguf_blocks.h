@@ -8,8 +8,7 @@ INLINE void split_nibbles(const uint8_t* __restrict bytes, int count, uint8_t* _
 }
 
 // The scale, any minimum, a fifth bit for each level if it has one, and then the nibbles.
-template <int LevelBits, bool Minimums>
-struct NibbleBlock : BlockTraits {
+template <int LevelBits, bool Minimums> struct NibbleBlock : BlockTraits {
     static constexpr int kBits = LevelBits, kZero = Minimums && kBits == 4 ? 0 : 1 << (kBits - 1);
     static constexpr bool kMinimums = Minimums;
     static constexpr size_t kStoredBytes = 2 + 2 * Minimums + 4 * kBits;
@@ -22,7 +21,8 @@ struct NibbleBlock : BlockTraits {
             uint32_t fifth_bits = read<uint32_t>(stored + kStoredBytes - 20);
             // The product moves each of four bits to a byte of its own.
             for (int k = 0; k < kBlock; k += 4)
-                write(span.levels + k, read<uint32_t>(span.levels + k) | ((fifth_bits >> k & 15) * 0x00204081u & 0x01010101u) << 4);
+                write(span.levels + k, read<uint32_t>(span.levels + k) | ((fifth_bits >> k & 15) * 0x00204081u & 0x01010101u)
+                                                                             << 4);
         }
     }
 };

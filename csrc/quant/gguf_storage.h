@@ -10,14 +10,14 @@
 struct ParsedSpan {
     uint8_t levels[kLongestSpan];
     int8_t group_scales[kLongestSpan / 16], group_minimums[kLongestSpan / 16];
-    uint16_t scale, minimum;   // f16
+    uint16_t scale, minimum;  // f16
 };
 
 // The defaults, which a type overrides. It must give kName, kBits, kZero, kStoredBytes, and
 // parse(stored, span), which reads one of a GGUF file's blocks.
 struct BlockTraits {
     static constexpr int kSpan = kBlock, kGroup = kBlock;
-    static constexpr int kGroupBits = 0;   // of a group's scale, which is signed unless there are minimums
+    static constexpr int kGroupBits = 0;  // of a group's scale, which is signed unless there are minimums
     static constexpr bool kMinimums = false;
     // If set, kBits index these 16 levels.
     static constexpr const uint8_t* kTable = nullptr;
@@ -29,19 +29,17 @@ struct BlockTraits {
 };
 
 // A block of a panel's spans. With `InRuns`, the levels take the order of place_in_runs.
-template <bool InRuns>
-NOINLINE void gather_block(const ParsedSpan (&spans)[kPanel], int block, Quads (&out)[kQuads]) {
+template <bool InRuns> NOINLINE void gather_block(const ParsedSpan (&spans)[kPanel], int block, Quads (&out)[kQuads]) {
     uint32_t words[kQuads][kPanel];
-    for (int lane = 0; lane < kPanel; lane++)
-        UNROLL for (int quad = 0; quad < kQuads; quad++) {
+    for (int lane = 0; lane < kPanel; lane++) UNROLL for (int quad = 0; quad < kQuads; quad++) {
             const uint8_t* levels = spans[lane].levels + (InRuns ? 2 : 4) * (block * kQuads + quad);
-            words[quad][lane] = InRuns ? read<uint16_t>(levels) | uint32_t(read<uint16_t>(levels + kLongestSpan / 2)) << 16 : read<uint32_t>(levels);
+            words[quad][lane] = InRuns ? read<uint16_t>(levels) | uint32_t(read<uint16_t>(levels + kLongestSpan / 2)) << 16
+                                       : read<uint32_t>(levels);
         }
     write(out, words);
 }
 
-template <class T, bool InRuns>
-struct GgufStorage : T, PackedLevels<T::kBits> {
+template <class T, bool InRuns> struct GgufStorage : T, PackedLevels<T::kBits> {
     using T::kBits, T::kGroup, T::kGroupBits, T::kMinimums, T::kSpan;
     using Levels = PackedLevels<kBits>;
 
@@ -62,7 +60,9 @@ struct GgufStorage : T, PackedLevels<T::kBits> {
         expand_levels<GgufStorage>(slices, plane_bytes, blocks, scales, out, 0);
     }
 
-    static INLINE Lanes load_minimum(const uint8_t* header) { return kMinimums ? T::load_scale(header + kGroupsAt / 2) : splat(0); }
+    static INLINE Lanes load_minimum(const uint8_t* header) {
+        return kMinimums ? T::load_scale(header + kGroupsAt / 2) : splat(0);
+    }
 
     // The `index`th pair of the groups' scales and then of their minimums. It may lie across two lines.
     static INLINE Bits group_pair(const uint8_t* header, int index, int part) {
@@ -76,7 +76,8 @@ struct GgufStorage : T, PackedLevels<T::kBits> {
 
     static INLINE Lanes group_integer(const uint8_t* header, int group, bool of_minimum) {
         Quads integers;
-        FOR_PARTS integers.parts[part] = signed_half(group_pair(header, of_minimum * kPairs + group % kPairs, part), group / kPairs);
+        FOR_PARTS integers.parts[part] =
+            signed_half(group_pair(header, of_minimum * kPairs + group % kPairs, part), group / kPairs);
         return to_floats(integers);
     }
 
@@ -91,7 +92,8 @@ struct GgufStorage : T, PackedLevels<T::kBits> {
                     int value = (index < kPairs ? span.group_scales : span.group_minimums)[half * kPairs + index % kPairs];
                     bits |= uint64_t(value & ((1 << kGroupBits) - 1)) << index * kGroupBits;
                 }
-                UNROLL for (int line = 0; line < kGroupLines; line++) write(header + kGroupsAt + 64 * line + 4 * lane + 2 * half, uint16_t(bits >> 16 * line));
+                UNROLL for (int line = 0; line < kGroupLines; line++)
+                    write(header + kGroupsAt + 64 * line + 4 * lane + 2 * half, uint16_t(bits >> 16 * line));
             }
         }
     }
@@ -117,7 +119,8 @@ struct GgufStorage : T, PackedLevels<T::kBits> {
         Lanes scale = stored_scale(T::fit_scale(weights), weights, kBlock), inverse = inverse_or_zero(scale);
         store_f16(reinterpret_cast<uint16_t*>(header_of<GgufStorage>(matrix, panel, first)), scale);
         Quads quads[kQuads] = {};
-        UNROLL_BY(1) for (int k = 0; k < kBlock; k++)
+        UNROLL_BY(1)
+        for (int k = 0; k < kBlock; k++)
             put_level(quads, k, round_within(weights[k] * inverse, -T::kZero, Levels::kHighest - T::kZero) + splat(T::kZero));
         Levels::store_block(block_of<Levels>(matrix, panel, first), matrix.plane_bytes, quads);
     }

@@ -3,10 +3,10 @@
 constexpr uint16_t kF16Sign = 0x8000;
 
 // Adds `Width` bits from each of 32 bytes, from `bit` up, to a block's levels at `place`.
-template <int Width>
-INLINE void add_bits(const uint8_t* __restrict bytes, int bit, int place, uint8_t* __restrict levels) {
+template <int Width> INLINE void add_bits(const uint8_t* __restrict bytes, int bit, int place, uint8_t* __restrict levels) {
     for (int k = 0; k < kBlock; k += 4)
-        write(levels + k, read<uint32_t>(levels + k) | (read<uint32_t>(bytes + k) >> bit & in_each_byte((1 << Width) - 1)) << place);
+        write(levels + k, read<uint32_t>(levels + k) | (read<uint32_t>(bytes + k) >> bit & in_each_byte((1 << Width) - 1))
+                                                           << place);
 }
 
 // Each run of 32 bytes holds two bits of four blocks.
@@ -19,8 +19,7 @@ INLINE void add_single_bits(const uint8_t* bytes, int place, ParsedSpan& span) {
     for (int b = 0; b < 8; b++) add_bits<1>(bytes, b, place, span.levels + b * kBlock);
 }
 
-template <int LevelBits, int Group, int GroupBits, bool Minimums, size_t StoredBytes>
-struct KQuant : BlockTraits {
+template <int LevelBits, int Group, int GroupBits, bool Minimums, size_t StoredBytes> struct KQuant : BlockTraits {
     static constexpr int kBits = LevelBits, kZero = Minimums ? 0 : 1 << (kBits - 1);
     static constexpr int kSpan = kLongestSpan, kGroup = Group, kGroupBits = GroupBits;
     static constexpr bool kMinimums = Minimums;
@@ -54,8 +53,7 @@ struct Q3K : KQuant<3, 16, 6, false, 110> {
     }
 };
 
-template <int LevelBits>
-struct NibbleKQuant : KQuant<LevelBits, 32, 6, true, 16 + 32 * LevelBits> {
+template <int LevelBits> struct NibbleKQuant : KQuant<LevelBits, 32, 6, true, 16 + 32 * LevelBits> {
     static INLINE void parse(const uint8_t* stored, ParsedSpan& span) {
         span.scale = read<uint16_t>(stored);
         span.minimum = read<uint16_t>(stored + 2) ^ kF16Sign;

@@ -10,8 +10,7 @@ constexpr int kQuads = kBlock / 4;
 
 constexpr uint32_t in_each_byte(uint32_t bits) { return bits * 0x01010101u; }
 
-template <int kBits>
-struct PackedLevels {
+template <int kBits> struct PackedLevels {
     // A panel's block is kBits cache lines.
     static constexpr int kPlaneCount = kBits == 8 ? kPlanes : kBits, kSliceLines = kBits / kPlaneCount;
     static constexpr size_t kSliceBytes = 64 * kSliceLines;
@@ -24,7 +23,7 @@ struct PackedLevels {
 
     static constexpr Piece piece_of(int level, int word) {
         if (level < kWhole * kBits) return {level / kWhole == word ? kHighest : 0, level % kWhole * kBits};
-        int first = (level - kWhole * kBits) * kBits - word * kSpare, bits = 0;   // among the word's spare bits, from the top
+        int first = (level - kWhole * kBits) * kBits - word * kSpare, bits = 0;  // among the word's spare bits, from the top
         for (int bit = 0; bit < kBits; bit++) bits = 2 * bits + (first + bit >= 0 && first + bit < kSpare);
         return {bits, 8 - kBits - first};
     }
@@ -33,8 +32,7 @@ struct PackedLevels {
     static constexpr size_t offset_of(int word) { return word * sizeof(Bits) % kSliceBytes; }
 
     // The block's `Index`th vector. `word_at` reads a stored word.
-    template <int Index, class Words>
-    static INLINE Bits load_vector(const Words& word_at) {
+    template <int Index, class Words> static INLINE Bits load_vector(const Words& word_at) {
         Bits levels{};
         for_counts(kUpTo<kBits>, [&](auto word) INLINE_LAMBDA {
             constexpr Piece kPiece = piece_of(Index % 8, word.value);
@@ -43,16 +41,17 @@ struct PackedLevels {
         return kBits == 8 ? levels : levels & in_each_byte(kHighest);
     }
 
-    template <int Quad>
-    static INLINE Quads load_quads(const uint8_t* slice, size_t plane_bytes) {
+    template <int Quad> static INLINE Quads load_quads(const uint8_t* slice, size_t plane_bytes) {
         Quads quads;
         auto word_at = [&](int word) INLINE_LAMBDA { return read<Bits>(slice + plane_of(word) * plane_bytes + offset_of(word)); };
-        for_counts(kUpTo<kParts>, [&](auto part) INLINE_LAMBDA { quads.parts[part.value] = load_vector<Quad * kParts + part.value>(word_at); });
+        for_counts(kUpTo<kParts>,
+                   [&](auto part) INLINE_LAMBDA { quads.parts[part.value] = load_vector<Quad * kParts + part.value>(word_at); });
         return quads;
     }
 
     // Some blocks of one panel. `stride` is between the quads in `out`.
-    static NOINLINE void load_blocks(const uint8_t* __restrict slice, size_t plane_bytes, int blocks, Quads* __restrict out, int stride) {
+    static NOINLINE void load_blocks(const uint8_t* __restrict slice, size_t plane_bytes, int blocks, Quads* __restrict out,
+                                     int stride) {
         for (; blocks > 0; blocks--, slice += kTilePanels * kSliceBytes)
             for_counts(kUpTo<kQuads>, [&](auto quad) INLINE_LAMBDA {
                 Quads levels = load_quads<quad.value>(slice, plane_bytes);
@@ -67,7 +66,8 @@ struct PackedLevels {
             for_counts(kUpTo<8>, [&](auto level) INLINE_LAMBDA {
                 constexpr int kLevel = level.value;
                 Bits wrong = quads[kLevel / kParts].parts[kLevel % kParts];
-                if constexpr (kLevel >= kWhole * kBits) wrong ^= load_vector<kLevel>([&](int word) INLINE_LAMBDA { return words[word]; });
+                if constexpr (kLevel >= kWhole * kBits)
+                    wrong ^= load_vector<kLevel>([&](int word) INLINE_LAMBDA { return words[word]; });
                 for_counts(kUpTo<kBits>, [&](auto word) INLINE_LAMBDA {
                     constexpr Piece kPiece = piece_of(kLevel, word.value);
                     if constexpr (kPiece.bits != 0) words[word.value] |= (wrong & in_each_byte(kPiece.bits)) << kPiece.shift;
@@ -85,9 +85,9 @@ void expand_levels(const uint8_t* slices, size_t plane_bytes, int blocks, const 
     constexpr int kBlocks = F::kSpan / kBlock;
     UNROLL_BY(1) for (int p = 0; p < kTilePanels; p++, scales += kLongestSpan / F::kSpan * span_scales) {
         F::load_blocks(slices + p * F::kSliceBytes, plane_bytes, blocks, out + p, kWidePanels);
-        for (int b = 0; F::kDecodes && b < blocks; b++)
-            UNROLL for (int quad = 0; quad < kQuads; quad++) {
-                Quads &place = out[(b * kQuads + quad) * kWidePanels + p], decoded = F::decode(place, scales + b / kBlocks * span_scales, b % kBlocks);
+        for (int b = 0; F::kDecodes && b < blocks; b++) UNROLL for (int quad = 0; quad < kQuads; quad++) {
+                Quads &place = out[(b * kQuads + quad) * kWidePanels + p],
+                      decoded = F::decode(place, scales + b / kBlocks * span_scales, b % kBlocks);
                 FOR_PARTS place.parts[part] = decoded.parts[part];
             }
     }
@@ -99,4 +99,6 @@ INLINE void put_level(Quads* quads, int k, Lanes levels) {
 }
 
 // Input k of one output, from blocks of quads.
-INLINE int level_at(const void* quads, int k, int lane) { return static_cast<const uint8_t*>(quads)[(k / 4 * kPanel + lane) * 4 + k % 4]; }
+INLINE int level_at(const void* quads, int k, int lane) {
+    return static_cast<const uint8_t*>(quads)[(k / 4 * kPanel + lane) * 4 + k % 4];
+}

@@ -17,7 +17,7 @@ struct BlockLine {
 };
 
 struct SpanFit {
-    Lanes scale;   // as f16 holds it
+    Lanes scale;  // as f16 holds it
     BlockLine lines[kRotatedSpan / kBlock];
 };
 
@@ -31,13 +31,15 @@ inline SpanFit fit_bytes(const SpanWeights& weights) {
     Lanes longest = splat(0);
     for (int first = 0; first < kRotatedSpan; first += kBlock) {
         Lanes squares[2] = {splat(0), splat(0)};
-        UNROLL for (int k = 0; k < kBlock; k++) squares[k / 2 % 2] = fma(weights[first + k], weights[first + k], squares[k / 2 % 2]);
+        UNROLL for (int k = 0; k < kBlock; k++) squares[k / 2 % 2] =
+            fma(weights[first + k], weights[first + k], squares[k / 2 % 2]);
         longest = max(longest, max(squares[0], squares[1]));
     }
     float lengths[kPanel];
     store(lengths, longest);
     for (float& length : lengths) length = __builtin_sqrtf(length);
-    SpanFit fit{scale_of_at_least(max(largest_of(weights, kRotatedSpan) / splat(127), load(lengths) / splat(kLongestHalf)), weights), {}};
+    SpanFit fit{
+        scale_of_at_least(max(largest_of(weights, kRotatedSpan) / splat(127), load(lengths) / splat(kLongestHalf)), weights), {}};
     for (BlockLine& line : fit.lines) line = {splat(1), splat(0)};
     return fit;
 }

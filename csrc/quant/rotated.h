@@ -5,8 +5,7 @@
 // QServe (Lin et al. 2024). With halves that is done to each block's sum, as in the K-quants.
 // With words it is done before the products, which gives the same integer.
 
-template <int LevelBits, bool InRuns>
-struct RotatedStorage : PackedLevels<LevelBits> {
+template <int LevelBits, bool InRuns> struct RotatedStorage : PackedLevels<LevelBits> {
     using Levels = PackedLevels<LevelBits>;
 
     static constexpr int kBits = LevelBits, kSpan = kRotatedSpan, kBlocks = kSpan / kBlock;
@@ -28,18 +27,21 @@ struct RotatedStorage : PackedLevels<LevelBits> {
         UNROLL_BY(1) for (int b = 0; b < kBlocks; b++) {
             const BlockLine& line = fit.lines[b];
             Lanes per_level = splat(1) / line.multiplier;
-            UNROLL_BY(1) for (int k = b * kBlock; k < (b + 1) * kBlock; k++)
+            UNROLL_BY(1)
+            for (int k = b * kBlock; k < (b + 1) * kBlock; k++)
                 put_level(quads, place_of(k), line.level_of(fma(weights[k], inverse, splat(128)), per_level, Levels::kHighest));
             FOR_PARTS {
                 multipliers.parts[part] |= whole(line.multiplier, part) << 4 * b;
                 offsets.parts[part] |= whole(line.offset, part) << 8 * b;
             }
         }
-        for (int k = 0; k < kSpan; k += kBlock) Levels::store_block(block_of<Levels>(matrix, panel, first + k), matrix.plane_bytes, quads + k / 4);
+        for (int k = 0; k < kSpan; k += kBlock)
+            Levels::store_block(block_of<Levels>(matrix, panel, first + k), matrix.plane_bytes, quads + k / 4);
         uint8_t* header = header_of<RotatedStorage>(matrix, panel, first);
         store_f16(reinterpret_cast<uint16_t*>(header), fit.scale);
         if constexpr (kLines) {
-            FOR_PARTS write(header + kMultipliersAt + part * sizeof(HalfBits), __builtin_convertvector(multipliers.parts[part], HalfBits));
+            FOR_PARTS write(header + kMultipliersAt + part * sizeof(HalfBits),
+                            __builtin_convertvector(multipliers.parts[part], HalfBits));
             write(header + kOffsetsAt, offsets);
         }
     }
@@ -51,15 +53,17 @@ struct RotatedStorage : PackedLevels<LevelBits> {
         Levels::load_blocks(block_of<Levels>(matrix, panel, first), matrix.plane_bytes, kBlocks, quads, 1);
         UNROLL_BY(1) for (int k = 0; k < kSpan; k++) {
             int byte = level_at(quads, place_of(k), lane), b = k / kBlock;
-            if constexpr (kLines) byte = byte * (read<uint16_t>(header + kMultipliersAt + 2 * lane) >> 4 * b & 15) + header[kOffsetsAt + 4 * lane + b];
+            if constexpr (kLines)
+                byte =
+                    byte * (read<uint16_t>(header + kMultipliersAt + 2 * lane) >> 4 * b & 15) + header[kOffsetsAt + 4 * lane + b];
             out[k] = scale * float(byte - 128);
         }
         unrotate_span(out);
     }
 };
 
-template <int LevelBits, bool Halves, bool Lines = (LevelBits < 8)>
-struct RotatedFormat : RotatedStorage<LevelBits, Halves && Lines> {
+template <int LevelBits, bool Halves, bool Lines = (LevelBits < 8)> struct RotatedFormat
+    : RotatedStorage<LevelBits, Halves && Lines> {
     using Storage = RotatedStorage<LevelBits, Halves && Lines>;
     using Storage::kBlocks;
     using Activations = RotatedActivations<Lines, Halves>;
@@ -67,7 +71,8 @@ struct RotatedFormat : RotatedStorage<LevelBits, Halves && Lines> {
     static constexpr bool kHasByteLevels = !Halves || !Lines, kDecodes = Lines && !Halves;
     // With halves: each run's multipliers, the scale, and what the level kZero stands for in each run.
     // With words: each block's multiplier and offset, and the scale.
-    static constexpr int kScaleAt = Halves ? (Lines ? 2 : kBlocks) : Lines * 2 * kBlocks, kSpanScales = kScaleAt + 1 + 2 * (Halves && Lines);
+    static constexpr int kScaleAt = Halves ? (Lines ? 2 : kBlocks) : Lines * 2 * kBlocks,
+                         kSpanScales = kScaleAt + 1 + 2 * (Halves && Lines);
     // 4-bit levels fit a half as they are, which saves them the start.
     static constexpr int kZero = LevelBits == 4 ? 0 : Activations::kZero;
 
@@ -75,12 +80,14 @@ struct RotatedFormat : RotatedStorage<LevelBits, Halves && Lines> {
         store(out + kScaleAt, load_f16(reinterpret_cast<const uint16_t*>(header)));
         FOR_PARTS {
             if constexpr (Lines) {
-                Bits multipliers = __builtin_convertvector(read<HalfBits>(header + Storage::kMultipliersAt + part * sizeof(HalfBits)), Bits);
+                Bits multipliers =
+                    __builtin_convertvector(read<HalfBits>(header + Storage::kMultipliersAt + part * sizeof(HalfBits)), Bits);
                 Bits offsets = read<Bits>(header + Storage::kOffsetsAt + part * sizeof(Bits));
                 UNROLL for (int b = 0; b < (Halves ? 2 : kBlocks); b++) {
                     Bits pair = (multipliers << (Halves ? 8 : 16) | multipliers) >> 4 * b & 0x000f000f;
                     out[Halves ? b : 2 * b].parts[part] = pair;
-                    if constexpr (Halves) out[3 + b].parts[part] = Bits(Shorts(pair * kZero + (offsets >> 8 * b & 0x00ff00ff)) - 128);
+                    if constexpr (Halves)
+                        out[3 + b].parts[part] = Bits(Shorts(pair * kZero + (offsets >> 8 * b & 0x00ff00ff)) - 128);
                     else out[2 * b + 1].parts[part] = in_each_byte(1) * (offsets >> 8 * b & 255);
                 }
             } else {
@@ -92,7 +99,8 @@ struct RotatedFormat : RotatedStorage<LevelBits, Halves && Lines> {
     // No byte carries into the next.
     static INLINE Quads decode(Quads levels, const Quads* scales, int b) {
         if constexpr (kDecodes)
-            FOR_PARTS levels.parts[part] = Bits(Shorts(levels.parts[part]) * Shorts(scales[2 * b].parts[part]) + Shorts(scales[2 * b + 1].parts[part]));
+            FOR_PARTS levels.parts[part] =
+                Bits(Shorts(levels.parts[part]) * Shorts(scales[2 * b].parts[part]) + Shorts(scales[2 * b + 1].parts[part]));
         return levels;
     }
 

@@ -5,7 +5,7 @@
 constexpr int kRotatedSpan = 128;
 
 struct RotationSigns {
-    float values[kRotatedSpan] = {};   // each over the root of kRotatedSpan
+    float values[kRotatedSpan] = {};  // each over the root of kRotatedSpan
 
     constexpr RotationSigns() {
         uint32_t state = 1;
@@ -66,20 +66,20 @@ NOINLINE float step_for_bytes(const float (&values)[kRotatedSpan]) {
     Quarter longest{}, poison{};
     UNROLL for (int first = 0; first < kRotatedSpan; first += kBlock) {
         Lanes low = load(values + first), high = load(values + first + kPanel), squares = fma(low, low, high * high);
-        largest = max(max(largest, max(abs(low), abs(high))), max(abs(low + swap_neighbours(low)), abs(high + swap_neighbours(high))));
+        largest =
+            max(max(largest, max(abs(low), abs(high))), max(abs(low + swap_neighbours(low)), abs(high + swap_neighbours(high))));
         Quarter halves = fold<float>(squares + swap_neighbours(squares), kPlus);
         longest = kLarger(longest, halves);
         poison += halves * 0;
     }
     float for_length = __builtin_sqrtf(reduce<float>(longest, kLarger)) / kLongestHalf;
-    float least = kLarger(kLarger(for_length, max_of(largest) / 127), 1e-18f);   // below which squares would vanish
+    float least = kLarger(kLarger(for_length, max_of(largest) / 127), 1e-18f);  // below which squares would vanish
     return short_step(least) + (poison[0] + poison[2]);
 }
 
 // Rotated int8 values, with a step for each span. They are for 8-bit levels, or with `Lines` for
 // levels of up to 6 bits, as a RoundedSpan whose groups are blocks.
-template <bool Lines, bool Halves>
-struct RotatedActivations : Int8Activations {
+template <bool Lines, bool Halves> struct RotatedActivations : Int8Activations {
     static constexpr int kBlocks = kRotatedSpan / kBlock, kZero = Lines ? 32 : 128;
     // With halves, a start for each run, and with lines two pairs of sums. With words, one start for bytes.
     using Span = InputSpan<kRotatedSpan, Halves ? kBlocks : 1>;
@@ -96,15 +96,17 @@ struct RotatedActivations : Int8Activations {
                 span.set_step(rounded.step);
                 for (int sum : rounded.sums) total += sum;
                 if constexpr (Halves)
-                    for (int run = 0; run < 2; run++) span.words[run] = rounded.start(true, kZero, run), span.words[2 + run] = rounded.sum_pair(run);
+                    for (int run = 0; run < 2; run++)
+                        span.words[run] = rounded.start(true, kZero, run), span.words[2 + run] = rounded.sum_pair(run);
             } else {
                 span.set_step(step_for_bytes(values));
                 int32_t levels[kRotatedSpan];
                 Lanes inverse = splat(1 / span.step);
-                UNROLL_BY(2) for (int i = 0; i < kRotatedSpan; i += kPanel) store_low_bytes(levels + i, fma(load(values + i), inverse, splat(kRounder)));
+                UNROLL_BY(2)
+                for (int i = 0; i < kRotatedSpan; i += kPanel)
+                    store_low_bytes(levels + i, fma(load(values + i), inverse, splat(kRounder)));
                 for (int i = 0; i < kRotatedSpan; i++) span.values[i] = int8_t(levels[i]), total += levels[i];
-                if constexpr (Halves)
-                    UNROLL_BY(1) for (int b = 0; b < kBlocks; b++) {
+                if constexpr (Halves) UNROLL_BY(1) for (int b = 0; b < kBlocks; b++) {
                         HalfSums sums = half_sums(levels + b * kBlock);
                         span.words[b] = start_of(true, kZero, sums.first, sums.second);
                     }

@@ -15,9 +15,7 @@ constexpr bool kCheckedMemory = true;
 constexpr bool kCheckedMemory = false;
 #endif
 
-constexpr size_t round_up(size_t value, size_t multiple) {
-    return (value + multiple - 1) / multiple * multiple;
-}
+constexpr size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
 // One mapping, which goes straight back to the system when it is destroyed.
 class Region {
@@ -51,8 +49,7 @@ private:
 };
 
 // Working space that only ever grows, so that a pass allocates nothing once it has been seen.
-template <class T>
-class Scratch {
+template <class T> class Scratch {
 public:
     // What it held is lost if it has to grow.
     void reserve(size_t count) {

@@ -49,16 +49,17 @@ void Model::check(const SequenceInput& sequence) const {
     require(!spec_.head.target_cache || cache.length() > 0, "the target's cache is empty");
     require(sequence.parents.size() == count, "each token needs one parent");
     for (size_t i = 0; i < count; i++) {
-        require(sequence.tokens[i] >= 0 && sequence.tokens[i] < spec_.input->vocab_size(),
-                "a token is outside the vocabulary");
-        require(sequence.parents[i] >= -1 && sequence.parents[i] < cache.pending() + int64_t(i), "a parent must come before its child");
+        require(sequence.tokens[i] >= 0 && sequence.tokens[i] < spec_.input->vocab_size(), "a token is outside the vocabulary");
+        require(sequence.parents[i] >= -1 && sequence.parents[i] < cache.pending() + int64_t(i),
+                "a parent must come before its child");
     }
 
     const StateRows& given = sequence.states;
     require(given.rows == 0 || state_size(), "hidden states are for heads");
     size_t rows = spec_.input->takes_context() ? std::min(given.rows, count) : state_size() ? count : 0;
     size_t width = sequence.from_target ? feature_size() : state_size();
-    require(given.rows == rows && (rows == 0 || given.width == width), "each token that takes a state needs one state of the right size");
+    require(given.rows == rows && (rows == 0 || given.width == width),
+            "each token that takes a state needs one state of the right size");
     int previous = spec_.input->takes_context() ? int(rows) - 1 : -1;
     for (int index : sequence.logits_indices) {
         require(index > previous && size_t(index) < count, "logits indices must exist and rise");
@@ -127,7 +128,8 @@ Outputs Model::forward(const std::vector<SequenceInput>& batch, const std::vecto
 
     spec_.output.run(kernels_, *pool_, output_space_, final_states.data(), scored, out.logits.get(), out.peaks.get());
     if (head.state_projection)
-        head.state_projection->apply(kernels_, *pool_, space_.prepared, final_states.data(), int(out.logits_rows), out.states.get());
+        head.state_projection->apply(kernels_, *pool_, space_.prepared, final_states.data(), int(out.logits_rows),
+                                     out.states.get());
     return out;
 }
 

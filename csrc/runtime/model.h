@@ -15,9 +15,9 @@ namespace draftline {
 
 // What a draft head has beside its decoder.
 struct HeadSpec {
-    std::optional<Fusion> fusion{};           // without one, a token's features are its hidden state
-    bool normed_state = false;                // a token's children start from the final norm's output, not its input
-    std::optional<Linear> state_projection{};   // of the final norm's output, in that state's place
+    std::optional<Fusion> fusion{};            // without one, a token's features are its hidden state
+    bool normed_state = false;                 // a token's children start from the final norm's output, not its input
+    std::optional<Linear> state_projection{};  // of the final norm's output, in that state's place
     // If set, it has no cache of its own. Each token reads a target's committed keys and values, from the position after them.
     std::shared_ptr<const CacheLayout> target_cache{};
 };
@@ -33,10 +33,10 @@ struct ModelSpec {
 struct Outputs {
     size_t tokens, logits_rows;
     size_t logits_stride, states_stride;
-    std::unique_ptr<float[]> logits;   // [logits_rows][logits_stride]
-    std::unique_ptr<float[]> peaks;    // [logits_rows][logits_stride / kBand]
-    std::unique_ptr<float[]> hidden;   // [hidden layers][tokens][hidden size]
-    std::unique_ptr<float[]> states;   // [logits_rows][states_stride], which a head's next tokens start from
+    std::unique_ptr<float[]> logits;  // [logits_rows][logits_stride]
+    std::unique_ptr<float[]> peaks;   // [logits_rows][logits_stride / kBand]
+    std::unique_ptr<float[]> hidden;  // [hidden layers][tokens][hidden size]
+    std::unique_ptr<float[]> states;  // [logits_rows][states_stride], which a head's next tokens start from
 };
 
 class Model {

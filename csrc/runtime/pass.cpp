@@ -38,8 +38,8 @@ void PassSizes::reserve_rotation(const Rope& rope) {
     rotations += 2 * rope.frequencies.size();
 }
 
-Pass::Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace& space,
-           const std::vector<SequenceInput>& batch, const std::vector<StateRows>& states, Options options)
+Pass::Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace& space, const std::vector<SequenceInput>& batch,
+           const std::vector<StateRows>& states, Options options)
     : kernels_(kernels), pool_(pool), sizes_(sizes), space_(space), options_(options),
       projected_stride_(stride_for(sizes.projected)) {
     size_t count = 0, slots = 0, branches = 0;

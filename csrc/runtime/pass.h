@@ -23,22 +23,22 @@ struct SequenceInput {
     std::vector<int> tokens, parents, logits_indices;
     // One for each token of a head, or each context token of a block drafter.
     StateRows states{};
-    bool from_target = false;   // they are a target's, joined end to end
-    std::vector<int> bands{};   // of the output matrix, to score. Empty for all.
+    bool from_target = false;  // they are a target's, joined end to end
+    std::vector<int> bands{};  // of the output matrix, to score. Empty for all.
 };
 
 struct Token {
     KvCache* cache;
-    int id, index;   // in the vocabulary, and in the pass
-    bool is_context = false;   // each layer makes its keys and values from `hidden_state`, and nothing else
+    int id, index;            // in the vocabulary, and in the pass
+    bool is_context = false;  // each layer makes its keys and values from `hidden_state`, and nothing else
     const float* hidden_state = nullptr;
     int logits_row = -1;
-    int row = 0;        // in the last product
-    int position = 0;   // for RoPE
+    int row = 0;       // in the last product
+    int position = 0;  // for RoPE
     History history{};
     SlotPath path{};
-    std::vector<int> branch{};     // what `path` points to
-    const Token* last = nullptr;   // of its sequence, in this pass
+    std::vector<int> branch{};    // what `path` points to
+    const Token* last = nullptr;  // of its sequence, in this pass
 };
 
 // One of a token's experts, and its group and row in their products.
@@ -54,7 +54,7 @@ enum ScratchPart { kOwnScratch, kSumScratch, kLayerInputs, kScratchParts };
 struct PassSizes {
     size_t hidden = 0, projected = 0, prepared_bytes = 0, token_scratch[kScratchParts] = {}, rotations = 0;
     size_t thread_scratch = 0, thread_scratch_per_slot = 0, thread_scratch_per_branch = 0;
-    size_t routes = 0, expert_projected = 0, expert_prepared_bytes = 0;   // for a token, and for each route
+    size_t routes = 0, expert_projected = 0, expert_prepared_bytes = 0;  // for a token, and for each route
     std::vector<const Rope*> ropes;
 
     void reserve_product(const Linear& linear);
@@ -85,16 +85,16 @@ struct Workspace {
 class Pass {
 public:
     struct Options {
-        int last_layer;      // or -1 to keep all tokens live throughout
-        bool whole;          // it skips no block
-        bool reads_only;     // tokens are not added to their caches, and attend from just after the committed ones
-        bool with_context;   // tokens that have a state are context
+        int last_layer;     // or -1 to keep all tokens live throughout
+        bool whole;         // it skips no block
+        bool reads_only;    // tokens are not added to their caches, and attend from just after the committed ones
+        bool with_context;  // tokens that have a state are context
     };
 
     // Takes all the memory that the pass needs, and only then adds the tokens to their caches.
     // `states` stand in for the sequences' own.
-    Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace& space,
-         const std::vector<SequenceInput>& batch, const std::vector<StateRows>& states, Options options);
+    Pass(const Kernels& kernels, Pool& pool, const PassSizes& sizes, Workspace& space, const std::vector<SequenceInput>& batch,
+         const std::vector<StateRows>& states, Options options);
 
     const Kernels& kernels() const { return kernels_; }
     Pool& pool() const { return pool_; }
@@ -115,8 +115,7 @@ public:
     float* rotation(const Token& token, const Rope& rope) const;
 
     // Calls body(token, its row, the thread's scratch) for each live token, in parallel.
-    template <class Body>
-    void for_tokens(const Body& body) {
+    template <class Body> void for_tokens(const Body& body) {
         pool_.run(int(live_.size()), [&](int row, int thread) { body(*live_[row], row, thread_scratch(thread)); });
     }
 

@@ -49,17 +49,16 @@ struct Pool::Workers {
     std::mutex mutex;
     std::condition_variable wake;
 
-    alignas(128) std::atomic<uint64_t> job{0};   // odd while a job is open
+    alignas(128) std::atomic<uint64_t> job{0};  // odd while a job is open
     const void* context = nullptr;
     Call call = nullptr;
     std::atomic<bool> stopping{false};
-    alignas(128) std::atomic<int> joined{0};   // apart from what idle workers spin on
+    alignas(128) std::atomic<int> joined{0};  // apart from what idle workers spin on
     std::atomic<int> asleep{0};
 
     explicit Workers(int threads) : shares(threads) {
         try {
-            for (int thread = 1; thread < threads; thread++)
-                handles.emplace_back([this, thread] { serve(thread); });
+            for (int thread = 1; thread < threads; thread++) handles.emplace_back([this, thread] { serve(thread); });
         } catch (...) {
             stop();
             throw;

@@ -19,11 +19,9 @@ public:
     std::unique_lock<std::mutex> acquire();
 
     // Calls body(task, thread) for each task, and returns when all are done. `body` must not throw.
-    template <class Body>
-    void run(int tasks, const Body& body) {
-        dispatch(tasks, &body, [](const void* context, int task, int thread) {
-            (*static_cast<const Body*>(context))(task, thread);
-        });
+    template <class Body> void run(int tasks, const Body& body) {
+        dispatch(tasks, &body,
+                 [](const void* context, int task, int thread) { (*static_cast<const Body*>(context))(task, thread); });
     }
 
 private:

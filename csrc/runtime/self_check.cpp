@@ -5,7 +5,7 @@
 #include <numeric>
 #include <random>
 
-#include "layers/attention.h"
+#include "layers/output.h"
 #include "layers/delta_net.h"
 #include "layers/mlp.h"
 #include "layers/moe.h"
@@ -28,7 +28,7 @@ bool close(const Vector& found, const Vector& expected, double tolerance) {
 }
 
 bool model_agrees(const Kernels& kernels, int format) {
-    constexpr int kTokens = 13 * 14 / 2;   // passes of 1 to 13 tokens
+    constexpr int kTokens = 13 * 14 / 2;  // passes of 1 to 13 tokens
     Model tested = sample_model(kernels, format, 1), portable = sample_model(kPortableKernels, format, 1);
     Vector found = sample_logits(tested, kTokens, 1, 1);
     // Rounding activations to 8 bits magnifies a difference in the last place.
@@ -42,14 +42,14 @@ bool product_agrees(const Kernels& kernels, int format) {
     std::minstd_rand random;
     Vector rows(kRows * kInputs);
     for (float& value : rows) value = uniform(random);
-    auto projection = [&](const Kernels& set) {
-        return Projection({{sample_blocks(set.gemms[format], kOutputs, kInputs)}, {}}, set, std::make_shared<Pool>(1));
+    auto readout = [&](const Kernels& set) {
+        return Readout({}, {sample_blocks(set.gemms[format], kOutputs, kInputs), {}}, set, std::make_shared<Pool>(1));
     };
-    auto product = [&](Projection& projection, int count) {
-        auto out = projection.apply(rows.data(), count);
+    auto product = [&](Readout& readout, int count) {
+        auto out = readout.logits(rows.data(), count, {});
         return Vector(out.get(), out.get() + count * kOutputs);
     };
-    Projection tested = projection(kernels), portable = projection(kPortableKernels);
+    Readout tested = readout(kernels), portable = readout(kPortableKernels);
     Vector all = product(tested, kRows);
     for (int count = 1; count <= kTallest; count++)
         if (product(tested, count) != Vector(all.begin(), all.begin() + count * kOutputs)) return false;
@@ -98,24 +98,36 @@ Model sample_model(const Kernels& kernels, int format, int threads) {
     };
     auto norm = [&](int size) { return Norm{values(size, 1, 0.2f), 1e-6f}; };
     // Braces fix the order in which values are drawn. One format has a window, and another GELU.
-    Attention::Config config{kHeads, 1, kDim, 0.25f, format == 2 ? 11 : 0,
-                             std::make_shared<Rope>(Rope{values(kDim / 2, 0.3f, 0.3f), 1}), norm(kDim), norm(kDim)};
+    Attention::Config config{
+        kHeads,     1,         kDim, 0.25f, format == 2 ? 11 : 0, std::make_shared<Rope>(Rope{values(kDim / 2, 0.3f, 0.3f), 1}),
+        norm(kDim), norm(kDim)};
     Attention attention{linear((kHeads + 2) * kDim, kHidden), linear(kHidden, kHeads * kDim), config};
     Mlp mlp{linear(2 * kInner, kHidden), linear(kHidden, kInner), format == 1 ? Activation::gelu_tanh : Activation::silu};
-    std::vector<Layer> layers{{{norm(kHidden), std::make_shared<Attention>(attention), {}},
-                               {{norm(kHidden), std::make_shared<Mlp>(mlp), {}}}}};
+    std::vector<Layer> layers{
+        {{norm(kHidden), std::make_shared<Attention>(attention), {}}, {{norm(kHidden), std::make_shared<Mlp>(mlp), {}}}}};
     // The kernels that no weight format touches need only one.
     if (format == 0) {
         constexpr int kChannels = (2 + kHeads) * kDim, kTaps = 3, kExperts = 3;
-        DeltaNet delta_net{linear(kChannels + kHeads * (kDim + 2), kHidden), linear(kHidden, kHeads * kDim),
-                           {1, kHeads, kDim, kDim, false, {values(kTaps * kChannels, 0, 1), {}, kTaps},
-                            values(kHeads, 0.3f, 0.2f), values(kHeads, 0, 1), norm(kDim)}};
-        Moe moe{linear(kExperts, kHidden), {2, false, true, {}, values(kExperts, 1, 0.2f), {}},
+        DeltaNet delta_net{linear(kChannels + kHeads * (kDim + 2), kHidden),
+                           linear(kHidden, kHeads * kDim),
+                           {1,
+                            kHeads,
+                            kDim,
+                            kDim,
+                            false,
+                            {values(kTaps * kChannels, 0, 1), {}, kTaps},
+                            values(kHeads, 0.3f, 0.2f),
+                            values(kHeads, 0, 1),
+                            norm(kDim)}};
+        Moe moe{linear(kExperts, kHidden),
+                {2, false, true, {}, values(kExperts, 1, 0.2f), {}},
                 {linear(2 * kInner, kHidden, kExperts), linear(kHidden, kInner, kExperts), Activation::silu, 1.7f, 1, {}}};
         layers.insert(layers.begin(), Layer{{norm(kHidden), std::make_shared<DeltaNet>(delta_net), {}},
                                             {{norm(kHidden), std::make_shared<Moe>(moe), {}}}});
     }
-    ModelSpec spec{std::make_shared<TokenInput>(matrix(kVocabulary, kHidden), 3.f), layers, norm(kHidden),
+    ModelSpec spec{std::make_shared<TokenInput>(matrix(kVocabulary, kHidden), 3.f),
+                   layers,
+                   norm(kHidden),
                    {matrix(kVocabulary, kHidden), {1, format == 0 ? 3.f : 0}}};
     return Model(std::move(spec), kernels, std::make_shared<Pool>(threads));
 }

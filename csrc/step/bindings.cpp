@@ -25,7 +25,8 @@ public:
         else dense_ = nb::cast<Dense>(given);
         require(!peaks_.is_valid() || (peaks_.shape(0) == size() && peaks_.shape(1) == (dense_.shape(1) + kRun - 1) / kRun),
                 "the peaks do not fit the logits");
-        require(!dense_.is_valid() || dense_.size() == 0 || dense_.shape(1) == 1 || dense_.stride(1) == 1, "a row must be contiguous");
+        require(!dense_.is_valid() || dense_.size() == 0 || dense_.shape(1) == 1 || dense_.stride(1) == 1,
+                "a row must be contiguous");
     }
 
     size_t size() const { return dense_.is_valid() ? dense_.shape(0) : sparse_.size(); }
@@ -64,8 +65,7 @@ Sampler::Mask mask_of(nb::object allowed, size_t vocab_size) {
     };
 }
 
-template <class Value>
-nb::bytes bytes_of(const std::vector<Value>& values) {
+template <class Value> nb::bytes bytes_of(const std::vector<Value>& values) {
     return nb::bytes(values.data(), values.size() * sizeof(Value));
 }
 
@@ -78,20 +78,22 @@ void bind_sampling(nb::module_& module) {
     });
 
     nb::class_<Sampler>(module, "Sampler")
-        .def("__init__",
-             [](Sampler* self, nb::handle params, int vocab_size, std::optional<uint64_t> seed, uint64_t choice,
-                std::vector<int> eos_ids, std::vector<int> prompt, const Picks& biases, nb::object allowed) {
-                 auto number = [&](const char* name) { return nb::cast<std::optional<double>>(params.attr(name)).value_or(0); };
-                 auto count = [&](const char* name) { return int(std::min(number(name), 1e9)); };
-                 new (self) Sampler({number("temperature"), number("top_p"), number("min_p"), float(number("repetition_penalty")),
-                                     float(number("presence_penalty")), float(number("frequency_penalty")), count("top_k"),
-                                     vocab_size, count("min_tokens"), seed, choice, std::move(eos_ids), std::move(prompt)},
-                                    biases, mask_of(allowed, vocab_size));
-             },
-             "params"_a, "vocab_size"_a, "seed"_a.none(), "choice"_a, "eos_ids"_a, "prompt"_a, "biases"_a, "allowed"_a.none())
+        .def(
+            "__init__",
+            [](Sampler* self, nb::handle params, int vocab_size, std::optional<uint64_t> seed, uint64_t choice,
+               std::vector<int> eos_ids, std::vector<int> prompt, const Picks& biases, nb::object allowed) {
+                auto number = [&](const char* name) { return nb::cast<std::optional<double>>(params.attr(name)).value_or(0); };
+                auto count = [&](const char* name) { return int(std::min(number(name), 1e9)); };
+                new (self) Sampler({number("temperature"), number("top_p"), number("min_p"), float(number("repetition_penalty")),
+                                    float(number("presence_penalty")), float(number("frequency_penalty")), count("top_k"),
+                                    vocab_size, count("min_tokens"), seed, choice, std::move(eos_ids), std::move(prompt)},
+                                   biases, mask_of(allowed, vocab_size));
+            },
+            "params"_a, "vocab_size"_a, "seed"_a.none(), "choice"_a, "eos_ids"_a, "prompt"_a, "biases"_a, "allowed"_a.none())
         .def("commit", &Sampler::commit)
         .def("sample", [](const Sampler& sampler, nb::handle rows, size_t index) { return sampler.sample(Rows(rows)[index]); })
-        .def("score", [](const Sampler& sampler, nb::handle rows, size_t index, int token) { return sampler.score(Rows(rows)[index], token); })
+        .def("score", [](const Sampler& sampler, nb::handle rows, size_t index,
+                         int token) { return sampler.score(Rows(rows)[index], token); })
         .def("distribution", [](const Sampler& sampler, nb::handle rows, size_t index, const Path& path) {
             return bytes_of(sampler.distribution(Rows(rows)[index], path));
         });
@@ -125,12 +127,13 @@ void bind_trees(nb::module_& module) {
                      tree.propose(source, nodes[index],
                                   tree.sampler().likeliest(rows[index], tree.path(nodes[index]), DraftTree::kAlternatives));
              })
-        .def("picks", [](const DraftTree& tree, int source, int node) {
-            Picks picks;
-            for (auto [proposer, token, log_odds] : tree.proposals(node))
-                if (proposer == source) picks.emplace_back(token, log_odds);
-            return picks;
-        })
+        .def("picks",
+             [](const DraftTree& tree, int source, int node) {
+                 Picks picks;
+                 for (auto [proposer, token, log_odds] : tree.proposals(node))
+                     if (proposer == source) picks.emplace_back(token, log_odds);
+                 return picks;
+             })
         .def("settle", &DraftTree::settle)
         .def("with_ancestors", &DraftTree::with_ancestors)
         .def("retire", &DraftTree::retire)
@@ -184,9 +187,10 @@ void bind_drafters(nb::module_& module) {
                  for (size_t index = 0; index < tree.chosen().size(); index++)
                      table.learn(reader, tree.path(tree.chosen()[index]), rows[index]);
              })
-        .def("propose", [](const NextTokenTable& table, const TableReader& reader, DraftTree& tree, int source, const Tree::Nodes& nodes) {
-            tree.expand(source, nodes, [&](const Path& path) { return table.picks_after(reader, path); });
-        });
+        .def("propose",
+             [](const NextTokenTable& table, const TableReader& reader, DraftTree& tree, int source, const Tree::Nodes& nodes) {
+                 tree.expand(source, nodes, [&](const Path& path) { return table.picks_after(reader, path); });
+             });
 }
 
 }  // namespace

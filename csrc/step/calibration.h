@@ -54,7 +54,7 @@ public:
     }
 
 private:
-    static constexpr float kMemory = 0.99f;                     // the share of the evidence that each token keeps
+    static constexpr float kMemory = 0.99f;                      // the share of the evidence that each token keeps
     static constexpr float kBiasPrior = 2.5f, kSlopePrior = 20;  // evidence that is always assumed, and bounds a step
 
     struct Weights {

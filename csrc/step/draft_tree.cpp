@@ -92,7 +92,8 @@ std::vector<DraftTree::Prospect> DraftTree::prospects(int source) {
     std::vector<Prospect> found;
     for (int node : frontier(source)) {
         float known = 0;
-        for (const Proposal& proposal : nodes_[node].proposals) known = std::max(known, nodes_[child(node, proposal.token)].accept);
+        for (const Proposal& proposal : nodes_[node].proposals)
+            known = std::max(known, nodes_[child(node, proposal.token)].accept);
         found.emplace_back(node, nodes_[node].probability, known);
     }
     return found;

@@ -47,8 +47,7 @@ public:
     Nodes with_ancestors(int source, const Nodes& nodes) const;
 
     // Proposes picks_after(path) at these nodes, and then at the frontier until none is left.
-    template <class PicksAfter>
-    void expand(int source, Nodes nodes, const PicksAfter& picks_after) {
+    template <class PicksAfter> void expand(int source, Nodes nodes, const PicksAfter& picks_after) {
         for (; !nodes.empty(); nodes = frontier(source))
             for (int node : nodes) propose(source, node, picks_after(path(node)));
     }

@@ -21,7 +21,7 @@ constexpr float kDraftWindow = 8;
 struct Logits {
     const float* values;
     int size;
-    const int* tokens = nullptr;  // a sparse row lists them; otherwise value i is token i's
+    const int* tokens = nullptr;   // a sparse row lists them; otherwise value i is token i's
     const float* peaks = nullptr;  // what find_peaks gives, if the model has run it
 
     int token(int index) const { return tokens ? tokens[index] : index; }
@@ -35,7 +35,8 @@ inline void find_peaks(const float* logits, int size, float* peaks) {
     for (int first = 0; first < size; first += kRun) {
         Four parts[kRun / 4];
         if (first + kRun <= size) std::memcpy(parts, logits + first, sizeof parts);
-        else for (int index = 0; index < kRun; index++) parts[index / 4][index % 4] = logits[std::min(first + index, size - 1)];
+        else
+            for (int index = 0; index < kRun; index++) parts[index / 4][index % 4] = logits[std::min(first + index, size - 1)];
         Four peak = parts[0], sum = parts[0];
         for (int part = 1; part < kRun / 4; part++) peak = peak > parts[part] ? peak : parts[part], sum += parts[part];
         *peaks++ = std::isnan(sum[0] + sum[1] + sum[2] + sum[3]) ? NAN : std::max({peak[0], peak[1], peak[2], peak[3]});
@@ -61,8 +62,7 @@ public:
     int best_token() const { return row_.token(best_); }
 
     // Calls visit(token, logit) for each token in one run.
-    template <class Visit>
-    void in_run(int run, const Visit& visit) const {
+    template <class Visit> void in_run(int run, const Visit& visit) const {
         for (int index = run * kRun; index < std::min((run + 1) * kRun, row_.size); index++)
             visit(row_.token(index), row_.values[index]);
     }

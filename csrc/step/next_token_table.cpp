@@ -7,7 +7,7 @@ namespace draftline {
 namespace {
 
 constexpr int kOrderLengths[] = {1, 2, 3, 5, kContext + 1};  // the lengths of context that are indexed, and an end
-constexpr int kRecent = 32;                    // observations read for each order
+constexpr int kRecent = 32;                                  // observations read for each order
 constexpr float kLeastPick = 0.03f;
 // For each length of context, how many observations the shorter contexts count as.
 constexpr float kPriors[kContext] = {4, 2, 2, 3, 4, 6, 8, 8};

@@ -4,6 +4,7 @@ Its headers say what each member does. A source is the number of a drafter.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -88,10 +89,8 @@ class TableReader:
 
 class NextTokenTable:
     def __init__(self, capacity: int, /) -> None: ...
-    @property
-    def capacity(self) -> int: ...
-    @property
-    def count(self) -> int: ...
+    capacity: Final[int]
+    count: Final[int]
     def since(self, count: int, /) -> bytes: ...
     def add(self, observations: bytes, /) -> None: ...
     def hide_own_answers(self) -> None: ...

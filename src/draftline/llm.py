@@ -1,14 +1,12 @@
 """The public face: load a model, then generate, chat or stream."""
 
 import inspect
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Concatenate, ParamSpec, cast
 
 from draftline.engine.results import Chunk, Result
-from draftline.runtime import EngineArgs, Input, Runtime
-from draftline.sampling.params import params_from
+from draftline.runtime import EngineArgs, Input, Runtime, split_options
 from draftline.text.chat import Message
-from draftline.text.conversation import ChatOptions
 
 _Fields = ParamSpec("_Fields")
 
@@ -110,61 +108,30 @@ class LLM:
             skip_special_tokens: False keeps their text in the answer.
             prompt_logprobs: As `logprobs`, for each token of the prompt but the first.
         """
-        return self._runtime.run(self._runtime.request(prompt, params_from(options), chat=False))
+        return self._runtime.run(self._runtime.request(prompt, *split_options(options), chat=False))
 
-    def chat(
-        self,
-        messages: Sequence[Message],
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        reasoning_effort: str | None = None,
-        **options: Any,
-    ) -> Result:
+    def chat(self, messages: Sequence[Message], **options: Any) -> Result:
         """Answers a conversation through the model's chat template.
 
         `chat_template_kwargs` are variables for the template. `tools`, `tool_choice` and
         `reasoning_effort` are as in OpenAI's API. The other options are `generate`'s.
         """
-        chat_options = _chat_options(locals())
-        request = self._runtime.request(messages, params_from(options), chat_options, chat=True)
-        return self._runtime.run(request)
+        return self._runtime.run(
+            self._runtime.request(messages, *split_options(options), chat=True)
+        )
 
-    def generate_batch(
-        self,
-        prompts: Sequence[Input],
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        reasoning_effort: str | None = None,
-        **options: Any,
-    ) -> list[Result]:
+    def generate_batch(self, prompts: Sequence[Input], **options: Any) -> list[Result]:
         """Answers many prompts together, each as `stream` would alone. Results are in order."""
-        return self._runtime.generate_batch(prompts, _chat_options(locals()), **options)
+        return self._runtime.generate_batch(prompts, **options)
 
-    def stream(
-        self,
-        prompt_or_messages: Input,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        reasoning_effort: str | None = None,
-        **options: Any,
-    ) -> Generator[Chunk, None, None]:
+    def stream(self, prompt_or_messages: Input, **options: Any) -> Generator[Chunk, None, None]:
         """Yields tokens as they are committed. Closing or dropping the stream frees the request.
 
         Text and token ids are continued as by `generate`, and messages answered as by `chat`.
         """
-        return self._runtime.stream(prompt_or_messages, _chat_options(locals()), **options)
+        return self._runtime.stream(prompt_or_messages, **options)
 
     def clear_cache(self) -> None:
         """Frees the KV caches that are kept so that later requests can reuse their prefixes.
         What was learned stays, but no answer so far will draft for its own prompt."""
         self._runtime.clear_cache()
-
-
-def _chat_options(arguments: Mapping[str, Any]) -> ChatOptions:
-    return cast(ChatOptions, {name: arguments[name] for name in ChatOptions.__annotations__})

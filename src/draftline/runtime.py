@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from draftline import checks
 from draftline.backends.model import Model
@@ -25,7 +25,7 @@ from draftline.engine.scheduler import MAX_RUNNING, Scheduler
 from draftline.errors import UsageError
 from draftline.prompts.layouts import as_messages
 from draftline.prompts.rows import Prompt
-from draftline.sampling.params import SamplingParams, params_from
+from draftline.sampling.params import SamplingParams
 from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.planner.planner import Planner
 from draftline.spec_decode.planner.policy import FixedChain, FixedTree, Policy
@@ -198,26 +198,13 @@ class Runtime:
     def run(self, request: Request) -> Result:
         return collect(streams.stream(self.scheduler, request))
 
-    def stream(
-        self,
-        prompt: Input,
-        chat_options: ChatOptions | None = None,
-        /,
-        **options: Any,
-    ) -> Generator[Chunk, None, None]:
-        request = self.request(prompt, params_from(options), chat_options)
-        return streams.stream(self.scheduler, request)
+    def stream(self, prompt: Input, /, **options: Any) -> Generator[Chunk, None, None]:
+        return streams.stream(self.scheduler, self.request(prompt, *split_options(options)))
 
-    def generate_batch(
-        self,
-        prompts: Sequence[Input],
-        chat_options: ChatOptions | None = None,
-        /,
-        **options: Any,
-    ) -> list[Result]:
+    def generate_batch(self, prompts: Sequence[Input], /, **options: Any) -> list[Result]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise UsageError("prompts must be a list of prompts; for one, use generate")
-        params, requests, results = params_from(options), [], {}
+        (params, chat_options), requests, results = split_options(options), [], {}
         for index, prompt in enumerate(prompts):
             try:
                 requests.append((index, self.request(prompt, params, chat_options)))
@@ -232,6 +219,14 @@ class Runtime:
 
     def clear_cache(self) -> None:
         self.scheduler.clear_cache()
+
+
+def split_options(options: dict[str, Any]) -> tuple[SamplingParams, ChatOptions]:
+    known = SamplingParams.__annotations__ | ChatOptions.__annotations__
+    if unknown := sorted(options.keys() - known.keys()):
+        raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
+    chat = {name: options.pop(name) for name in ChatOptions.__annotations__ if name in options}
+    return SamplingParams(**options), cast(ChatOptions, chat)
 
 
 def _path(name: str, given: object) -> Path:

@@ -19,6 +19,29 @@ using namespace draftline;
 
 namespace {
 
+// A Linear that runs by itself, outside any model.
+class Projection {
+public:
+    Projection(Linear linear, const Kernels& kernels, std::shared_ptr<Pool> pool)
+        : linear_(std::move(linear)), kernels_(kernels), pool_(std::move(pool)) {}
+
+    const Linear& linear() const { return linear_; }
+
+    // From [count][inputs] to [count][padded_outputs].
+    std::unique_ptr<float[]> apply(const float* rows, size_t count) {
+        std::unique_ptr<float[]> out(new float[count * linear_.padded_outputs()]);
+        auto lock = pool_->acquire();
+        linear_.apply(kernels_, *pool_, prepared_, rows, int(count), out.get());
+        return out;
+    }
+
+private:
+    Linear linear_;
+    const Kernels& kernels_;
+    std::shared_ptr<Pool> pool_;
+    Scratch<uint8_t> prepared_;
+};
+
 int failures = 0;
 std::mt19937 generator;
 
@@ -48,14 +71,20 @@ std::shared_ptr<Matrix> matrix_of(const Gemm& gemm, int outputs, int inputs, con
 // Against sums in double precision, of the weights that the matrix says it holds.
 void test_products(const Kernels& kernels, int format, int outputs, int inputs) {
     const std::map<std::string, double> kWeightErrors{
-        {"f32", 0},    {"f16", 2e-3},  {"bf16", 2e-2}, {"Q8_0", 3e-2},
+        {"f32", 0},
+        {"f16", 2e-3},
+        {"bf16", 2e-2},
+        {"Q8_0", 3e-2},
         // Rotated back, errors are normal and have no bound. These are six deviations.
-        {"w8a8", 0.054}, {"w6a8", 0.12}, {"w5a8", 0.23}, {"w4a8", 0.43}};
+        {"w8a8", 0.054},
+        {"w6a8", 0.12},
+        {"w5a8", 0.23},
+        {"w4a8", 0.43}};
     const std::map<int, double> kInputErrors{{32, 1e-6}, {8, 3e-2}};
     const Gemm& gemm = kernels.gemms[format];
     double weight_error = gemm.pack ? kWeightErrors.at(gemm.format) : INFINITY;
     double input_error = kInputErrors.at(gemm.activation_bits);
-    constexpr int kRows = 101;   // more than share one expansion
+    constexpr int kRows = 101;  // more than share one expansion
     inputs = fitted(gemm, inputs);
     Vector weights = normal(outputs * inputs), held(inputs), rows = normal(kRows * inputs), bias = normal(outputs);
     auto matrix = matrix_of(gemm, outputs, inputs, weights);
@@ -132,8 +161,8 @@ void test_mixed_formats(const Kernels& kernels) {
         auto expected = alone.apply(rows.data(), kRows);
         for (int r = 0; r < kRows; r++) {
             const float* found = &all[r * fused.linear().padded_outputs() + first];
-            expect(std::equal(found, found + segment->outputs(), &expected[r * alone.linear().padded_outputs()]),
-                   kernels, "a segment gives what it does alone", first);
+            expect(std::equal(found, found + segment->outputs(), &expected[r * alone.linear().padded_outputs()]), kernels,
+                   "a segment gives what it does alone", first);
         }
         first += segment->outputs();
     }
@@ -144,8 +173,7 @@ void test_passes(const Kernels& kernels, int format) {
     Model alone = sample_model(kernels, format, 1), crowded = sample_model(kernels, format, 5);
     std::vector<float> expected = sample_logits(alone, kTokens, 1, 0), found[3];
     std::vector<std::thread> callers;
-    for (int i = 0; i < 3; i++)
-        callers.emplace_back([&, i] { found[i] = sample_logits(crowded, kTokens, 1 + 30 * i, 2); });
+    for (int i = 0; i < 3; i++) callers.emplace_back([&, i] { found[i] = sample_logits(crowded, kTokens, 1 + 30 * i, 2); });
     for (auto& caller : callers) caller.join();
     for (auto& logits : found) expect(logits == expected, kernels, "threads and pass sizes change nothing", format);
 }
@@ -168,8 +196,8 @@ void test_trees(const Kernels& kernels, int format) {
         }
         chain.logits_indices = {int(chain.tokens.size()) - 1};
         Outputs one = model.forward({chain}, {}, {});
-        expect(std::equal(&one.logits[0], &one.logits[model.vocab_size()], &all.logits[row * all.logits_stride]),
-               kernels, "a tree's token is as in a chain", row);
+        expect(std::equal(&one.logits[0], &one.logits[model.vocab_size()], &all.logits[row * all.logits_stride]), kernels,
+               "a tree's token is as in a chain", row);
     }
 }
 
@@ -178,7 +206,7 @@ void test_trees(const Kernels& kernels, int format) {
     constexpr int kOutputs = 3 * kBand, kRows = kManyRows + 1;
     const int inputs = fitted(kernels.gemms[format], 300);
     Vector weights = normal(kOutputs * inputs), rows = normal(kRows * inputs);
-    std::fill_n(rows.begin(), inputs, 1.f);   // the largest sums
+    std::fill_n(rows.begin(), inputs, 1.f);  // the largest sums
     auto projection = [&](const Kernels& set) {
         return Projection({{matrix_of(set.gemms[format], kOutputs, inputs, weights)}, {}}, set, std::make_shared<Pool>(1));
     };
@@ -186,7 +214,8 @@ void test_trees(const Kernels& kernels, int format) {
     auto expected = projection(reference).apply(rows.data(), kRows);
     for (int count = 1; count <= kRows; count += count < 13 ? 1 : kRows - 13) {
         auto found = tested.apply(rows.data(), count);
-        expect(std::equal(&found[0], &found[count * kOutputs - 1] + 1, &expected[0]), kernels, kernels.gemms[format].format, count);
+        expect(std::equal(&found[0], &found[count * kOutputs - 1] + 1, &expected[0]), kernels, kernels.gemms[format].format,
+               count);
     }
 }
 
@@ -195,8 +224,9 @@ void test_large_group_sums(const Kernels& kernels, int format) {
     const Gemm& gemm = kernels.gemms[format];
     constexpr int kInputs = kLongestSpan, kRows = 8;
     Vector rows(kRows * kInputs), held(kInputs);
-    for (int at = 0; at < kRows * kInputs; at++) rows[at] = at % kInputs < 16 << at / kInputs / 2 ? (at / kInputs % 2 ? -1 : 1) : 0;
-    for (int byte : {0x11, 0x3b, 0x77, 0xbf, 0xf7}) {   // which are finite as f16 and as MXFP4's exponent
+    for (int at = 0; at < kRows * kInputs; at++)
+        rows[at] = at % kInputs < 16 << at / kInputs / 2 ? (at / kInputs % 2 ? -1 : 1) : 0;
+    for (int byte : {0x11, 0x3b, 0x77, 0xbf, 0xf7}) {  // which are finite as f16 and as MXFP4's exponent
         Arena arena(0);
         auto matrix = std::make_shared<Matrix>(arena, gemm, 1, kInputs);
         std::vector<uint8_t> stored(matrix->row_bytes(Dtype::blocks), uint8_t(byte));
@@ -205,7 +235,8 @@ void test_large_group_sums(const Kernels& kernels, int format) {
         auto found = Projection({{matrix}, {}}, kernels, std::make_shared<Pool>(1)).apply(rows.data(), kRows);
         for (int r = 0; r < kRows; r++) {
             double sum = 0, size = 0;
-            for (int k = 0; k < kInputs; k++) sum += double(held[k]) * rows[r * kInputs + k], size += std::abs(held[k] * rows[r * kInputs + k]);
+            for (int k = 0; k < kInputs; k++)
+                sum += double(held[k]) * rows[r * kInputs + k], size += std::abs(held[k] * rows[r * kInputs + k]);
             expect(!(size < 1e30) || std::abs(found[r * kBand] - sum) <= 0.02 * size, kernels, gemm.format, byte);
         }
     }
@@ -215,11 +246,11 @@ void test_that_the_self_check_can_fail() {
     Kernels broken = kPortableKernels;
     std::vector<Gemm> gemms(broken.gemms, broken.gemms + broken.formats);
     broken.gemms = gemms.data();
-    gemms[&gemm_named(broken, "Q8_0") - broken.gemms].multiply =
-        [](const MatrixView& matrix, int first, int last, const Inputs& inputs, float* out, size_t stride) {
-            gemm_named(kPortableKernels, "Q8_0").multiply(matrix, first, last, inputs, out, stride);
-            if (inputs.rows == 7) out[6 * stride + first * kBand] *= 1.001f;
-        };
+    gemms[&gemm_named(broken, "Q8_0") - broken.gemms].multiply = [](const MatrixView& matrix, int first, int last,
+                                                                    const Inputs& inputs, float* out, size_t stride) {
+        gemm_named(kPortableKernels, "Q8_0").multiply(matrix, first, last, inputs, out, stride);
+        if (inputs.rows == 7) out[6 * stride + first * kBand] *= 1.001f;
+    };
     expect(!agrees_with_portable(broken), broken, "a fault in one tile is caught");
     broken = kPortableKernels;
     broken.rotate = [](float* head, const float* cos, const float* sin, int pairs) {
@@ -244,7 +275,7 @@ int main(int count, char** arguments) {
             const Gemm& gemm = kernels->gemms[format];
             if (gemm.scale_bytes && gemm.pack) test_aligned_products(*kernels, format);
             if (gemm.repack) test_large_group_sums(*kernels, format);
-            if (!gemm.pack) continue;   // the sample model's sizes are not whole blocks
+            if (!gemm.pack) continue;  // the sample model's sizes are not whole blocks
             test_passes(*kernels, format);
             test_trees(*kernels, format);
         }

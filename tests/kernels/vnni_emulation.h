@@ -20,8 +20,7 @@ public:
         for (int part : {2, 6, 7}) __cpuid_count(0xd, part, sizes_[part], offsets_[part], ignored, ignored);
     }
 
-    template <class T>
-    T& at(int index, int byte) {
+    template <class T> T& at(int index, int byte) {
         int part = index >= 16 ? 7 : byte >= 32 ? 6 : byte >= 16 ? 2 : 1, piece = part == 7 ? 64 : part == 6 ? 32 : 16;
         uint8_t& in_use = area_[512];
         if (!(in_use >> part & 1)) std::memset(area_ + offsets_[part], 0, sizes_[part]);
@@ -48,8 +47,10 @@ inline int emulate_vnni(const uint8_t* code, SavedVectors vectors) {
     for (int word = 0; word < 32 << is_evex; word += 4) {
         const uint8_t *a = &vectors.at<uint8_t>(first, word), *b = &vectors.at<uint8_t>(second, word);
         uint32_t sum = 0;
-        if (opcode == 0x50) for (int i = 0; i < 4; i++) sum += a[i] * int8_t(b[i]);
-        else for (int i = 0; i < 4; i += 2) sum += int16_t(a[i] | a[i + 1] << 8) * int16_t(b[i] | b[i + 1] << 8);
+        if (opcode == 0x50)
+            for (int i = 0; i < 4; i++) sum += a[i] * int8_t(b[i]);
+        else
+            for (int i = 0; i < 4; i += 2) sum += int16_t(a[i] | a[i + 1] << 8) * int16_t(b[i] | b[i + 1] << 8);
         vectors.at<uint32_t>(to, word) += sum;
     }
     return length;

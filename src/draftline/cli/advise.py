@@ -40,7 +40,7 @@ def advise(
     warn_of_unused_fields(chosen)
     seconds = 60 * checks.number("--search-minutes", search_minutes, 0, 1e6)
     flags.allow_imports(candidate or ())
-    runtime = model.load(draft_weights=draft_weights)
+    runtime = model.load({"draft_weights": draft_weights})
     inputs = checked_inputs(runtime, chosen, options, raw)
     with display.stages() as progress:
         advice = Adviser(runtime, progress).advise(inputs, options, candidate or (), seconds)

@@ -160,7 +160,7 @@ class Engine:
         if item.scored:
             request.score_prompt(output.logits[: len(item.scored)])
             output = Output(output.logits[len(item.scored) :], output.hidden)
-        item.logits, path = output.rows, []
+        item.logits, path = output.rows, list[int]()
         if item.draft and not (request.overtime and request.overtime.is_spent):
             path, item.result = request.verify(item.draft, output)
         kept = [*range(root + len(path))] if root else path

@@ -1,7 +1,7 @@
 """What a request asks for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -97,13 +97,6 @@ class SamplingParams:
             'response_format must be {"type": "json_object"}, or '
             '{"type": "json_schema", "json_schema": {"schema": {...}}}'
         )
-
-
-def params_from(options: GenerateOptions) -> SamplingParams:
-    known = [field.name for field in fields(SamplingParams)]
-    if unknown := sorted(options.keys() - set(known)):
-        raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
-    return SamplingParams(**options)
 
 
 def _strings(name: str, value: object) -> tuple[str, ...]:

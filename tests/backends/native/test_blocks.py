@@ -38,8 +38,8 @@ def test_any_bytes_unpack_to_the_files_own_values(type_name, instruction_set):
 @pytest.mark.parametrize("type_name", BLOCK_TYPES)
 def test_products_differ_only_by_the_rounding_of_inputs(type_name, instruction_set):
     rows = random_blocks(type_name, OUTPUTS, INPUTS, 1)
-    linear = _kernels.Linear([matrix_of(rows, type_name, instruction_set)], [])
-    project = _kernels.Projection(linear, instruction_set, _kernels.Pool(2))
+    stage = _kernels.OutputStage(matrix_of(rows, type_name, instruction_set))
+    project = _kernels.Readout([], stage, instruction_set, _kernels.Pool(2))
     inputs = np.random.default_rng(0).normal(size=(41, INPUTS)).astype(np.float32)
     inputs[0], inputs[1] = 1, -1  # the largest sums
     expected = inputs @ dequantised(rows, type_name).T

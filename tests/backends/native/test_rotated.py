@@ -17,8 +17,8 @@ def matrix_of(weights, format, instruction_set):
 
 
 def projection_of(matrix, instruction_set, threads=2):
-    linear = _kernels.Linear([matrix], [])
-    return _kernels.Projection(linear, instruction_set, _kernels.Pool(threads))
+    stage = _kernels.OutputStage(matrix)
+    return _kernels.Readout([], stage, instruction_set, _kernels.Pool(threads))
 
 
 def heavy_tailed(*shape):

@@ -1,16 +1,18 @@
 """Each family from GGUF, against llama.cpp and against the checkpoint that it was converted from.
 
-llama.cpp takes long to build, so its logits are recorded. With llama-cpp-python installed,
-`pytest tests/checkpoint/gguf` checks that too, and with DRAFTLINE_RECORD=1 it records again.
+llama.cpp's logits are recorded. With its programs on the path, as `.ci/run` puts them, it is run
+too, and with DRAFTLINE_RECORD=1 they are recorded again.
 """
 
 import os
 import zlib
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from llama_api import Llama, library
 from support.families import (
     CASES,
     GEMMA,
@@ -96,12 +98,11 @@ def assert_close(found, expected, case):
         assert abs(found - expected).max() < FLOAT_TOLERANCE * expected.std()
 
 
+@pytest.mark.skipif(not library(), reason="needs llama.cpp")
 @pytest.mark.parametrize("case", FILES)
 def test_llama_cpp_still_gives_what_is_recorded(case, tmp_path):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    peer = llama_cpp.Llama(str(write_file(case, tmp_path)), logits_all=True, verbose=False)
-    peer.eval(TOKENS)
-    logits = peer.scores[: len(TOKENS)][-1::-13]
+    with closing(Llama(write_file(case, tmp_path))) as peer:
+        logits = peer.logits(TOKENS)[-1::-13]
     recorded = dict(np.load(RECORDED)) if RECORDED.exists() else {}
     if os.environ.get("DRAFTLINE_RECORD"):
         recorded[case] = logits

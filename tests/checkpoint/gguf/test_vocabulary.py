@@ -2,12 +2,14 @@
 
 import io
 import random
+from contextlib import closing
 from pathlib import Path
 
 import gguf
 import gguf_export
 import pytest
 import sentencepiece
+from llama_api import Llama, library
 from support.gguf_files import convert, setting
 from support.tiny import BOS, EOS
 
@@ -88,9 +90,10 @@ def test_against_tokenizer_json(model, pattern, tmp_path):
         assert converted.chat_template.render(chat, {}) == original.chat_template.render(chat, {})
 
 
-@pytest.mark.parametrize("pattern", _SPLITTINGS)
+@pytest.mark.skipif(not library(), reason="needs llama.cpp")
+@pytest.mark.parametrize("pattern", [name for name in _SPLITTINGS if name != "pixtral"])
 def test_each_pattern_against_llama_cpp(pattern, tmp_path):
-    llama_cpp = pytest.importorskip("llama_cpp")
+    """llama.cpp splits Pixtral's text as Llama 3's, although its tokenizer is Tekken."""
     original = open_checkpoint("HuggingFaceTB/SmolLM3-3B")
 
     def add(writer):
@@ -99,13 +102,10 @@ def test_each_pattern_against_llama_cpp(pattern, tmp_path):
         writer.add_bos_token_id(5)
 
     path = write_vocabulary(tmp_path / "a.gguf", add)
-    options = llama_cpp.llama_model_default_params()
-    options.vocab_only = True
-    peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=options, verbose=False)
     tokenizer = open_checkpoint(path).tokenizer
-    for text in texts("<|im_end|>"):
-        expected = peer.tokenize(text.encode(), add_bos=True, special=True)
-        assert tokenizer.encode(text, add_special_tokens=True) == expected, text
+    with closing(Llama(path, vocabulary_only=True)) as peer:
+        for text in texts("<|im_end|>"):
+            assert tokenizer.encode(text, add_special_tokens=True) == peer.encode(text), text
 
 
 @pytest.mark.parametrize("space_prefix", [True, False])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,10 +50,6 @@ class Matrix:
 
 class Linear:
     def __init__(self, segments: Sequence[Matrix], bias: Sequence[float]) -> None: ...
-
-class Projection:
-    def __init__(self, linear: Linear, instruction_set: str, pool: Pool) -> None: ...
-    def __call__(self, rows: NDArray[np.float32]) -> NDArray[np.float32]: ...
 
 class Rope:
     def __init__(self, frequencies: Sequence[float], scale: float) -> None: ...
@@ -226,20 +223,13 @@ class ModelSpec:
     ) -> None: ...
 
 class KvCache:
-    @property
-    def length(self) -> int: ...
-    @property
-    def pending(self) -> int: ...
-    @property
-    def nbytes(self) -> int: ...
-    @property
-    def page_bytes(self) -> int: ...
-    @property
-    def record_bytes(self) -> int: ...
-    @property
-    def matrix_bytes(self) -> int: ...
-    @property
-    def backlog(self) -> int: ...
+    length: Final[int]
+    pending: Final[int]
+    nbytes: Final[int]
+    page_bytes: Final[int]
+    record_bytes: Final[int]
+    matrix_bytes: Final[int]
+    backlog: Final[int]
     def allocate(self, length: int, backlog: int) -> None: ...
     def buffers(self) -> list[NDArray[np.uint8]]:
         """Its pages, then any matrices and records. They are valid until it changes."""
@@ -251,8 +241,7 @@ class KvCache:
 
 class Model:
     def __init__(self, spec: ModelSpec, instruction_set: str, pool: Pool) -> None: ...
-    @property
-    def kv_bytes(self) -> int: ...
+    kv_bytes: Final[int]
     def new_cache(self) -> KvCache: ...
     def forward(
         self,

@@ -9,8 +9,6 @@ that its matrices have yet to take in.
 import hashlib
 import os
 import re
-import time
-import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,12 +16,19 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from draftline.backends.model import Cache
 from draftline.backends.native import _kernels
+from draftline.backends.native.cache_files import (
+    CHECKSUM_BYTES,
+    Record,
+    build_id,
+    checksum,
+    evict,
+    read_record,
+    touch,
+)
 from draftline.backends.native.model import NativeModel
-from draftline.backends.native.weight_cache import build_id
 from draftline.checkpoint.tensors import read_into
 from draftline.errors import DraftlineError
 from draftline.logger import log
@@ -33,7 +38,6 @@ FORMAT_VERSION = 1
 FEWEST_PAGES = 4
 """A shorter prompt is not worth storing."""
 
-_Bytes = NDArray[np.uint8]
 _PAGE = _kernels.PAGE_SLOTS
 _OWN_FILE = re.compile(r"\.?v\d+-[0-9a-f]{40}\.(page|state)(\.[\w-]+\.partial)?")
 
@@ -104,41 +108,38 @@ class NativePrefixStore:
         if self._model.info.state_bytes and paths:
             backlog = np.array([cache.backlog], "<u4").view(np.uint8)
             files[_state_of(paths[-1])] = [backlog, *buffers[len(paths) :]]
-        sizes = {path: sum(map(len, parts)) + 4 for path, parts in files.items()}
+        sizes = {path: sum(map(len, parts)) + CHECKSUM_BYTES for path, parts in files.items()}
         while sum(sizes.values()) > self._limit:
             sizes.popitem()
         try:
             with writing(self._folder):
-                missing = [path for path in sizes if not _touch(path)]
+                missing = [path for path in sizes if not touch(path)]
                 if missing:
                     self._make_room(sum(map(sizes.__getitem__, missing)))
             for path in missing:
                 with replacing(path) as partial, partial.open("wb") as file:
                     file.writelines(
-                        [*(part.data for part in files[path]), _checksum(path, files[path])]
+                        [*(part.data for part in files[path]), checksum(files[path], path)]
                     )
             for path in reversed(sizes):  # a prefix then loses its end before its beginning
-                _touch(path)
+                touch(path)
         except DraftlineError as error:
             log.warning("a prefix is not kept on disk: %s", error)
 
     def _make_room(self, nbytes: int) -> None:
         """Removes the files that were used longest ago, and never one that is not of this kind."""
-        files = []
-        for path in self._folder.glob("*"):
-            with suppress(FileNotFoundError):  # another process may be making room too
-                files += [(path.stat(), path)] if _OWN_FILE.fullmatch(path.name) else []
-        for status, path in sorted(files, key=lambda entry: -entry[0].st_mtime_ns):
-            if (nbytes := nbytes + status.st_size) > self._limit:
-                path.unlink(missing_ok=True)
+        evict(_own_files(self._folder), self._limit - nbytes)
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name)]
 
 
 def _make_private(folder: Path) -> None:
     """A folder that holds other files too, such as /tmp, keeps its own mode."""
     with suppress(OSError):  # it may be another user's
-        paths = list(folder.iterdir())
-        own = [path for path in paths if _OWN_FILE.fullmatch(path.name)]
-        if len(own) == len(paths):
+        own = _own_files(folder)
+        if len(own) == len(os.listdir(folder)):
             folder.chmod(0o700)
         for path in own:
             path.chmod(0o600)
@@ -148,30 +149,10 @@ def _state_of(page: Path) -> Path:
     return page.with_suffix(".state")
 
 
-def _touch(path: Path) -> bool:
-    try:
-        os.utime(path, ns=(time.time_ns(),) * 2)
-    except OSError:
-        return False
-    return True
-
-
-def _checksum(path: Path, parts: Sequence[_Bytes]) -> bytes:
-    checksum = zlib.crc32(path.name.encode())
-    for part in parts:
-        checksum = zlib.crc32(part.data, checksum)
-    return checksum.to_bytes(4, "little")
-
-
-def _read_file(path: Path, parts: Sequence[_Bytes]) -> bool:
-    """Fills `parts`, or drops a file that is damaged."""
-    checksum, start = np.empty(4, np.uint8), 0
-    with suppress(OSError):
-        for part in (*parts, checksum):
-            read_into(part, path, start)
-            start += len(part)
-        if checksum.tobytes() == _checksum(path, parts):
-            return True
+def _read_file(path: Path, record: Record) -> bool:
+    """Fills `record`, or drops a file that is damaged."""
+    if read_record(record, path):
+        return True
     with suppress(OSError):
         path.unlink()
         log.warning("%s was damaged, and is dropped", path)
