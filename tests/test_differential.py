@@ -1,7 +1,6 @@
 """Random models, drafters, options, batches, cancellations and caches, against plain decoding.
 
-DRAFTLINE_CASES sets how many cases run, for Llama and again for the other families. Each
-is seeded by its number.
+DRAFTLINE_CASES sets about how many cases run in all. Each is seeded by its number.
 """
 
 import logging
@@ -10,20 +9,24 @@ import random
 
 import pytest
 import torch
+import transformers
 from support import heads, shipped_heads
 from support.drafters import Oracle
 from support.families import CASES, MIXTURES_AND_HYBRIDS
 from support.gguf_files import WHOLE_SPANS, convert, write_quantised
+from support.simulation import with_free_drafts
 from support.tiny import EOS, FORMATS, VOCAB, write_family, write_model, write_tokenizer
 
 from draftline import LLM, Pick
+from draftline.backends.native.prefix_store import NativePrefixStore
 from draftline.checkpoint.tensors import BLOCK_TYPES
 from draftline.engine.results import collect
 from draftline.engine.scheduler import RequestHandle
-from draftline.sampling.params import SamplingParams
+from draftline.runtime import split_options
 
 CASES_FOR_A_MODEL = 20
-MODELS = int(os.environ.get("DRAFTLINE_CASES", 200)) // CASES_FOR_A_MODEL
+MODELS = int(os.environ.get("DRAFTLINE_CASES", 600)) // CASES_FOR_A_MODEL // 4
+TOOL = {"name": "lamp", "parameters": {"type": "object", "properties": {"on": {"type": "boolean"}}}}
 FAMILIES = [*MIXTURES_AND_HYBRIDS, "ministral3"]
 
 
@@ -103,21 +106,27 @@ def some_options(draw):
     return options | {"max_tokens": draw.randint(1, 24), "seed": draw.randrange(2**32)}
 
 
-def check_case(draw, llm, plain, texts):
+def check_case(draw, llm, plain, texts, longest=85):
+    """Returns how many drafted tokens were accepted."""
     work = []
     for _ in range(draw.choice([1, 1, 2, 3, 5])):
-        prompt = draw.choice(texts)[: draw.randint(0, 85)]
+        prompt = draw.choice(texts)[: draw.randint(0, longest)]
         prompt += [draw.randrange(VOCAB) for _ in range(draw.randint(1, 10))]
         options = some_options(draw)
+        if not plain._runtime.engine.target.info.batch_invariant:
+            options.pop("logprobs", None)
+        if draw.random() < 0.1 and llm._runtime.inputs.context_length > 900:
+            prompt = [{"role": "user", "content": draw.choice(["hi", "lamp on"])}]
+            options["tools"] = [{"type": "function", "function": TOOL}]
+            options["tool_choice"] = draw.choice(["auto", "required"])
         plain.clear_cache()
-        expected = plain.generate(prompt, **options)
-        texts.append(prompt + expected.token_ids)
+        expected = collect(plain.stream(prompt, **options))
+        if "tools" not in options:
+            texts.append(prompt + expected.token_ids)
         if draw.random() < 0.2:
             options["prediction"] = [token for token in expected.token_ids if draw.random() < 0.9]
         options["speculate"], chunks = draw.random() < 0.9, []
-        handle = RequestHandle(
-            llm._runtime.request(prompt, SamplingParams(**options)), chunks.append
-        )
+        handle = RequestHandle(llm._runtime.request(prompt, *split_options(options)), chunks.append)
         work.append((handle, chunks, expected))
 
     scheduler, waiting, cancelled = llm._runtime.scheduler, [entry[0] for entry in work], set()
@@ -139,7 +148,10 @@ def check_case(draw, llm, plain, texts):
             tokens = [token for chunk in chunks for token in chunk.token_ids]
             assert tokens == expected.token_ids[: len(tokens)]
         else:
-            assert collect(chunks) == expected
+            result = collect(chunks)
+            assert (result, result.message["content"]) == (expected, expected.content)
+            assert result.tool_calls == expected.tool_calls
+    return sum(handle.request.stats.accepted_tokens for handle, _, _ in work)
 
 
 @pytest.mark.parametrize("number", range(MODELS))
@@ -204,6 +216,7 @@ def check_model(draw, number, target, drafts, always=()):
     weights = draw.choice(FORMATS)
     plain, texts = LLM(target, draft=None, weights=weights, threads=1), [[5, 6, 7] * 30]
     tight = plain._runtime.engine.target.info.kv_bytes_for(800) + 400_000
+    accepted = 0
     for case in range(CASES_FOR_A_MODEL):
         if case % 4 == 0:
             policies = [
@@ -213,14 +226,21 @@ def check_model(draw, number, target, drafts, always=()):
             ]
             llm = LLM(
                 target,
-                draft=[*always, *draw.sample(drafts, draw.randint(1, 3) - len(always))],
+                # The first of `drafts` is a good one, so that some tokens are sure to be accepted.
+                draft=[
+                    *always,
+                    *drafts[: case == 0],
+                    *draw.sample(drafts, draw.randint(1, 3) - len(always)),
+                ],
                 weights=weights,
                 draft_weights=draw.choice(["stored", "int8", "w8a8", "int4"]),
                 threads=draw.choice([1, 1, 1, 3]),
                 kv_memory=draw.choice([None, tight]),
                 **draw.choice(policies),
             )
-        check_case(random.Random(f"{number} {case}"), llm, plain, texts)
+            llm = with_free_drafts(llm) if case % 8 == 0 else llm
+        accepted += check_case(random.Random(f"{number} {case}"), llm, plain, texts)
+    assert accepted
 
 
 @pytest.mark.parametrize("type_name", BLOCK_TYPES)
@@ -229,10 +249,42 @@ def test_the_output_of_a_gguf_file_is_always_plain(type_name, tmp_path, caplog):
     other = convert(
         write_model(tmp_path / "other", **WHOLE_SPANS), None, draw.choice([*BLOCK_TYPES])
     )
-    plain, texts = LLM(target, draft=None, threads=1), [[5, 6, 7] * 30]
+    plain, texts, accepted = LLM(target, draft=None, threads=1), [[5, 6, 7] * 30], 0
     for policy in ({}, {"draft_tokens": draw.randint(1, 8)}, {"tree_nodes": draw.randint(1, 20)}):
         drafts = [target, draw.choice([other, "lookup", "exit:1", RandomDrafter(0)])]
         llm = LLM(target, draft=drafts, threads=draw.choice([1, 1, 3]), **policy)
+        with_free_drafts(llm)
         for _ in range(max(MODELS // 5, 1)):
-            check_case(draw, llm, plain, texts)
+            accepted += check_case(draw, llm, plain, texts)
+    assert accepted
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("number", range(max(MODELS // 4, 3)))
+def test_the_output_from_prefixes_on_disk_is_always_plain(number, tmp_path, monkeypatch):
+    draw, changes = random.Random(number), CASES[("llama", "qwen3.5", "lfm2")[number % 3]]
+    target, folder = write_family(tmp_path / "target", changes, seed=number), tmp_path / "prefixes"
+    plain, text = LLM(target, draft=None, threads=1), [draw.randrange(VOCAB) for _ in range(400)]
+    read, reads, accepted = NativePrefixStore._read, [], 0
+    monkeypatch.setattr(NativePrefixStore, "_read", lambda *given: reads.append(1) or read(*given))
+    for _ in range(CASES_FOR_A_MODEL // 4):
+        llm = LLM(target, draft=[target, "lookup"], tree_nodes=5, prefix_cache=folder, threads=1)
+        accepted += llm.generate(text, max_tokens=4).stats.accepted_tokens
+        for _ in range(4):
+            accepted += check_case(draw, llm, plain, [text], longest=600)
+        llm._runtime.engine.prefix_store._writer.shutdown()
+    assert reads and accepted
+
+
+@pytest.mark.parametrize("number", range(max(MODELS // 4, 3)))
+def test_the_output_on_pytorch_is_plain_where_nothing_is_rounded(number, tmp_path):
+    draw, changes = random.Random(number), CASES[("llama", "mistral", "qwen3")[number % 3]]
+    folder = write_family(tmp_path / "target", changes, seed=number)
+    draft = write_family(tmp_path / "draft", changes, seed=number, blur=0.02)
+    module = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+    plain, texts, accepted = LLM(module, draft=None), [[5, 6, 7] * 30], 0
+    for policy in ({}, {"draft_tokens": draw.randint(1, 8)}, {"tree_nodes": draw.randint(1, 20)}):
+        others = draw.sample(["lookup", "learned", "exit:1", RandomDrafter(0)], 2)
+        llm = with_free_drafts(LLM(module, draft=[draft, *others], **policy))
+        accepted += sum(check_case(draw, llm, plain, texts) for _ in range(7))
+    assert accepted

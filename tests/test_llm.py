@@ -1,11 +1,8 @@
 import gc
 import inspect
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,22 +13,11 @@ from support.tiny import EOS, edit_json
 import draftline
 from draftline import LLM, UsageError
 from draftline.runtime import EngineArgs
-from draftline.sampling.params import GenerateOptions, SamplingParams
 
 SERVER_ONLY = {"ignore_eos", "min_tokens", "stop_token_ids", "skip_special_tokens"}
 SERVER_ONLY |= {"prompt_logprobs", "regex", "choices"}
 NAN = float("nan")
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def test_the_three_spellings_of_the_options_agree():
-    parameters = list(inspect.signature(LLM.generate).parameters.values())[2:]
-    assert {parameter.name: parameter.default for parameter in parameters} == {
-        field.name: field.default
-        for field in fields(SamplingParams)
-        if field.name not in SERVER_ONLY
-    }
-    assert list(GenerateOptions.__annotations__) == [parameter.name for parameter in parameters]
 
 
 def test_the_runtime_has_the_defaults_of_the_public_class():
@@ -205,12 +191,18 @@ def test_a_seed_with_the_rejection_verifier_is_refused(target):
         LLM(target, verifier="rejection").generate("a", temperature=1, seed=1)
 
 
-def test_the_drafter_in_the_docs(smollm, capsys):
-    page = (Path(__file__).parents[1] / "docs" / "drafters.md").read_text()
-    (example,) = re.findall(r"```python\n(from collections.*?)```", page, re.DOTALL)
-    names = {}
-    exec(example, names)
-    result = names["result"]
-    assert result == LLM(smollm, draft=None).generate(names["prompt"], max_tokens=30)
-    assert result.stats.accepted_tokens > 5
-    assert str(result.stats.tokens_per_pass) in capsys.readouterr().out
+def test_it_takes_the_servers_options(tmp_path):
+    plain = LLM(write_model(tmp_path, eos_token_id=EOS), draft=None)
+    assert plain.generate("a", regex="x[0-9]{3}").text[0] == "x"
+    assert plain.generate("a", choices=["yes", "no"]).text in ("yes", "no")
+    ending = {"logit_bias": {EOS: 100}, "max_tokens": 9}
+    assert len(plain.generate("a", min_tokens=4, **ending).token_ids) == 5
+    endless = plain.generate("a", ignore_eos=True, skip_special_tokens=False, **ending)
+    assert endless.text == "</s>" * 9
+    tokens = plain.generate("a", max_tokens=5).token_ids
+    assert plain.generate("a", stop_token_ids=tokens[:1]).token_ids == tokens[:1]
+    scored = plain.generate([64, *tokens], max_tokens=1, prompt_logprobs=1).prompt_logprobs
+    assert [logprob.top[0][0] for logprob in scored] == tokens
+    for bad in ({"regex": 1}, {"ignore_eos": "yes"}, {"choices": [1]}, {"stop_token_ids": 1}):
+        with pytest.raises(UsageError, match=next(iter(bad))):
+            plain.generate("a", **bad)

@@ -55,7 +55,7 @@ class Cost(NamedTuple):
     """Whether it serves many requests at about the cost of one."""
 
 
-class BaseSession(ABC):
+class BaseSession:
     """A drafter's state for one request."""
 
     def __init__(self, context: SessionContext) -> None:
@@ -66,7 +66,6 @@ class BaseSession(ABC):
         """The tokens that it must prefill before it can next propose."""
         return 0
 
-    @abstractmethod
     def propose(self, nodes: Nodes) -> None:
         """Adds guesses under these nodes of the tree: picks with `tree.propose`, or logits with
         `sampler.propose`. If that costs little more, it may go on along `tree.frontier`."""

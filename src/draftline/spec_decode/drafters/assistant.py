@@ -5,14 +5,10 @@ assistant's own. All of them attend to the target's cache from the newest token'
 none to another, so there is nothing to cache or to prefill.
 """
 
-from collections.abc import Callable, Sequence
-from copy import copy
-
 import numpy as np
 
-from draftline.backends.model import COMMITTED, Model, SequenceInput
+from draftline.backends.model import COMMITTED, SequenceInput
 from draftline.models.heads.target import FINAL
-from draftline.sampling.logits import Array
 from draftline.spec_decode.base import ROOT, Nodes, SessionContext
 from draftline.spec_decode.drafters.head import HeadDrafter
 from draftline.spec_decode.drafters.network import NetworkSession, PendingPass
@@ -24,11 +20,6 @@ class AssistantDrafter(HeadDrafter):
     def start(self, context: SessionContext) -> "AssistantSession":
         return AssistantSession(self, context)
 
-    def for_replay(self, wrap: Callable[[Model], Model]) -> "AssistantDrafter":
-        drafter = copy(self)
-        drafter.model = wrap(self.model)  # type: ignore[arg-type]
-        return drafter
-
 
 class AssistantSession(NetworkSession):
     is_stepwise = True
@@ -36,9 +27,6 @@ class AssistantSession(NetworkSession):
     def __init__(self, drafter: AssistantDrafter, context: SessionContext) -> None:
         super().__init__(drafter, context)
         self._context = context
-
-    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
-        self.subset.observe(tokens)
 
     def next_pass(self, nodes: Nodes) -> PendingPass | None:
         level, tokens, _ = self._tree.place(self._source, nodes, 0, COMMITTED, one_level=True)

@@ -90,7 +90,7 @@ class CrossTokenizerSession(BaseSession):
         self, drafter: CrossTokenizerDrafter, prompt: list[int], context: SessionContext
     ) -> None:
         super().__init__(context)
-        self._drafter, self._map = drafter, drafter.map
+        self._map = drafter.map
         settled = tuple(prompt[: max(len(prompt) - _OPEN_TOKENS, 1)])
         self._draft_tree = tree = Tree(settled[-1])
         own_context = replace(context, prompt=settled, tree=cast(DraftTree, tree))
@@ -100,9 +100,6 @@ class CrossTokenizerSession(BaseSession):
     @property
     def backlog(self) -> int:
         return self.draft.backlog
-
-    def propose(self, nodes: Nodes) -> None:
-        self._drafter.propose_for([(self, nodes)])
 
     def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
         node, word = self._places[ROOT]

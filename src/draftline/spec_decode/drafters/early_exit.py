@@ -38,7 +38,7 @@ class EarlyExitDrafter(HeadDrafter):
 
     def for_replay(self, wrap: Callable[[Model], Model]) -> "EarlyExitDrafter":
         drafter = copy(self)
-        drafter.layers = self.layers.for_replay(wrap)
+        drafter.layers = self.layers.for_replay(wrap)  # type: ignore[assignment]
         return drafter
 
 

@@ -1,11 +1,20 @@
 """What the drafters that run a network over a tree of paths have in common."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, Generic, Protocol, TypeVar
 
-from draftline.backends.model import BAND, CacheOwner, ModelInfo, Output, SequenceInput, States
-from draftline.sampling.logits import draft_rows
+from draftline.backends.model import (
+    BAND,
+    CacheOwner,
+    Model,
+    ModelInfo,
+    Output,
+    SequenceInput,
+    States,
+)
+from draftline.sampling.logits import Array, draft_rows
 from draftline.spec_decode.base import BaseDrafter, BaseSession, Cost, Nodes, SessionContext
 from draftline.spec_decode.drafters.vocabulary_subset import VocabularySubset, frequent_bands
 from draftline.text.tokenizer import Tokenizer
@@ -57,11 +66,18 @@ class NetworkDrafter(BaseDrafter, Generic[Network]):
                 if session.is_stepwise:
                     queries.append((session, nodes))
 
+    def for_replay(self, wrap: Callable[[Model], Model]) -> BaseDrafter:
+        if self.max_backlog:  # it has a cache of its own
+            return self
+        drafter = copy(self)
+        drafter.model = wrap(self.model)  # type: ignore[arg-type, assignment]
+        return drafter
+
     def _forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
         return self.model.forward(batch)
 
 
-class NetworkSession(BaseSession):
+class NetworkSession(BaseSession, ABC):
     """It prefills only when asked to propose, so it costs nothing while unused."""
 
     is_stepwise = False
@@ -69,15 +85,14 @@ class NetworkSession(BaseSession):
 
     def __init__(self, drafter: NetworkDrafter[Any], context: SessionContext) -> None:
         super().__init__(context)
-        self._propose = drafter.propose_for
         self.subset = VocabularySubset(
             drafter.frequent_bands, drafter.model.info.vocab_size, context.prompt
         )
         self.states: dict[int, States] = {}
         """By node, the hidden layer that its passes give, if they give one."""
 
-    def propose(self, nodes: Nodes) -> None:
-        self._propose([(self, nodes)])
+    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
+        self.subset.observe(tokens)
 
     @abstractmethod
     def next_pass(self, nodes: Nodes) -> PendingPass | None:

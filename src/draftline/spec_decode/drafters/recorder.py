@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from draftline.sampling.logits import Array
-from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionContext
+from draftline.spec_decode.base import BaseDrafter, BaseSession, SessionContext
 
 Callback = Callable[[list[int], SessionContext], None]
 
@@ -26,9 +26,6 @@ class _RecorderSession(BaseSession):
     callback: Callback
     context: SessionContext
     tokens: list[int]
-
-    def propose(self, nodes: Nodes) -> None:
-        return
 
     def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
         self.tokens += tokens

@@ -4,13 +4,11 @@ It shares the target's weights, and attends to the target's own keys and values 
 text. Its tokens stay pending in that cache. The engine drops them before the target's pass.
 """
 
-from collections.abc import Callable, Sequence
-from copy import copy
+from collections.abc import Sequence
 
 from draftline.backends.model import COMMITTED, Model, Output, SequenceInput
 from draftline.backends.selection import Target
 from draftline.errors import UsageError
-from draftline.sampling.logits import Array
 from draftline.spec_decode.base import Nodes, SessionContext
 from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession, PendingPass
 from draftline.spec_decode.drafters.skip_search import blocks_to_skip
@@ -23,11 +21,6 @@ class SelfSpeculativeDrafter(NetworkDrafter[Model]):
 
     def start(self, context: SessionContext) -> "SelfSpeculativeSession":
         return SelfSpeculativeSession(self, context)
-
-    def for_replay(self, wrap: Callable[[Model], Model]) -> "SelfSpeculativeDrafter":
-        drafter = copy(self)
-        drafter.model = wrap(self.model)
-        return drafter
 
     def _forward(self, batch: Sequence[SequenceInput]) -> list[Output]:
         return self.model.forward(batch, [self.exit_layer] if self.exit_layer else ())
@@ -65,9 +58,6 @@ class SelfSpeculativeSession(NetworkSession):
     def __init__(self, drafter: SelfSpeculativeDrafter, context: SessionContext) -> None:
         super().__init__(drafter, context)
         self._cache, self._has_logits = context.target_cache, not drafter.exit_layer
-
-    def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
-        self.subset.observe(tokens)
 
     def next_pass(self, nodes: Nodes) -> PendingPass | None:
         cache, bands = self._cache, self.subset.bands

@@ -19,9 +19,6 @@ next, so the estimate moves this share of the way there. Off at 0."""
 
 FREE_CALL = 0.01
 """A call that costs less than this is made without an estimate of its gain. Off at 0."""
-LOOKAHEAD, LOOKAHEAD_COST = 0.85, 1.2
-"""An accepted token lets the drafter go deeper, so a call's expected gain is multiplied by up to
-1 + LOOKAHEAD. The second is how fast that falls with the call's cost. Off with the first at 0."""
 FIRST_MEAN, FIRST_DEVIATION, HISTORY_RATE = 0.7, 0.25, 0.08
 """A drafter's best accept probabilities have a moving mean and deviation. The first values are
 hopeful, so that a new drafter is tried."""
@@ -68,13 +65,8 @@ level and the knee become this much less certain. Off with both at 0."""
 PLAIN_PASS_EVERY, PLAIN_PASS_AFTER = 300, 0.5
 """Timings of one size cannot tell a slower machine from drafts that have stopped paying. So a pass
 has no draft after this many passes, or this much change in the level. Off with both at 1e9."""
-OPTIMISM, MAX_OPTIMISM_STD = 0.25, 0.32
-"""A size is priced this share of its deviation low, so that it gets tried again. Off at 0."""
 MIN_TOKEN_COST = 0.003
 """Added for each token, so that none looks free. Off at 0."""
-MIN_SPAN = 0.25
-"""A marginal cost is taken over at least this share of the size, since between large sizes that
-are close, the noise is as large as the difference. Off at 0."""
 REPRICE_EVERY = 8
 """Once MAX_TOKENS passes have been timed, the filter takes this many timings at a time, since
 NumPy is slow on the cold caches that a pass leaves."""

@@ -46,10 +46,6 @@ class PassCosts:
         self._mean, self._covariance = self._prior(_SIZES), constants.LEVEL_STD**2 + shape
         self._drift = constants.LEVEL_DRIFT**2 + constants.SHAPE_DRIFT**2 * shape
         self._jump = constants.JUMP_STD**2 * (1 + knee)
-        min_spans = np.clip(
-            np.minimum(_SIZES * constants.MIN_SPAN // 1, MAX_TOKENS - _SIZES), 1, None
-        )
-        self._far_enough = min_spans[:, None] <= _GAPS
         # Past three times the knee, a token costs what one of plain decoding does: no draft pays.
         self._larger = np.exp(self._beyond(np.arange(MAX_TOKENS + 1.0, 3 * target.free_tokens)))
         self._timings, self._unfiltered = 0, list[tuple[int, float, bool]]()
@@ -103,14 +99,11 @@ class PassCosts:
         is_stale = self._timings - when > constants.PLAIN_PASS_EVERY
         has_moved = abs(self._mean[0] - level) > constants.PLAIN_PASS_AFTER
         self.needs_plain_pass = bool(is_stale or has_moved)
-        variances = self._covariance.diagonal()
-        deviations = np.minimum(np.sqrt(variances - variances.min()), constants.MAX_OPTIMISM_STD)
-        costs = np.exp(self._mean - self._mean[0] - constants.OPTIMISM * deviations)
-        costs = np.maximum.accumulate(costs)
+        costs = np.maximum.accumulate(np.exp(self._mean - self._mean[0]))
         costs = np.append(costs, costs[-1] * self._larger)
         costs += constants.MIN_TOKEN_COST * np.arange(len(costs))
         learned = costs[:MAX_TOKENS]
         slopes = (learned - learned[:, None]) / np.maximum(_GAPS, 1)
-        lowest = np.where(self._far_enough, slopes, np.inf).min(axis=1)[:-1]
+        lowest = np.where(_GAPS > 0, slopes, np.inf).min(axis=1)[:-1]
         self.relative = costs.tolist()
         self.marginal = [*lowest.tolist(), *np.diff(costs[MAX_TOKENS - 1 :]).tolist(), math.inf]

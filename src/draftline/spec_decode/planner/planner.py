@@ -197,16 +197,15 @@ def _worthwhile(
     there beyond the threshold. Where another drafter has a guess, it can add only the rest."""
     low, high = stats.expected_probabilities()
     threshold, call_tokens = step.threshold, step.goodput * stats.call_cost
-    lookahead = 1 + constants.LOOKAHEAD * max(1 - constants.LOOKAHEAD_COST * call_tokens, 0)
-    if (depth := stats.declared.depth) > 1:  # one call at the root drafts the whole run
-        lookahead = sum(low**ahead + high**ahead for ahead in range(depth)) / 2
+    nodes, total, run = [], 0.0, 1.0
+    if (depth := stats.declared.depth) > 1:  # one call at the root drafts a whole run of tokens
+        run = sum(low**ahead + high**ahead for ahead in range(depth)) / 2
         prospects = prospects[:1]
-    nodes, total = [], 0.0
     for node, probability, known in prospects:
         before = probability * known - threshold
         room = probability * (1 - known) * (1 - constants.OVERLAP * known)
         after = (max(before + room * low, 0) + max(before + room * high, 0)) / 2
-        gain = lookahead * (after - max(before, 0))
+        gain = run * (after - max(before, 0))
         if gain > call_tokens * constants.FURTHER_NODE:
             nodes.append(node)
             total += gain
