@@ -27,7 +27,12 @@ def measure(runtime, text, max_tokens):
         runtime.stream(given, max_tokens=max_tokens, speculate=speculate)
         for speculate in (False, True)
     ]
-    plain, speculative = map(collect, interleave(streams, runtime.engine.clear_drafters))
+
+    def clear_drafters():
+        for drafter in runtime.engine.drafters:
+            drafter.clear_cache()
+
+    plain, speculative = map(collect, interleave(streams, clear_drafters))
     print(plain.text, file=sys.stderr)
     new, base = prefill.prompt_tokens - prefill.cached_tokens, plain.stats.tokens_per_second
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

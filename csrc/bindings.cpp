@@ -52,14 +52,6 @@ void fill(Matrix& matrix, int first, const Bytes& rows, Dtype dtype, int expert)
     matrix.fill(first, int(rows.shape(0)), rows.data(), dtype, expert);
 }
 
-Array read_rows(const Matrix& matrix) {
-    size_t outputs = matrix.outputs(), inputs = matrix.inputs();
-    std::unique_ptr<float[]> out(new float[outputs * inputs]);
-    float* values = out.get();
-    for (size_t output = 0; output < outputs; output++) matrix.read(int(output), values + output * inputs);
-    return Array(values, {outputs, inputs}, owner_of(out));
-}
-
 Array read_out(Readout& readout, const States& states, const std::optional<Indices>& bands) {
     require(states.shape(1) == size_t(readout.output().inputs()), "the rows do not fit the matrix");
     std::unique_ptr<float[]> out;
@@ -132,7 +124,6 @@ NB_MODULE(_kernels, module) {
             },
             "format"_a, "outputs"_a, "inputs"_a, "experts"_a = 1)
         .def("fill", fill, "first"_a, "rows"_a.noconvert(), "dtype"_a, "expert"_a = 0)
-        .def("read", read_rows)
         .def_prop_ro("packed", [](Matrix& matrix) {
             size_t bytes = Matrix::bytes_for(matrix.gemm(), matrix.outputs(), matrix.inputs(), matrix.experts());
             return nb::ndarray<nb::numpy, uint8_t>(matrix.view().planes, {bytes});

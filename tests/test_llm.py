@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from support.drafters import Oracle
-from support.tiny import EOS, edit_json
+from support.tiny import EOS, edit_json, write_model
 
 import draftline
 from draftline import LLM, UsageError

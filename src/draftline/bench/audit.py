@@ -52,12 +52,8 @@ class Audit:
 
     def sample(self, options: GenerateOptions, tokens: int) -> dict[str, Any]:
         """Unseeded, drafted tokens against the target's probabilities."""
-        runtime, test, runs, prompts = (
-            self.runtime,
-            BiasTest(),
-            list[Result](),
-            cycle(self.prompts.values()),
-        )
+        runtime, test, runs = self.runtime, BiasTest(), list[Result]()
+        prompts = cycle(self.prompts.values())
         if runtime.engine.policy.adaptive:
             runtime = runtime.with_drafters(runtime.engine.drafters, FixedChain(3))
         for _ in range(tokens):  # it ends long before, unless answers are of one token

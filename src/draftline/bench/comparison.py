@@ -98,7 +98,7 @@ class Sweep:
         prefixes = self._runtime.engine.prefix_cache
         for length, stats in self._stats.items():
             fixed = self._runtime.with_drafters(self._runtime.engine.drafters, FixedChain(length))
-            fixed.engine.clear_drafters()
+            fixed.engine.clear_cache()
             fixed.engine.prefix_cache = prefixes
             stats.append(collect(fixed.stream(given, **options)).stats)
             on_run()

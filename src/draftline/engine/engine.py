@@ -85,9 +85,7 @@ class Engine:
             hidden_states = computed[1].fork(cache.length)
         else:
             cache = self.target.new_cache()
-            hidden_states = HiddenStateCache(
-                list(self._hidden_layers), self.target.info.hidden_size
-            )
+            hidden_states = HiddenStateCache([*self._hidden_layers], self.target.info.hidden_size)
         if self._hidden_layers:
             self.hidden_state_caches.add(hidden_states)
         elif self.prefix_store:
@@ -115,9 +113,6 @@ class Engine:
 
     def clear_cache(self) -> None:
         self.prefix_cache.entries.clear()
-        self.clear_drafters()
-
-    def clear_drafters(self) -> None:
         for drafter in self.drafters:
             drafter.clear_cache()
 

@@ -16,12 +16,8 @@ class KvBudget:
     """Nothing is reserved: caches take memory as they grow, and this says whether they may."""
 
     def __init__(self, engine: Engine, limit: int | None, max_context: int | None) -> None:
-        self._target, self._drafters = engine.target, engine.drafters
-        self._nodes = engine.policy.max_nodes
-        self._hidden_caches, self._hidden_bytes = (
-            engine.hidden_state_caches,
-            engine.hidden_bytes_per_token,
-        )
+        self._engine, self._target, self._drafters = engine, engine.target, engine.drafters
+        self._nodes, self._hidden_bytes = engine.policy.max_nodes, engine.hidden_bytes_per_token
         self._prefix_caches: list[PrefixCache[Any]] = [
             engine.prefix_cache,
             *(drafter.prefix_cache for drafter in engine.drafters if drafter.prefix_cache),
@@ -34,7 +30,8 @@ class KvBudget:
     @property
     def used(self) -> int:
         drafts = sum(drafter.kv_bytes for drafter in self._drafters)
-        return self._target.kv_bytes + drafts + sum(cache.nbytes for cache in self._hidden_caches)
+        hidden = sum(cache.nbytes for cache in self._engine.hidden_state_caches)
+        return self._target.kv_bytes + drafts + hidden
 
     def make_room(self, running: Iterable[Sequence]) -> bool:
         """Whether these can compute all their tokens and verify a draft, once enough cached
@@ -84,11 +81,8 @@ class KvBudget:
             drafts = sum(drafter.kv_bytes_for(tokens + self._nodes) for drafter in self._drafters)
             return self._target.info.kv_bytes_for(tokens) + tokens * self._hidden_bytes + drafts
 
-        fitting, needed = (
-            bisect_right(range(1, longest + 1), self.limit, key=size),
-            max_context or 2,
-        )
-        if fitting < needed:
+        fitting = bisect_right(range(1, longest + 1), self.limit, key=size)
+        if fitting < (needed := max_context or 2):
             raise UsageError(
                 f"a context of {needed} tokens needs {size(needed):,} bytes and "
                 f"kv_memory is {self.limit:,}; raise kv_memory"

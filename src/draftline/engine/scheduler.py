@@ -198,13 +198,8 @@ class Scheduler:
                 self._schedule_prefill(handles, shortest, earlier[:1], tokens // 2, scheduled)
         for handle in prefills:
             if (left := tokens - sum(scheduled.values())) > 0:
-                self._schedule_prefill(
-                    handles,
-                    handle,
-                    [other for other in scheduled if other is not handle],
-                    left,
-                    scheduled,
-                )
+                others = [other for other in scheduled if other is not handle]
+                self._schedule_prefill(handles, handle, others, left, scheduled)
         return scheduled
 
     def _schedule_prefill(

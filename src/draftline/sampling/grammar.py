@@ -101,10 +101,8 @@ class Grammar:
         self, matcher: llguidance.LLMatcher, vocab_size: int, eos_ids: Collection[int]
     ) -> None:
         self._matcher, self._trial = matcher, matcher.deep_copy()
-        self._vocab_size, self._eos_ids = (
-            vocab_size,
-            [token for token in eos_ids if token < vocab_size],
-        )
+        self._vocab_size = vocab_size
+        self._eos_ids = [token for token in eos_ids if token < vocab_size]
         self._masks: dict[tuple[int, ...], NDArray[np.bool]] = {}
         self._is_left, self.overtime = False, Overtime()
 

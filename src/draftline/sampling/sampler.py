@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline import _loops
+from draftline._loops import DraftTree
+from draftline._loops import Sampler as NativeSampler
 from draftline.sampling.grammar import Grammar
 from draftline.sampling.logits import Array, Rows, to_host
 from draftline.sampling.params import SamplingParams
@@ -30,7 +31,7 @@ class Sampler:
     ) -> None:
         """With no `seed` there is no noise. `penalised` is the prompt's sorted set of tokens."""
         self.params, self.grammar = params, grammar
-        self.native = _loops.Sampler(
+        self.native = NativeSampler(
             params,
             vocab_size,
             None if seed is None else seed % 2**64,
@@ -50,9 +51,7 @@ class Sampler:
             self.grammar.check()
         return token
 
-    def propose(
-        self, tree: _loops.DraftTree, source: int, nodes: Sequence[int], rows: Rows
-    ) -> None:
+    def propose(self, tree: DraftTree, source: int, nodes: Sequence[int], rows: Rows) -> None:
         """Adds a drafter's likeliest tokens under each node, from its logits there."""
         tree.propose_logits(source, nodes, rows)
 

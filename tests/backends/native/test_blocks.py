@@ -9,6 +9,7 @@ from support.gguf_files import (
     random_bytes,
     write_quantised,
 )
+from support.matrices import read_back
 from support.tiny import load
 
 from draftline.backends.native import _kernels
@@ -29,7 +30,8 @@ def test_any_bytes_unpack_to_the_files_own_values(type_name, instruction_set):
     rows = random_bytes(1, OUTPUTS, INPUTS // weights * nbytes)
     rows[0], rows[1], rows[2] = 0, 1, 0x7B
     expected = dequantised(rows, type_name)
-    found, is_finite = matrix_of(rows, type_name, instruction_set).read(), np.isfinite(expected)
+    matrix, is_finite = matrix_of(rows, type_name, instruction_set), np.isfinite(expected)
+    found = read_back(matrix, OUTPUTS, INPUTS, instruction_set)
     assert is_finite.mean() > 0.9
     assert_array_equal(found[is_finite], expected[is_finite])
     assert not np.isfinite(found[~is_finite]).any()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 from support.families import CASES, EXPERTS, GEMMA, GEMMA4_WIDE_KEYS, GEMMA_ROPE
+from support.matrices import read_back
 from support.reference import randomise, reference
 from support.tiny import CONFIG, load, native_logits, write_json
 from transformers import (
@@ -19,6 +20,7 @@ from transformers import (
 )
 
 from draftline.backends.model import SequenceInput
+from draftline.backends.native.backend import NativeBackend
 
 TINY_TOLERANCE = 0.03  # on logits with a deviation of about 1.3
 REAL_TOLERANCE = 0.05
@@ -129,7 +131,8 @@ def test_int8_weights_are_rounded_to_nearest(tmp_path, instruction_set):
     model.save_pretrained(tmp_path)
     native = load(tmp_path, "int8")
     expected = round_to_nearest(model.lm_head.weight.detach(), "int8")
-    np.testing.assert_array_equal(native.matrices[native.layout.output].read(), expected)
+    matrix, instruction_set = native.matrices[native.layout.output], NativeBackend().instruction_set
+    np.testing.assert_array_equal(read_back(matrix, *expected.shape, instruction_set), expected)
 
 
 @pytest.mark.parametrize("weights", ["int8", "w8a8"])

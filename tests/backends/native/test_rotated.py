@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.matrices import read_back
 from support.tiny import load, write_model
 
 from draftline.backends.native import _kernels
@@ -32,7 +33,7 @@ def test_the_search_beats_even_steps_over_each_blocks_range(format, levels, inst
     low, high = blocks.min(axis=1, keepdims=True), blocks.max(axis=1, keepdims=True)
     step = (high - low) / (levels - 1)
     nearest = low + ((blocks - low) / step).round() * step
-    found = matrix_of(weights, format, instruction_set).read()
+    found = read_back(matrix_of(weights, format, instruction_set), 75, 768, instruction_set)
     assert (found - weights).std() < 0.98 * (nearest - blocks).std()
 
 
@@ -44,7 +45,7 @@ def test_an_outlier_costs_no_more_than_its_share(format, width, instruction_set)
         heavy_tailed(40, width),
     )
     inputs[::2, 3] = 100
-    expected = inputs @ matrix.read().T
+    expected = inputs @ read_back(matrix, 75, width, instruction_set).T
     found = projection_of(matrix, instruction_set)(inputs)
     assert ((found - expected).std(axis=1) < 0.02 * expected.std(axis=1)).all()
 

@@ -6,7 +6,8 @@ Its distribution is mapped into the target's vocabulary. A poor mapping costs on
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, cast
+from functools import reduce
+from typing import Any, NamedTuple, cast
 
 from draftline._loops import DraftTree, Tree, likeliest
 from draftline.backends.model import Model, Output
@@ -32,9 +33,13 @@ _UNLISTED = 1e-3  # the probability of a token that is not among the guesses
 
 _Place = tuple[int, bytes]
 """A point in the text: a node of the draft's tree, and the bytes of the last word after it."""
-_Guess = tuple[float, bytes, int, int]
-"""A probability and the text that it adds; then the draft's last token for that text and its parent
-node, or -1 for both if the text is known to end there."""
+
+
+class _Guess(NamedTuple):
+    probability: float
+    text: bytes  # that it adds to the target's
+    parent: int = -1  # in the draft's tree, or -1 if the text is known to end here
+    token: int = -1  # the draft's last one for the text
 
 
 class CrossTokenizerDrafter(ModelDrafter):
@@ -122,25 +127,25 @@ class CrossTokenizerSession(BaseSession):
         guesses, tails = zip(*map(self._next_tokens, spellings), strict=True)
         for _ in range(_LOOKAHEAD):
             unfinished = [
-                (others, guess, self._draft_tree.add(guess[2], guess[3]))
+                (others, guess, self._draft_tree.add(guess.parent, guess.token))
                 for others in guesses
                 for guess in others
-                if guess[0] > _WORTH_A_PASS
-                and guess[2] >= 0
-                and guess[0] * self._map.chance_of_more(guess[1]) > _WORTH_A_PASS
+                if guess.probability > _WORTH_A_PASS and self._is_unfinished(guess)
             ]
             if not unfinished:
                 break
             yield [end for _, _, end in unfinished]
             for others, guess, end in unfinished:  # it is shared among the tokens that could follow
-                longer = self._guesses_after(end, guess[0], guess[1])
+                longer = self._guesses_after(end, guess.probability, guess.text)
+                rest = guess.probability - sum(other.probability for other in longer)
                 others.remove(guess)
-                others += [
-                    *longer,
-                    (guess[0] - sum(other[0] for other in longer), guess[1], -1, -1),
-                ]
+                others += [*longer, _Guess(rest, guess.text)]
         rows = [*map(self._target_picks, guesses, nodes, tails)]
         self._sampler.propose(self._tree, self._source, nodes, rows)
+
+    def _is_unfinished(self, guess: _Guess) -> bool:
+        chance = self._map.chance_of_more(guess.text) if guess.parent >= 0 else 0
+        return guess.probability * chance > _WORTH_A_PASS
 
     def _place_of(self, node: int) -> _Place:
         if node not in self._places:
@@ -151,7 +156,7 @@ class CrossTokenizerSession(BaseSession):
     def _after(self, node: int, word: bytes, token: int) -> _Place:
         """Returns the place after one more of the target's tokens."""
         text = self._map.target.spellings.get(token, b"")
-        if _starts_word(word, text):
+        if text[:1] == b" " and text[1:2].strip() and word[-1:].strip():  # it starts a word
             return self._spelled(node, word), text
         if len(word) > _LONG_WORD:
             node, word = self._spelled(node, word), b""
@@ -162,9 +167,7 @@ class CrossTokenizerSession(BaseSession):
 
     def _spelled(self, node: int, text: bytes) -> int:
         """Returns the node at the end of the draft's tokens for `text`, which follows `node`."""
-        for token in self._map.split_draft(text):
-            node = self._draft_tree.add(node, token)
-        return node
+        return reduce(self._draft_tree.add, self._map.split_draft(text), node)
 
     def _spellings(self, node: int, word: bytes) -> list[int]:
         """How white space at the end is tokenised can depend on whether a word follows."""
@@ -172,10 +175,8 @@ class CrossTokenizerSession(BaseSession):
         if word[-2:].isspace():
             tokens = self._map.split_draft(word + b"A")[:-1]
             if self._map.draft.of(tokens) == word:
-                for token in tokens:
-                    node = self._draft_tree.add(node, token)
-                ends += [node] * (node != ends[0])
-        return ends
+                ends.append(reduce(self._draft_tree.add, tokens, node))
+        return [*dict.fromkeys(ends)]
 
     def _next_tokens(self, ends: Sequence[int]) -> tuple[list[_Guess], Picks]:
         """Returns the likeliest ways to go on by one of the draft's tokens, and the tail of those.
@@ -187,12 +188,12 @@ class CrossTokenizerSession(BaseSession):
         fork, last = tree.parent(ends[0]), spellings.get(tree.token(ends[0]), b"")
         for token, share in self.draft.picks.get(fork, [])[:_WIDTH] if last else ():
             if (text := spellings.get(token, b"")).startswith(last) and text != last:
-                guesses.append((share, text[len(last) :], fork, token))
+                guesses.append(_Guess(share, text[len(last) :], fork, token))
         weights = [1.0]
         if guesses or len(ends) > 1:
             weights = [self._probability(end, tree.depth(ends[0]) - 1) for end in ends]
-        total = sum(weights) + sum([guess[0] for guess in guesses])
-        guesses = [(share / total, text, fork, token) for share, text, _, token in guesses]
+        total = sum(weights) + sum(guess.probability for guess in guesses)
+        guesses = [guess._replace(probability=guess.probability / total) for guess in guesses]
         for end, weight in zip(ends, weights, strict=True):
             guesses += self._guesses_after(end, weight / total, b"")
         tail, scale = self.draft.picks.get(ends[0], [])[_WIDTH:], weights[0] / total
@@ -201,7 +202,7 @@ class CrossTokenizerSession(BaseSession):
     def _guesses_after(self, node: int, probability: float, text: bytes) -> list[_Guess]:
         spellings = self._map.draft.spellings
         return [
-            (probability * share, text + spellings.get(token, b""), node, token)
+            _Guess(probability * share, text + spellings.get(token, b""), node, token)
             for token, share in self.draft.picks.get(node, [])[:_WIDTH]
         ]
 
@@ -221,17 +222,8 @@ class CrossTokenizerSession(BaseSession):
             if (token := tokens.get(text)) is None and probability > _WORTH_SPLITTING:
                 token = self._map.first_target_token(text)
             if token is not None and probability > 0:
-                is_split = (
-                    before
-                    and not _starts_word(before, text)
-                    and before + spellings[token] in tokens
-                )
+                is_split = before and before + spellings[token] in tokens
                 found[token] = found.get(token, 0) + probability * (_SPLIT_TOKEN if is_split else 1)
-        total = sum([guess[0] for guess in guesses])
-        scale = total / (sum(found.values()) or 1)
+        scale = sum([guess.probability for guess in guesses]) / (sum(found.values()) or 1)
         picks = [(token, probability * scale) for token, probability in found.items()]
         return picks + [pick for pick in tail if pick[0] not in found]
-
-
-def _starts_word(before: bytes, text: bytes) -> bool:
-    return bool(text[:1] == b" " and text[1:2].strip() and before[-1:].strip())

@@ -65,8 +65,6 @@ level and the knee become this much less certain. Off with both at 0."""
 PLAIN_PASS_EVERY, PLAIN_PASS_AFTER = 300, 0.5
 """Timings of one size cannot tell a slower machine from drafts that have stopped paying. So a pass
 has no draft after this many passes, or this much change in the level. Off with both at 1e9."""
-MIN_TOKEN_COST = 0.003
-"""Added for each token, so that none looks free. Off at 0."""
 REPRICE_EVERY = 8
 """Once MAX_TOKENS passes have been timed, the filter takes this many timings at a time, since
 NumPy is slow on the cold caches that a pass leaves."""

@@ -101,7 +101,6 @@ class PassCosts:
         self.needs_plain_pass = bool(is_stale or has_moved)
         costs = np.maximum.accumulate(np.exp(self._mean - self._mean[0]))
         costs = np.append(costs, costs[-1] * self._larger)
-        costs += constants.MIN_TOKEN_COST * np.arange(len(costs))
         learned = costs[:MAX_TOKENS]
         slopes = (learned - learned[:, None]) / np.maximum(_GAPS, 1)
         lowest = np.where(_GAPS > 0, slopes, np.inf).min(axis=1)[:-1]
