@@ -11,11 +11,13 @@ import torch
 from safetensors.numpy import load_file, save_file
 from support.families import CASES
 from support.gguf_files import WHOLE_SPANS, convert
+from support.matrices import read_back
 from support.reference import save
 from support.tiny import VOCAB, edit_json, native_logits, write_model, write_tokenizer
 from transformers import AutoModelForCausalLM
 
 from draftline import LLM, ModelError, UsageError
+from draftline.backends.native.backend import NativeBackend
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.sampling.params import SamplingParams
 from draftline.text.conversation import Conversation
@@ -95,7 +97,8 @@ def test_on_a_quantised_file_nothing_is_quantised_again(saved, adapter, tmp_path
     factors = load_file(adapter / "adapter_model.safetensors")
     right, left = (factors[f"base_model.model.{name}.lora_{side}.weight"] for side in "AB")
     base = open_checkpoint(path).tensors().left[f"{name}.weight"].read_f32()
-    assert abs(model.matrices[segments[0]].read() - (base + 3 * left @ right)).max() < 3e-4
+    merged = read_back(model.matrices[segments[0]], *base.shape, NativeBackend().instruction_set)
+    assert abs(merged - (base + 3 * left @ right)).max() < 3e-4
 
 
 def test_without_pytorch(saved):

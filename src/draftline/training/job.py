@@ -141,7 +141,7 @@ class TrainingJob:
         return shared[0]
 
     def _target(self, load: Callable[..., Runtime]) -> Runtime:
-        runtime = load(**self._placement())
+        runtime = load(self._placement())
         if not runtime.target.model.info.supports_rollback:
             raise ModelError(
                 f"{runtime.target.checkpoint.name} keeps a state that cannot be rewound after a "

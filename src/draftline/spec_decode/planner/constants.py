@@ -65,6 +65,8 @@ level and the knee become this much less certain. Off with both at 0."""
 PLAIN_PASS_EVERY, PLAIN_PASS_AFTER = 300, 0.5
 """Timings of one size cannot tell a slower machine from drafts that have stopped paying. So a pass
 has no draft after this many passes, or this much change in the level. Off with both at 1e9."""
+OPTIMISM, MAX_OPTIMISM_STD = 0.25, 0.32
+"""A size is priced this share of its deviation low, so that it gets tried again. Off at 0."""
 REPRICE_EVERY = 8
 """Once MAX_TOKENS passes have been timed, the filter takes this many timings at a time, since
 NumPy is slow on the cold caches that a pass leaves."""

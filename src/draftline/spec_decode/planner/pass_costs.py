@@ -99,7 +99,10 @@ class PassCosts:
         is_stale = self._timings - when > constants.PLAIN_PASS_EVERY
         has_moved = abs(self._mean[0] - level) > constants.PLAIN_PASS_AFTER
         self.needs_plain_pass = bool(is_stale or has_moved)
-        costs = np.maximum.accumulate(np.exp(self._mean - self._mean[0]))
+        variances = self._covariance.diagonal()
+        deviations = np.minimum(np.sqrt(variances - variances.min()), constants.MAX_OPTIMISM_STD)
+        costs = np.exp(self._mean - self._mean[0] - constants.OPTIMISM * deviations)
+        costs = np.maximum.accumulate(costs)
         costs = np.append(costs, costs[-1] * self._larger)
         learned = costs[:MAX_TOKENS]
         slopes = (learned - learned[:, None]) / np.maximum(_GAPS, 1)
