@@ -54,6 +54,7 @@ def test_replicas_spread_over_the_gpus(device, gpus, count, share):
     assert module._gpu_share({"device": device, "backend": "auto"}, gpus, count) == share
 
 
+@pytest.mark.simulation
 def test_two_replicas(endless):
     expected = LLM(endless).chat(HELLO, max_tokens=20).text
 

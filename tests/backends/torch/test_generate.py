@@ -110,6 +110,7 @@ def test_a_state_that_cannot_be_rewound(kind, tmp_path, target, caplog):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"),
     ],
 )
+@pytest.mark.simulation
 def test_real_weights(target, draft):
     text = "The old lighthouse keeper climbed the stairs, and the old lighthouse"
     prompt = AutoTokenizer.from_pretrained(target).encode(text)
