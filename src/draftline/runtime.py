@@ -68,11 +68,7 @@ class EngineArgs:
 
 class Runtime:
     def __init__(
-        self,
-        target: Target,
-        engine: Engine,
-        inputs: InputProcessor,
-        budget: KvBudget,
+        self, target: Target, engine: Engine, inputs: InputProcessor, budget: KvBudget
     ) -> None:
         self.target, self.engine, self.inputs, self.budget = target, engine, inputs, budget
         self.scheduler = Scheduler(engine, budget)
@@ -90,11 +86,8 @@ class Runtime:
         memory = memory_path(args.memory, args.draft)
         if not isinstance(args.thinking, bool | None):
             raise UsageError("thinking must be True, False or None")
-        source = (
-            None
-            if args.chat_template is None
-            else read_text(_path("chat_template", args.chat_template))
-        )
+        template_file = args.chat_template
+        source = None if template_file is None else read_text(_path("chat_template", template_file))
         if source is not None and not source.strip():
             raise UsageError(f"the chat template {args.chat_template} is empty; name another file")
         folder = None if args.prefix_cache is None else _path("prefix_cache", args.prefix_cache)

@@ -152,9 +152,7 @@ def load_checkpoint(checkpoint: Checkpoint, target: Target) -> BaseDrafter:
 def load_head(checkpoint: Checkpoint, target: Target) -> BaseDrafter | None:
     """None for an ordinary model."""
     head = read_head(checkpoint, target.shape)
-    return (
-        _BY_HEAD[type(head)](checkpoint.name, checkpoint.revision, head, target) if head else None
-    )
+    return head and _BY_HEAD[type(head)](checkpoint.name, checkpoint.revision, head, target)
 
 
 def _from_object(entry: object, target: Target) -> BaseDrafter:

@@ -28,9 +28,8 @@ class SelfSpeculativeDrafter(NetworkDrafter[Model]):
 
 def load_skip(name: str, target: Target) -> SelfSpeculativeDrafter:
     blocks = blocks_to_skip(target.checkpoint.name, target.model, target.checkpoint.tokenizer)
-    return SelfSpeculativeDrafter(
-        name, None, target.model.without(blocks), target.checkpoint.tokenizer
-    )
+    model = target.model.without(blocks)
+    return SelfSpeculativeDrafter(name, None, model, target.checkpoint.tokenizer)
 
 
 def load_early_exit(name: str, target: Target) -> SelfSpeculativeDrafter:

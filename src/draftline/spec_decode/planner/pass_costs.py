@@ -104,6 +104,7 @@ class PassCosts:
         costs = np.exp(self._mean - self._mean[0] - constants.OPTIMISM * deviations)
         costs = np.maximum.accumulate(costs)
         costs = np.append(costs, costs[-1] * self._larger)
+        costs += constants.MIN_TOKEN_COST * np.arange(len(costs))
         learned = costs[:MAX_TOKENS]
         slopes = (learned - learned[:, None]) / np.maximum(_GAPS, 1)
         lowest = np.where(_GAPS > 0, slopes, np.inf).min(axis=1)[:-1]
