@@ -151,8 +151,9 @@ def load_checkpoint(checkpoint: Checkpoint, target: Target) -> BaseDrafter:
 
 def load_head(checkpoint: Checkpoint, target: Target) -> BaseDrafter | None:
     """None for an ordinary model."""
-    head = read_head(checkpoint, target.shape)
-    return head and _BY_HEAD[type(head)](checkpoint.name, checkpoint.revision, head, target)
+    if not (head := read_head(checkpoint, target.shape)):
+        return None
+    return _BY_HEAD[type(head)](checkpoint.name, checkpoint.revision, head, target)
 
 
 def _from_object(entry: object, target: Target) -> BaseDrafter:

@@ -69,6 +69,8 @@ OPTIMISM, MAX_OPTIMISM_STD = 0.25, 0.32
 """A size is priced this share of its deviation low, so that it gets tried again. Off at 0."""
 MIN_TOKEN_COST = 0.003
 """Added for each token, so that none looks free. Off at 0."""
+MIN_SPAN = 0.25
+"""A marginal cost is taken over at least this share of the size, to outweigh noise. Off at 0."""
 REPRICE_EVERY = 8
 """Once MAX_TOKENS passes have been timed, the filter takes this many timings at a time, since
 NumPy is slow on the cold caches that a pass leaves."""

@@ -46,6 +46,8 @@ class PassCosts:
         self._mean, self._covariance = self._prior(_SIZES), constants.LEVEL_STD**2 + shape
         self._drift = constants.LEVEL_DRIFT**2 + constants.SHAPE_DRIFT**2 * shape
         self._jump = constants.JUMP_STD**2 * (1 + knee)
+        spans = np.minimum(_SIZES * constants.MIN_SPAN // 1, MAX_TOKENS - _SIZES)
+        self._far_enough = np.maximum(spans, 1)[:, None] <= _GAPS
         # Past three times the knee, a token costs what one of plain decoding does: no draft pays.
         self._larger = np.exp(self._beyond(np.arange(MAX_TOKENS + 1.0, 3 * target.free_tokens)))
         self._timings, self._unfiltered = 0, list[tuple[int, float, bool]]()
@@ -107,6 +109,6 @@ class PassCosts:
         costs += constants.MIN_TOKEN_COST * np.arange(len(costs))
         learned = costs[:MAX_TOKENS]
         slopes = (learned - learned[:, None]) / np.maximum(_GAPS, 1)
-        lowest = np.where(_GAPS > 0, slopes, np.inf).min(axis=1)[:-1]
+        lowest = np.where(self._far_enough, slopes, np.inf).min(axis=1)[:-1]
         self.relative = costs.tolist()
         self.marginal = [*lowest.tolist(), *np.diff(costs[MAX_TOKENS - 1 :]).tolist(), math.inf]
