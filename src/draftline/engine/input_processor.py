@@ -210,7 +210,7 @@ class InputProcessor:
             return Sampler(params, size, **options)
         if self._verifier == "rejection":
             return RejectionSampler(params, size, random=np.random.default_rng(), **options)
-        # Unseeded at temperature 0.8 this decodes 1.14 times as fast as rejection, so it is "auto".
+        # This is "auto", since its drafts can be trees and the rejection verifier draws one token.
         seed = secrets.randbits(64) if params.seed is None else params.seed
         return Sampler(params, size, seed=seed, **options)
 
