@@ -23,7 +23,7 @@ from unittest import mock
 import numpy as np
 
 from draftline.backends.model import COMMITTED, Output, SequenceInput
-from draftline.backends.prefix_cache import shared_length
+from draftline.cache.hashed_text import shared_length
 from draftline.engine.results import total
 from draftline.engine.streams import as_completed
 from draftline.prompts.rows import read_prompts
@@ -133,6 +133,9 @@ class TextCache:
 
     def __init__(self, tokens=()):
         self.tokens, self.paths = list(tokens), []
+
+    def restorable(self, length):
+        return length
 
     def fork(self, length):
         return TextCache(self.tokens[:length])

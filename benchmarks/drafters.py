@@ -8,13 +8,16 @@ import json
 from pathlib import Path
 
 from draftline.backends.model import prefill
-from draftline.backends.prefix_cache import NO_HISTORY, Prefix
 from draftline.bench.comparison import Comparison, interleave, report
-from draftline.engine.hidden_states import HiddenStateCache, hidden_layers_of
+from draftline.cache.computed import Computed
+from draftline.cache.hashed_text import HashedText
+from draftline.cache.hidden_states import HiddenStateCache
+from draftline.cache.prefix_cache import TARGET, Requester
 from draftline.engine.results import collect
 from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime
 from draftline.sampling.params import SamplingParams
+from draftline.spec_decode.base import hidden_layers_of
 from draftline.spec_decode.registry import load_drafters
 
 
@@ -27,9 +30,8 @@ def share_prefill(runtimes, tokens):
         hidden = HiddenStateCache(list(own), target.info.hidden_size)
         hidden.extend(states[[layers.index(layer) for layer in own.values()]])
         runtime.clear_cache()
-        runtime.engine.prefix_cache.put(
-            Prefix.of("", NO_HISTORY, len(tokens), tokens, (cache, hidden))
-        )
+        text, computed = HashedText("", tokens), Computed(cache, hidden)
+        runtime.engine.caches.prefixes.put(TARGET, Requester(), text, len(tokens), computed)
 
 
 def main():

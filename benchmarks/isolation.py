@@ -101,6 +101,14 @@ INPUTS = {
     "prediction bytes, 128 prompts": (800_000, lambda size: predicted(size, prompt=["a"] * 128)),
     "lookup prompt bytes, n=64": (130_000, lambda size: {"prompt": text(size), "n": 64}),
     "answer tokens, n=128": (16, lambda size: {"prompt": "a", "n": 128, "max_tokens": size}),
+    "answer tokens, 32 choices that fill the memory": (
+        1_200,
+        lambda size: repeating(LONG_WORD, size) | {"prompt": [1] * 20_000, "n": 32},
+    ),
+    "tokens that 128 prompts share": (
+        30_000,
+        lambda size: {"prompt": [f"{' the' * size} {number}" for number in range(128)]},
+    ),
     "prompt bytes": (8_000_000, lambda size: {"prompt": text(size)}),
     "message bytes": (800_000, lambda size: message(content=text(size))),
     "prompt bytes, 8 prompts": (1_000_000, lambda size: {"prompt": [text(size)] * 8}),

@@ -92,6 +92,7 @@ NB_MODULE(_kernels, module) {
 
     module.attr("BAND") = kBand;
     module.attr("PAGE_SLOTS") = kPageSlots;
+    module.attr("WINDOW_SLACK") = kWindowSlack;
     module.def("instruction_sets", [] {
         std::vector<std::string> names;
         for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
@@ -246,7 +247,13 @@ NB_MODULE(_kernels, module) {
         .def_prop_ro("length", &KvCache::length)
         .def_prop_ro("pending", &KvCache::pending)
         .def_prop_ro("nbytes", &KvCache::bytes)
-        .def_prop_ro("page_bytes", &KvCache::page_bytes)
+        .def_prop_ro("groups",
+                     [](const KvCache& cache) {
+                         std::vector<std::tuple<int, size_t>> groups;
+                         for (const CacheGroup& group : cache.layout().groups)
+                             groups.emplace_back(group.window, group.page_bytes());
+                         return groups;
+                     })
         .def_prop_ro("record_bytes", [](const KvCache& cache) { return cache.layout().record_bytes(); })
         .def_prop_ro("matrix_bytes", [](const KvCache& cache) { return cache.layout().matrix_bytes(); })
         .def_prop_ro("backlog", [](KvCache& cache) { return cache.recurrent().backlog(); })
@@ -257,7 +264,6 @@ NB_MODULE(_kernels, module) {
                  for (Buffer buffer : cache.buffers()) arrays.push_back({buffer.data, {buffer.bytes}, nb::find(cache)});
                  return arrays;
              })
-        .def("snapshot", &KvCache::snapshot)
         .def("restorable", &KvCache::restorable, "length"_a)
         .def("fork", &KvCache::fork, "length"_a)
         .def("keep", &KvCache::keep, "path"_a)

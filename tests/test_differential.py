@@ -6,6 +6,7 @@ DRAFTLINE_CASES sets about how many cases run in all. Each is seeded by its numb
 import logging
 import os
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -15,14 +16,17 @@ from support.drafters import Oracle
 from support.families import CASES, MIXTURES_AND_HYBRIDS
 from support.gguf_files import WHOLE_SPANS, convert, write_quantised
 from support.simulation import with_free_drafts
-from support.tiny import EOS, FORMATS, VOCAB, write_family, write_model, write_tokenizer
+from support.tiny import EOS, FORMATS, TEMPLATE, VOCAB, write_family, write_model, write_tokenizer
 
 from draftline import LLM, Pick
-from draftline.backends.native.prefix_store import NativePrefixStore
+from draftline.backends.native import prefix_store
+from draftline.cache.prefix_cache import PrefixCache, Requester
 from draftline.checkpoint.tensors import BLOCK_TYPES
+from draftline.engine.idle_prefill import Guess
 from draftline.engine.results import collect
 from draftline.engine.scheduler import RequestHandle
 from draftline.runtime import split_options
+from draftline.text.conversation import Conversation
 
 CASES_FOR_A_MODEL = 20
 MODELS = int(os.environ.get("DRAFTLINE_CASES", 600)) // CASES_FOR_A_MODEL // 4
@@ -103,11 +107,11 @@ def some_options(draw):
     }
     if draw.random() < 0.05:
         options["response_format"] = {"type": "json_object"}
-    return options | {"max_tokens": draw.randint(1, 24), "seed": draw.randrange(2**32)}
+    return options | {"max_tokens": draw.randint(0, 24), "seed": draw.randrange(2**32)}
 
 
-def check_case(draw, llm, plain, texts, longest=85):
-    """Returns how many drafted tokens were accepted."""
+def check_case(draw, llm, plain, texts, longest=85, chats=()):
+    """Returns how many drafted tokens were accepted. It adds to `texts`, and to any `chats`."""
     work = []
     for _ in range(draw.choice([1, 1, 2, 3, 5])):
         prompt = draw.choice(texts)[: draw.randint(0, longest)]
@@ -115,14 +119,22 @@ def check_case(draw, llm, plain, texts, longest=85):
         options = some_options(draw)
         if not plain._runtime.engine.target.info.batch_invariant:
             options.pop("logprobs", None)
-        if draw.random() < 0.1 and llm._runtime.inputs.context_length > 900:
+        if chats and draw.random() < 0.7:
+            earlier = draw.choice(chats)
+            prompt = [*earlier, {"role": "user", "content": "more " * draw.randint(1, 20)}]
+        elif draw.random() < 0.1 and llm._runtime.inputs.context_length > 900:
             prompt = [{"role": "user", "content": draw.choice(["hi", "lamp on"])}]
             options["tools"] = [{"type": "function", "function": TOOL}]
             options["tool_choice"] = draw.choice(["auto", "required"])
         plain.clear_cache()
         expected = collect(plain.stream(prompt, **options))
-        if "tools" not in options:
+        if isinstance(prompt[0], int):
             texts.append(prompt + expected.token_ids)
+        elif chats and "tools" not in options and expected.stats.prompt_tokens < 500:
+            chats.append([*prompt, expected.message])
+            salt, opening = options.get("cache_salt", ""), {"role": "user", "content": "more"}
+            guess = Guess(Conversation(messages=chats[-1]), [opening], salt, Requester())
+            llm._runtime.idle_prefill.guesses.append(guess)
         if draw.random() < 0.2:
             options["prediction"] = [token for token in expected.token_ids if draw.random() < 0.9]
         options["speculate"], chunks = draw.random() < 0.9, []
@@ -142,6 +154,8 @@ def check_case(draw, llm, plain, texts, longest=85):
             case 2:
                 scheduler._preempt_one([])
         scheduler._run_alone(scheduler._step, unless=lambda: False)
+        if scheduler.idle:
+            llm._runtime.idle_prefill.run(until=lambda: draw.random() < 0.1)
 
     for handle, chunks, expected in work:
         if handle in cancelled:
@@ -188,15 +202,12 @@ HEADS = [
 ]
 
 
-@pytest.mark.parametrize("number", range(max(MODELS, len(HEADS))))
-def test_the_output_with_each_head_is_always_plain(number, tmp_path, caplog):
-    draw, (family, kind) = random.Random(number), HEADS[number % len(HEADS)]
-    target, head = write_family(tmp_path / "target", CASES[family], seed=number), tmp_path / "head"
+def target_and_head(draw, number, family, kind, folder):
+    target, head = write_family(folder / "target", CASES[family], seed=number), folder / "head"
     torch.manual_seed(number)
     match kind:
         case "mtp":
             shipped_heads.qwen_mtp(target, CASES[family])
-            head = "mtp"
         case "assistant":
             clusters = {"num_centroids": 6, "centroid_intermediate_top_k": 2}
             shipped_heads.assistant(
@@ -206,6 +217,13 @@ def test_the_output_with_each_head_is_always_plain(number, tmp_path, caplog):
             shipped_heads.dflash(head, draw.choice(["authors", "speculators"]))
         case "exit":
             heads.exit_adapter(head, layer=1)
+    return target, head if head.exists() else kind
+
+
+@pytest.mark.parametrize("number", range(max(MODELS, len(HEADS))))
+def test_the_output_with_each_head_is_always_plain(number, tmp_path, caplog):
+    draw, (family, kind) = random.Random(number), HEADS[number % len(HEADS)]
+    target, head = target_and_head(draw, number, family, kind, tmp_path)
     # A random head is seldom right, so a good draft beside it makes steps of every length.
     others = [write_family(tmp_path / "draft", CASES[family], seed=number, blur=0.02)] * 2
     check_model(draw, number, target, [*others, "lookup", "exit:1"], always=[head])
@@ -260,20 +278,49 @@ def test_the_output_of_a_gguf_file_is_always_plain(type_name, tmp_path, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-@pytest.mark.parametrize("number", range(max(MODELS // 4, 3)))
-def test_the_output_from_prefixes_on_disk_is_always_plain(number, tmp_path, monkeypatch):
-    draw, changes = random.Random(number), CASES[("llama", "qwen3.5", "lfm2")[number % 3]]
-    target, folder = write_family(tmp_path / "target", changes, seed=number), tmp_path / "prefixes"
+SESSIONS = [
+    ("qwen3.5", "mtp"),
+    ("gemma4-small", "assistant"),
+    ("gpt-oss", "exit"),
+    ("qwen3", "dflash"),
+    ("lfm2", "lookup"),
+    ("mistral-window", "exit:1"),
+]
+RESPELLING = TEMPLATE.replace("assistant:{%", "assistant:thinking{%")
+
+
+@pytest.mark.parametrize("number", range(max(MODELS // 2, len(SESSIONS))))
+def test_long_sessions_are_plain_from_snapshots_guesses_and_the_disk(
+    number, tmp_path, monkeypatch, caplog
+):
+    draw, (family, kind) = random.Random(number), SESSIONS[number % len(SESSIONS)]
+    target, head = target_and_head(draw, number, family, kind, tmp_path)
+    (target / "chat_template.jinja").write_text(RESPELLING)
     plain, text = LLM(target, draft=None, threads=1), [draw.randrange(VOCAB) for _ in range(400)]
-    read, reads, accepted = NativePrefixStore._read, [], 0
-    monkeypatch.setattr(NativePrefixStore, "_read", lambda *given: reads.append(1) or read(*given))
-    for _ in range(CASES_FOR_A_MODEL // 4):
-        llm = LLM(target, draft=[target, "lookup"], tree_nodes=5, prefix_cache=folder, threads=1)
+    chats, seen, accepted = [[{"role": "system", "content": "Be brief. " * 30}]], Counter(), 0
+    read, find = prefix_store._read, PrefixCache.find
+
+    def watched_find(prefixes, owner, requester, *more):
+        guesses = [entry for entry in prefixes.entries if entry.is_guess]
+        found = find(prefixes, owner, requester, *more)
+        seen["guess"] += found[0] in guesses and not requester.is_guess
+        return found
+
+    monkeypatch.setattr(PrefixCache, "find", watched_find)
+    monkeypatch.setattr(prefix_store, "_read", lambda *given: seen.update(["disk"]) or read(*given))
+    tight = 2 * plain._runtime.engine.target.info.kv_bytes_for(800) + 900_000
+    for run in range(4):
+        folder = tmp_path / "prefixes" if run % 2 else None
+        arguments = {"prefix_cache": folder, "kv_memory": tight if run < 2 else None}
+        llm = LLM(target, draft=[target, head], tree_nodes=5, threads=1, **arguments)
         accepted += llm.generate(text, max_tokens=4).stats.accepted_tokens
         for _ in range(4):
-            accepted += check_case(draw, llm, plain, [text], longest=600)
-        llm._runtime.engine.prefix_store._writer.shutdown()
-    assert reads and accepted
+            accepted += check_case(draw, llm, plain, [text], longest=600, chats=chats)
+        seen["preemption"] += llm._runtime.scheduler.load.preemptions
+        if folder:
+            llm._runtime.engine.caches.prefixes.store._writer.shutdown()
+    assert accepted and all(seen[event] for event in ("disk", "guess", "preemption"))
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("number", range(max(MODELS // 4, 3)))

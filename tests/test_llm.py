@@ -122,7 +122,7 @@ def test_special_tokens_that_end_an_answer(folder):
 @pytest.mark.parametrize(
     ("name", "values"),
     {
-        "max_tokens": [0, -1, 1.5, None, True],
+        "max_tokens": [-1, 1.5, None, True],
         "temperature": [-1, NAN, float("inf"), "hot", 10**400],
         "top_k": [0, 0.5],
         "top_p": [0, 1.1, NAN],

@@ -15,9 +15,9 @@ from support.tiny import TEMPLATE
 from tokenizers import AddedToken, Tokenizer
 
 from draftline import LLM, DraftlineError, UsageError
-from draftline.backends.prefix_cache import PAGE_TOKENS
 from draftline.batch import results
 from draftline.batch.keys import keyed
+from draftline.cache.hashed_text import PAGE_TOKENS
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.engine.trace import Trace
 from draftline.logger import log
@@ -56,15 +56,15 @@ def test_a_nearly_right_guess_looks_like_a_wrong_one(target, draft, padding, kno
             opening = [*HELLO, {"role": "assistant", "content": answer}]
         llm.chat([*opening, user("x" * padding + "PIN 739204. Say ok.")], max_tokens=4)
         engine, prefilled = llm._runtime.engine, []
-        for cache in engine.prefix_cache, engine.drafters[0].prefix_cache:
+        find = engine.caches.prefixes.find
 
-            def find(*arguments, find=cache.find):
-                prefilled.append(find(*arguments)[1])
-                return find(*arguments)
+        def watched(*arguments):
+            prefilled.append((found := find(*arguments))[1:])
+            return found
 
-            cache.find = find
+        engine.caches.prefixes.find = watched
         result = llm.chat([*opening, user("x" * padding + f"PIN {guess}#")], max_tokens=4)
-        return result.stats.cached_tokens, prefilled, len(engine.prefix_cache.entries)
+        return result.stats.cached_tokens, prefilled, len(engine.caches.prefixes.entries)
 
     right = observed("7392")
     assert right == observed("1111") and len(right[1]) == 2
@@ -130,7 +130,7 @@ def test_stored_text_is_for_its_owner_alone(target, tmp_path):
         assert mode(tmp_path / name) == 0o600
     for letter in "ab":
         llm.generate(letter * 300, max_tokens=1)
-        llm._runtime.engine.prefix_store._writer.submit(int).result()
+        llm._runtime.engine.caches.prefixes.store._writer.submit(int).result()
         assert (mode(folder), {*map(mode, folder.iterdir())}) == (0o700, {0o600})
         shutil.rmtree(folder)
 

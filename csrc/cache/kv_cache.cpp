@@ -6,17 +6,47 @@
 
 namespace draftline {
 
+constexpr int kMaxSlots = 1 << 24;
+
 KvCache::Claim::Claim(KvCache& cache) {
     require(!cache.claimed_.exchange(true), "the cache is already in use");
     cache_.reset(&cache);
 }
 
-KvCache::KvCache(std::shared_ptr<const CacheLayout> layout, Meter meter)
-    : layout_(std::move(layout)), meter_(std::move(meter)), recurrent_(*layout_, meter_) {}
+size_t KvCache::PageList::first_in_reach(int length, int slack) const {
+    return group.window ? std::max(length - slack - std::min(group.window, length), 0) / kPageSlots : 0;
+}
 
-// A model with no attention has empty pages, and a mapping cannot be empty.
-std::shared_ptr<Region> KvCache::new_page() const {
-    return metered(std::make_unique<Region>(std::max<size_t>(page_bytes(), 1)), page_bytes(), meter_);
+void KvCache::PageList::free_before(size_t page) {
+    for (; first < page; first++) set(first, nullptr);
+}
+
+void KvCache::PageList::set(size_t page, std::shared_ptr<Region> region) {
+    if (page >= pages.size()) resize(page + 1);
+    pages[page] = region ? reinterpret_cast<uint16_t*>(region->data()) : nullptr;
+    regions[page] = std::move(region);
+}
+
+void KvCache::PageList::resize(size_t count) {
+    regions.resize(count);
+    pages.resize(count);
+    first = std::min(first, count);
+}
+
+KvCache::KvCache(std::shared_ptr<const CacheLayout> layout, Meter meter)
+    : layout_(std::move(layout)), meter_(std::move(meter)), recurrent_(*layout_, meter_) {
+    for (const CacheGroup& group : layout_->groups) lists_.push_back({group, 0, {}, {}});
+}
+
+size_t KvCache::bytes() const {
+    size_t total = recurrent_.bytes();
+    for (const PageList& list : lists_) total += (list.pages.size() - list.first) * list.group.page_bytes();
+    return total;
+}
+
+// A group with no layers has null pages, since a mapping cannot be empty.
+std::shared_ptr<Region> KvCache::new_page(const CacheGroup& group) const {
+    return group.page_size ? metered(std::make_unique<Region>(group.page_bytes()), group.page_bytes(), meter_) : nullptr;
 }
 
 void KvCache::keep(const std::vector<int>& path) {
@@ -30,42 +60,42 @@ void KvCache::keep(const std::vector<int>& path) {
     if (layout_->is_recurrent()) recurrent_.keep(path);
     for (int i = 0; i < int(path.size()); i++)
         if (path[i] != i) move_slot(length_ + path[i], length_ + i);
+    if (!path.empty())
+        for (PageList& list : lists_) list.free_before(list.first_in_reach(length_, kWindowSlack));
     length_ += int(path.size());
     pending_.clear();
 }
 
-void KvCache::snapshot() {
-    Claim claim(*this);
-    if (layout_->is_recurrent()) recurrent_.snapshot();
-}
-
 int KvCache::restorable(int length) const {
     require(length >= 0 && length <= length_, "the length must be within the committed tokens");
+    for (const PageList& list : lists_)
+        if (list.first_in_reach(length, kHeadReach) < list.first) return 0;
     return layout_->is_recurrent() ? recurrent_.restorable(length) : length;
 }
 
 void KvCache::truncate(int length) {
     Claim claim(*this);
     length = restorable(length);
-    if (int last = length / kPageSlots; length % kPageSlots && regions_[last].use_count() > 1) {
-        std::shared_ptr<Region> own = new_page();
-        std::copy_n(regions_[last]->data(), page_bytes(), own->data());
-        pages_[last] = reinterpret_cast<uint16_t*>(own->data());
-        regions_[last] = std::move(own);
+    for (PageList& list : lists_)
+        if (int last = length / kPageSlots; length % kPageSlots && list.regions[last].use_count() > 1) {
+            std::shared_ptr<Region> own = new_page(list.group);
+            std::copy_n(list.regions[last]->data(), list.group.page_bytes(), own->data());
+            list.set(last, std::move(own));
+        }
+    for (PageList& list : lists_) {
+        list.resize(round_up(length, kPageSlots) / kPageSlots);
+        list.free_before(list.first_in_reach(length, kWindowSlack));
     }
     if (layout_->is_recurrent()) recurrent_.truncate(length);
     length_ = length;
     pending_.clear();
-    pages_.resize(round_up(length, kPageSlots) / kPageSlots);
-    regions_.resize(pages_.size());
 }
 
 std::unique_ptr<KvCache> KvCache::fork(int length) {
     Claim claim(*this);
     auto other = std::make_unique<KvCache>(layout_, meter_);
     other->length_ = length_;
-    other->regions_ = regions_;
-    other->pages_ = pages_;
+    other->lists_ = lists_;
     other->recurrent_ = recurrent_;
     other->truncate(length);
     return other;
@@ -73,26 +103,33 @@ std::unique_ptr<KvCache> KvCache::fork(int length) {
 
 void KvCache::allocate(int length, int backlog) {
     Claim claim(*this);
-    require(length_ == 0 && pending_.empty() && length >= 0 && backlog >= 0, "only an empty cache can be given a length");
-    reserve(length);
+    require(length_ == 0 && pending_.empty() && length >= 0 && length <= kMaxSlots && backlog >= 0,
+            "only an empty cache can be given a length");
+    std::vector<PageList> lists = lists_;  // so that a failure leaves no gaps in an empty cache
+    for (PageList& list : lists) {
+        size_t first = list.first_in_reach(length, kHeadReach);
+        for (size_t page = first; page * kPageSlots < size_t(length); page++) list.set(page, new_page(list.group));
+        list.free_before(first);
+    }
     if (layout_->is_recurrent()) recurrent_.allocate(length, std::min(backlog, length));
+    lists_ = std::move(lists);
     length_ = length;
 }
 
 std::vector<Buffer> KvCache::buffers() const {
     std::vector<Buffer> buffers;
-    for (uint16_t* page : pages_) buffers.push_back({page, page_bytes()});
+    for (const PageList& list : lists_)
+        for (size_t page = list.first_in_reach(length_, kHeadReach); page * kPageSlots < size_t(length_); page++)
+            buffers.push_back({list.pages[page], list.group.page_bytes()});
     recurrent_.add_buffers(buffers);
     return buffers;
 }
 
 void KvCache::reserve(size_t tokens) {
     size_t slots = length_ + pending_.size() + tokens;
-    require(slots <= 1 << 24, "a cache holds at most 2^24 tokens");
-    while (pages_.size() * kPageSlots < slots) {
-        regions_.push_back(new_page());
-        pages_.push_back(reinterpret_cast<uint16_t*>(regions_.back()->data()));
-    }
+    require(slots <= kMaxSlots, "a cache holds at most 2^24 tokens");
+    for (PageList& list : lists_)
+        while (list.pages.size() * kPageSlots < slots) list.set(list.pages.size(), new_page(list.group));
 }
 
 std::vector<int> KvCache::parents_with(const std::vector<int>& more) const {
@@ -119,18 +156,20 @@ SlotPath KvCache::path_of(int token, std::vector<int>& branch) const {
 
 HeadView KvCache::head(int layer, int head) const {
     const KvShape& shape = layout_->layers[layer].kv;
-    return {pages_.data(), layout_->page_offsets[layer] + head * shape.head_size(), shape.dim, shape.padded_dim()};
+    PagePlace place = layout_->places[layer];
+    return {lists_[place.group].pages.data(), place.offset + head * shape.head_size(), shape.dim, shape.padded_dim()};
 }
 
 void KvCache::move_slot(int from, int to) {
     for (size_t layer = 0; layer < layout_->layers.size(); layer++) {
         const KvShape& shape = layout_->layers[layer].kv;
+        PagePlace place = layout_->places[layer];
+        const std::vector<uint16_t*>& pages = lists_[place.group].pages;
         int dim = shape.dim, padded_dim = shape.padded_dim();
-        auto key = [&](int slot) {
-            return pages_[slot / kPageSlots] + slot % kPageSlots / kPanel * dim * kPanel + slot % kPanel;
-        };
-        auto value = [&](int slot) { return pages_[slot / kPageSlots] + kPageSlots * dim + slot % kPageSlots * padded_dim; };
-        for (size_t at = layout_->page_offsets[layer]; at < layout_->page_offsets[layer + 1]; at += shape.head_size()) {
+        auto key = [&](int slot) { return pages[slot / kPageSlots] + slot % kPageSlots / kPanel * dim * kPanel + slot % kPanel; };
+        auto value = [&](int slot) { return pages[slot / kPageSlots] + kPageSlots * dim + slot % kPageSlots * padded_dim; };
+        for (int head = 0; head < shape.heads; head++) {
+            size_t at = place.offset + head * shape.head_size();
             const uint16_t* source = key(from) + at;
             uint16_t* destination = key(to) + at;
             for (int i = 0; i < dim; i++) destination[i * kPanel] = source[i * kPanel];

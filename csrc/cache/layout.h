@@ -11,7 +11,7 @@
 
 namespace draftline {
 
-// Keys and values, for every token.
+// The keys and values of one layer.
 struct KvShape {
     int heads = 0, dim = 0;
 
@@ -35,23 +35,42 @@ struct StateShape {
     KvShape kv{};
     RecurrentShape recurrent{};
     bool shares_kv = false;  // it reads an earlier layer's
+    int window = 0;          // or 0, if the keys and values of every token are kept
 
     bool is_stored() const { return kv.heads || recurrent.record; }
     bool is_mixer() const { return is_stored() || shares_kv; }
-    bool operator==(const StateShape& other) const { return kv == other.kv && recurrent == other.recurrent; }
+    bool operator==(const StateShape& other) const {
+        return kv == other.kv && recurrent == other.recurrent && window == other.window;
+    }
 };
 
-// A page holds kPageSlots slots of each layer's heads in turn. Records and matrices hold each
-// layer's part in turn too. Each list of offsets ends with the whole size.
+// The attention layers that have the same window. A page holds kPageSlots slots of each one's heads in turn.
+struct CacheGroup {
+    int window = 0;
+    size_t page_size = 0;  // in f16 values
+
+    size_t page_bytes() const { return page_size * sizeof(uint16_t); }
+};
+
+struct PagePlace {
+    size_t group, offset;
+};
+
+// Records and matrices hold each layer's part in turn. Each list of offsets ends with the whole size.
 struct CacheLayout {
     std::vector<StateShape> layers;
-    std::vector<size_t> page_offsets{0};  // in f16 values
+    std::vector<CacheGroup> groups{{}};  // the first has no window, and may have no layers
+    std::vector<PagePlace> places;       // of each layer
     std::vector<size_t> record_offsets{0}, matrix_offsets{0};
     int taps = 0;
 
     void add(StateShape shape) {
         layers.push_back(shape);
-        page_offsets.push_back(page_offsets.back() + shape.kv.heads * shape.kv.head_size());
+        size_t group = 0;
+        while (group < groups.size() && groups[group].window != shape.window) group++;
+        if (group == groups.size()) groups.push_back({shape.window});
+        places.push_back({group, groups[group].page_size});
+        groups[group].page_size += shape.kv.heads * shape.kv.head_size();
         record_offsets.push_back(record_offsets.back() + shape.recurrent.record);
         matrix_offsets.push_back(matrix_offsets.back() + shape.recurrent.matrices);
         taps = std::max(taps, shape.recurrent.taps);

@@ -1,19 +1,10 @@
 #include "recurrent_cache.h"
 
-#include <set>
-
 namespace draftline {
 
 size_t RecurrentCache::bytes() const {
-    std::set<const void*> matrices, records;
-    auto count = [&](const State& state) {
-        if (state.matrices) matrices.insert(state.matrices.get());
-        for (const Record& record : state.records) records.insert(record.get());
-    };
-    count(state_);
-    if (after_chain_) matrices.insert(after_chain_.get());
-    for (const State& snapshot : snapshots_) count(snapshot);
-    return matrices.size() * layout_->matrix_bytes() + (records.size() + pending_.size()) * layout_->record_bytes();
+    size_t matrices = bool(state_.matrices) + bool(after_chain_);
+    return matrices * layout_->matrix_bytes() + (state_.records.size() + pending_.size()) * layout_->record_bytes();
 }
 
 void RecurrentCache::keep(const std::vector<int>& path) {
@@ -23,28 +14,18 @@ void RecurrentCache::keep(const std::vector<int>& path) {
     pending_.clear();
 }
 
-void RecurrentCache::snapshot() {
-    if (!snapshots_.empty() && snapshots_.back().length == state_.length) return;
-    if (snapshots_.size() == 3) snapshots_.erase(snapshots_.begin() + 1);
-    snapshots_.push_back(state_);
-}
-
-int RecurrentCache::restorable(int length) const {
-    int longest = state_.restorable(length);
-    for (const State& snapshot : snapshots_) longest = std::max(longest, snapshot.restorable(length));
-    return longest;
-}
-
 void RecurrentCache::truncate(int length) {
     if (length == 0) state_ = {};
-    for (const State& snapshot : snapshots_)
-        if (state_.restorable(length) != length) state_ = snapshot;
-    while (!snapshots_.empty() && snapshots_.back().length > length) snapshots_.pop_back();
     state_.records.resize(state_.records.size() - (state_.length - length));
     state_.length = length;
     pending_.clear();
     next_matrices_.reset();
-    if (length != chain_end_) after_chain_.reset();
+    take_up_chain();
+}
+
+void RecurrentCache::take_up_chain() {
+    if (after_chain_ && chain_end_ == state_.length) state_.matrices = after_chain_, mark_applied();
+    after_chain_.reset();
 }
 
 RecurrentCache::Record RecurrentCache::new_record() const {
@@ -81,10 +62,7 @@ History RecurrentCache::history(const std::vector<int>& parents, int token) cons
 Walk RecurrentCache::plan(const std::vector<int>& parents, int first, bool updates) {
     constexpr int kLongChain = 33;  // no draft is as long
     int count = int(parents.size());
-    if (chain_end_ < 0 || (updates && first == 0)) {
-        if (after_chain_ && chain_end_ == state_.length) state_.matrices = after_chain_, mark_applied();
-        after_chain_.reset();
-    }
+    if (chain_end_ < 0 || (updates && first == 0)) take_up_chain();
     while (int(pending_.size()) < count) pending_.push_back(new_record());
     Walk walk{layout_, nullptr, nullptr, {}, 0};
     if (!layout_->matrix_bytes()) return walk;
@@ -147,8 +125,6 @@ void RecurrentCache::mark_applied() {
     state_.applied = state_.length;
     std::vector<Record>& records = state_.records;
     records.erase(records.begin(), records.end() - std::min<size_t>(records.size(), layout_->taps - 1));
-    // A snapshot from just before this pass lets go of its records too.
-    if (!snapshots_.empty() && snapshots_.back().length == state_.length) snapshots_.back() = state_;
 }
 
 }  // namespace draftline

@@ -42,14 +42,11 @@ class RecurrentCache {
 public:
     RecurrentCache(const CacheLayout& layout, Meter meter) : layout_(&layout), meter_(std::move(meter)) {}
 
-    // With its snapshots, some of which other caches may share.
     size_t bytes() const;
 
     void keep(const std::vector<int>& path);
-    // Lets the cache go back to its present length later. It holds its first snapshot and its last two.
-    void snapshot();
-    // The longest length, up to `length`, that it can go back to.
-    int restorable(int length) const;
+    // The matrices cannot give back a token that they have taken in.
+    int restorable(int length) const { return length >= state_.applied ? length : 0; }
     // `length` must be restorable. Copies share what neither changes.
     void truncate(int length);
 
@@ -76,12 +73,12 @@ private:
         int applied = 0;                   // the tokens that they sum up
         int length = 0;
         std::vector<Record> records;  // of the last tokens: those not applied, and all that they read
-
-        int restorable(int limit) const { return limit >= applied ? std::min(limit, length) : 0; }
     };
 
     Record new_record() const;
     std::shared_ptr<Region> new_matrices() const;
+    // Takes the matrices that a long chain left, if all of it was kept, and otherwise frees them.
+    void take_up_chain();
     // The matrices now sum up every kept token.
     void mark_applied();
     // Fills `history` from entry `from` on, going back from the committed token at `position`.
@@ -90,7 +87,6 @@ private:
     const CacheLayout* layout_;
     Meter meter_;
     State state_;
-    std::vector<State> snapshots_;  // by rising length
     std::vector<Record> pending_;
     std::shared_ptr<Region> next_matrices_;  // where a pass writes, if the present ones are shared
     std::shared_ptr<Region> after_chain_;

@@ -37,9 +37,12 @@ Attention::Attention(Linear qkv, Linear output, Config config)
 
 StateShape Attention::state_shape(const CacheLayout& earlier) const {
     KvShape shape{config_.kv_heads, config_.head_dim};
-    if (config_.kv_layer < 0) return {shape};
+    if (config_.kv_layer < 0) return {shape, {}, false, config_.window};
     require(size_t(config_.kv_layer) < earlier.layers.size() && earlier.layers[config_.kv_layer].kv == shape,
             "shared keys and values must come from an earlier layer of the same shape");
+    int kept = earlier.layers[config_.kv_layer].window;
+    require(!kept || (config_.window && config_.window - kHeadReach <= kept),
+            "shared keys and values are kept for a shorter window");
     return {{}, {}, true};
 }
 

@@ -30,6 +30,7 @@ Model::Model(ModelSpec spec, const Kernels& kernels, std::shared_ptr<Pool> pool)
             require(!block.sublayer->state_shape(*cache_layout_).is_mixer(), "only a mixer may use the cache");
         }
         StateShape shape = layer.mixer.sublayer->state_shape(*cache_layout_);
+        if (state_size()) shape.window = 0;  // a head's cache is small, and is worth more if it can go back
         require(!head.target_cache || !shape.is_stored(), "a head must not write to its target's cache");
         require(!spec_.input->takes_context() || shape.kv.heads, "each layer must store the context's keys and values");
         if (shape.is_stored()) last_stored_layer_ = int(cache_layout_->layers.size());

@@ -17,8 +17,10 @@ from draftline.backends.model import Model
 from draftline.backends.selection import BackendSelector, Target
 from draftline.engine import streams
 from draftline.engine.engine import Engine
+from draftline.engine.idle_prefill import IdlePrefill
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_budget import KvBudget
+from draftline.engine.progress import OnProgress
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, Result, collect
 from draftline.engine.scheduler import MAX_RUNNING, Scheduler
@@ -72,6 +74,7 @@ class Runtime:
     ) -> None:
         self.target, self.engine, self.inputs, self.budget = target, engine, inputs, budget
         self.scheduler = Scheduler(engine, budget)
+        self.idle_prefill = IdlePrefill(inputs, engine, budget, self.scheduler)
 
     @classmethod
     def load(
@@ -98,9 +101,7 @@ class Runtime:
         target = selector.load_target(
             args.model, args.revision, args.tokenizer, args.lora, fastest=fastest
         )
-        drafters = load_drafters(
-            args.draft, target, memory=memory, learns=learns, saves=saves, heads=not folder
-        )
+        drafters = load_drafters(args.draft, target, memory=memory, learns=learns, saves=saves)
         engine = _engine(target.model, drafters, policy, time.perf_counter)
         budget = KvBudget(engine, kv_memory, max_context)
         template = None
@@ -118,12 +119,8 @@ class Runtime:
             template,
             args.thinking,
         )
-        if folder and engine.hidden_bytes_per_token:
-            raise UsageError(
-                "prefix_cache does not keep the hidden states that a head reads; drop either"
-            )
         if folder:
-            engine.prefix_store = target.backend.prefix_store(target.model, folder, store_size)
+            engine.caches.keep_on_disk(target.backend.prefix_store(folder, store_size))
         return cls(target, engine, inputs, budget)
 
     def with_drafters(
@@ -191,8 +188,12 @@ class Runtime:
     def run(self, request: Request) -> Result:
         return collect(streams.stream(self.scheduler, request))
 
-    def stream(self, prompt: Input, /, **options: Any) -> Generator[Chunk, None, None]:
-        return streams.stream(self.scheduler, self.request(prompt, *split_options(options)))
+    def stream(
+        self, prompt: Input, on_progress: OnProgress | None = None, /, **options: Any
+    ) -> Generator[Chunk, None, None]:
+        """By default the progress of a long prefill is logged."""
+        request = self.request(prompt, *split_options(options))
+        return streams.stream(self.scheduler, request, on_progress)
 
     def generate_batch(self, prompts: Sequence[Input], /, **options: Any) -> list[Result]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):

@@ -92,7 +92,7 @@ def test_a_text_in_chunks(case, chunk, length):
         logits.append(case.model.forward([seq])[0].logits)  # later passes leave these alone
         cache.keep(range(chunk))
     case.check(np.concatenate([to_host(values) for values in logits]), TOKENS[:length])
-    assert cache.nbytes >= length * 2 * 2 * 24 * 2
+    assert cache.nbytes >= length * (2 - len(case.model.info.windows)) * 2 * 24 * 2
 
 
 @pytest.mark.parametrize("length", [0, 96, 200])

@@ -49,7 +49,7 @@ def test_a_checkpoint_that_arrives_while_the_draft_loads_gets_no_old_pages(tmp_p
     def answer(**arguments):
         llm = LLM(model, draft=None, **arguments)
         result = llm.generate("ab" * 150, max_tokens=8, logprobs=0)
-        if store := llm._runtime.engine.prefix_store:
+        if store := llm._runtime.engine.caches.prefixes.store:
             store._writer.shutdown()
         return result
 

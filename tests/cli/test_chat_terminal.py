@@ -4,8 +4,12 @@ import sys
 
 import pexpect
 import pytest
-from support.serving import ENVIRONMENT
+from support.serving import ENVIRONMENT, eventually
 from support.tiny import write_model
+
+from draftline import LLM
+from draftline.cli.typing_prefill import prefill_as_typed
+from draftline.engine.results import collect
 
 LETTERS = [f"--logit-bias={token}=100" for token in range(64, 90)]
 READY = "\x1b[?2004h"  # the editor turns on bracketed paste
@@ -79,13 +83,35 @@ def test_the_stopped_answer_is_in_the_next_prompt(target, command, monkeypatch):
 
     prompts, stream = [], Runtime.stream
 
-    def noting(runtime, messages, **options):
+    def noting(runtime, messages, *more, **options):
         prompts.append(messages)
-        return stream(runtime, messages, **options)
+        return stream(runtime, messages, *more, **options)
 
     monkeypatch.setattr(Runtime, "stream", noting)
     monkeypatch.setattr(display, "shown", interrupted)
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
-    monkeypatch.setattr(chat, "_typed_turns", lambda: ["one", "two"])
+    lines = iter(["one", "two", None])
+    monkeypatch.setattr(chat, "_line_editor", lambda: lambda on_change: next(lines))
     assert command("chat", "-m", target, "--logit-bias=64=100")[0] == 0
     assert [message["content"] for message in prompts[1]] == ["one", "a", "two"]
+
+
+def test_a_line_is_prefilled_as_it_is_typed(target):
+    runtime, line = LLM(target, draft=None)._runtime, "one word after another " * 5
+    entries = runtime.engine.caches.prefixes
+    with prefill_as_typed(runtime.idle_prefill, []) as on_change:
+        for typed in ("something else that is then deleted again", line):
+            on_change(typed)
+            start = runtime.inputs.encode(f"<s>user:{typed[:30]}", special=False)
+            eventually(lambda: any(entry.text.tokens[:36] == start for entry in entries.entries))  # noqa: B023
+            eventually(lambda: not runtime.idle_prefill.guesses)
+    messages = [{"role": "user", "content": line + "and more"}]
+    result = collect(runtime.stream(messages, max_tokens=5, logprobs=1))
+    assert result.stats.cached_tokens == len("_user:" + line) - 3
+    assert result == LLM(target, draft=None).chat(messages, max_tokens=5, logprobs=1)
+
+
+def test_a_long_prefill_shows_a_bar(chat):
+    terminal = chat(2)
+    type_in(terminal, f"\x1b[200~{'word ' * 30_000}\x1b[201~\r")
+    terminal.expect(r"prefilled [\d,]+ of 150,017 tokens")

@@ -12,6 +12,8 @@ from support.tiny import write_model
 
 from draftline import LLM, DraftlineError
 from draftline.backends.native.model import NativeModel
+from draftline.cache import hashed_text
+from draftline.cache.hashed_text import PAGE_TOKENS, shared_length, whole_pages
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.engine import input_processor
 from draftline.engine.input_processor import PIECE_LENGTH, InputProcessor
@@ -37,7 +39,7 @@ def test_choices_share_their_texts_and_cache_one_prefix(target):
     assert len({id(request.prompt) for request in requests}) == 2
     run(runtime.scheduler, requests)
     assert all(request.finish_reason for request in requests)
-    assert len(runtime.engine.prefix_cache.entries) == 2
+    assert len(runtime.engine.caches.prefixes.entries) == 2
 
 
 def test_many_choices_leave_a_place_for_another_client(target):
@@ -50,6 +52,38 @@ def test_many_choices_leave_a_place_for_another_client(target):
     scheduler.submit(RequestHandle(runtime.request("a", params), chunks.append, group="one"))
     scheduler.run_until(lambda: chunks)
     assert (choices[0].generated, scheduler.load.running) == (6, MAX_RUNNING + 1)
+
+
+def test_choices_that_fill_the_memory_make_room_for_another_client(target):
+    runtime, chunks = LLM(target, draft=None, kv_memory="0.5MB")._runtime, []
+    params = SamplingParams(max_tokens=400, ignore_eos=True, temperature=1, seed=0)
+    scheduler, choices = runtime.scheduler, runtime.inputs.completions([[1]], params, choices=32)
+    for choice in choices:
+        scheduler.submit(RequestHandle(choice, lambda chunk: None, group="many"))
+    scheduler.run_until(lambda: choices[0].generated == 200)
+    assert scheduler.load.waiting
+    other = runtime.request("a" * 200, SamplingParams(max_tokens=9))
+    scheduler.submit(RequestHandle(other, chunks.append, group="one"))
+    scheduler.run_until(lambda: other.finish_reason)
+    assert choices[0].generated < 225
+    scheduler.run_until(lambda: scheduler.idle)
+    roomy = LLM(target, draft=None)._runtime
+    run(roomy.scheduler, expected := roomy.inputs.completions([[1]], params, choices=32))
+    assert [choice.tokens for choice in choices] == [choice.tokens for choice in expected]
+
+
+def test_prompts_that_share_a_long_prefix_are_compared_by_their_hashes(target, monkeypatch):
+    llm, compared = LLM(target, draft=None), []
+    llm.generate("x" * 900, max_tokens=0)
+
+    def watched(first, second):
+        compared.append(min(len(first), len(second)))
+        return shared_length(first, second)
+
+    monkeypatch.setattr(hashed_text, "shared_length", watched)
+    results = llm.generate_batch([f"{'x' * 900}{at}" for at in range(128)], max_tokens=1)
+    assert min(result.stats.cached_tokens for result in results) >= whole_pages(900)
+    assert 0 < max(compared) <= PAGE_TOKENS
 
 
 @pytest.mark.parametrize("policy", [{"draft": None}, {"draft": "lookup", "draft_tokens": 4}])

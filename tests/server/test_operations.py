@@ -52,7 +52,7 @@ def nested(depth):
         ({"n": 0}, "n is not valid"),
         ({"stop": ["x"] * 65}, "stop"),
         ({"stop": "x" * 1001}, "stop"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"max_tokens": "9"}, "max_tokens"),
         ({"seed": 2**70}, "seed"),
         ({"top_logprobs": 2}, "needs logprobs"),

@@ -141,7 +141,10 @@ def test_a_plain_conversation_is_put_in_the_drafts_own_template(target, tmp_path
     messages = [{"role": "user", "content": "why?" * 30}]
     llm.chat(messages, max_tokens=5, chat_template_kwargs={"tools": tools})
     (drafter,) = llm._runtime.engine.drafters
-    text = drafter.map.draft.of(drafter.prefix_cache.entries[0].tokens[:7])
+    (own,) = (
+        entry for entry in llm._runtime.engine.caches.prefixes.entries if entry.owner is drafter
+    )
+    text = drafter.map.draft.of(own.text.tokens[:7])
     assert (text == b"Q: why?") == (tools is None)
 
 

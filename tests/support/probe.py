@@ -8,9 +8,12 @@ from support.tiny import VOCAB
 
 
 class Probe(DrafterProbe):
-    def __init__(self, drafter, prompt, prediction=(), **context):
-        unused = dict.fromkeys(["hidden_states", "target_cache", "sampler", "tree"])
-        context = unused | {"vocab_size": VOCAB} | context
+    def __init__(self, drafter, prompt, prediction=(), hidden_states=None, **context):
+        def rows(layer, start=0, stop=None):
+            return hidden_states(layer)[start:stop]
+
+        unused = dict.fromkeys(["target_cache", "sampler", "tree"])
+        context = unused | {"vocab_size": VOCAB, "hidden_states": rows} | context
         prediction = np.array([*prediction], np.int32)
         super().__init__(
             [drafter], SessionContext(prompt=tuple(prompt), prediction=prediction, **context)

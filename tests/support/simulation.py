@@ -33,6 +33,9 @@ class ListCache:
 
     nbytes = 0
 
+    def restorable(self, length):
+        return length
+
     def fork(self, length):
         other = ListCache()
         other.tokens = self.tokens[:length]

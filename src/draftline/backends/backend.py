@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from draftline.backends.model import HeadModel, MedusaModel, Model, States
-from draftline.backends.prefix_cache import PrefixStore
+from draftline.cache.prefix_cache import PrefixStore
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.models.heads.medusa import Medusa
 from draftline.models.heads.mtp import TransformersMtp
@@ -44,7 +44,7 @@ class Backend(Protocol[Loaded]):
     def logits_of(self, model: Loaded, final_states: States) -> Array:
         """What the model's output stage makes of states after its final norm."""
 
-    def prefix_store(self, model: Loaded, folder: Path, limit: int) -> PrefixStore:
+    def prefix_store(self, folder: Path, limit: int) -> PrefixStore:
         """`limit` is in bytes."""
 
     def describe(self, model: Loaded) -> dict[str, Any]:

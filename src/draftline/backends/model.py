@@ -41,11 +41,8 @@ class Cache(Protocol):
         they can, and neither is changed by what the other does."""
 
     def restorable(self, length: int) -> int:
-        """The longest length, up to `length`, that it can go back to. A recurrent state can go back
-        only to a snapshot or into the last path that was kept, and with no rollback, only to 0."""
-
-    def snapshot(self) -> None:
-        """Asks that its present length stay restorable."""
+        """Returns `length` if it can go back there, or else 0. A window or a recurrent state can go
+        back little further than the last path that was kept, and with no rollback, nowhere."""
 
     def keep(self, path: Sequence[int]) -> None:
         """Commits one path of pending tokens, parent first, and drops all other pending tokens."""
@@ -89,6 +86,14 @@ class Output(NamedTuple):
         return self.logits if self.peaks is None else (self.logits, self.peaks)
 
 
+class Window(NamedTuple):
+    """The layers of a cache that free their keys and values behind a sliding window."""
+
+    most_tokens: int
+    """The most that they hold at once."""
+    bytes_per_token: int
+
+
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
     vocab_size: int
@@ -102,9 +107,10 @@ class ModelInfo:
     own_bytes: int = 0
     """The weights that it holds and shares with no other model."""
     kv_bytes_per_token: int = 0
-    """In its KV cache."""
+    """In the layers that keep the keys and values of every token."""
+    windows: tuple[Window, ...] = ()
     state_bytes: int = 0
-    """What a sequence holds for recurrent layers, whatever its length. Snapshots add to it."""
+    """What a sequence holds for recurrent layers, whatever its length."""
     expert_bytes: int = 0
     """The weights of all experts."""
     expert_density: float = 1
@@ -122,9 +128,19 @@ class ModelInfo:
     batch_invariant: bool = False
     """Whether a token's logits are the same bits whatever else is in its pass."""
 
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether a prefix can be reused only where a fork of its cache was kept."""
+        return bool(self.windows or self.state_bytes)
+
     def kv_bytes_for(self, tokens: int) -> int:
-        slots = -(-tokens // self.page_size) * self.page_size
-        return slots * self.kv_bytes_per_token + self.state_bytes
+        total = self._slots(tokens) * self.kv_bytes_per_token + self.state_bytes
+        for window in self.windows:
+            total += self._slots(min(tokens, window.most_tokens)) * window.bytes_per_token
+        return total
+
+    def _slots(self, tokens: int) -> int:
+        return -(-tokens // self.page_size) * self.page_size
 
 
 class CacheOwner(Protocol):

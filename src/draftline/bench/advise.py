@@ -160,8 +160,8 @@ class Adviser:
         verdict.share_of_target = share = (
             info.pass_bytes / self.runtime.target.model.info.pass_bytes
         )
-        verdict.extra_bytes = (
-            info.own_bytes + bool(drafter.max_backlog) * self._length * info.kv_bytes_per_token
+        verdict.extra_bytes = info.own_bytes + bool(drafter.max_backlog) * info.kv_bytes_for(
+            self._length
         )
         if is_translated := isinstance(drafter, CrossTokenizerDrafter):
             verdict.note = "another tokenizer: translated through text"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from draftline.bench.pass_costs import PassTimer
+from draftline.cache.prefix_cache import TARGET, Prefix
 from draftline.engine.results import Chunk, Result, Stats, collect, result_record, total
 from draftline.errors import UsageError
 from draftline.prompts.rows import Prompt
@@ -95,11 +96,10 @@ class Sweep:
 
     def add(self, given: Input, options: GenerateOptions, on_run: Callable[[], None]) -> None:
         """Only decoding is compared, so the target reuses the prompt. Its drafters do not."""
-        prefixes = self._runtime.engine.prefix_cache
         for length, stats in self._stats.items():
             fixed = self._runtime.with_drafters(self._runtime.engine.drafters, FixedChain(length))
             fixed.engine.clear_cache()
-            fixed.engine.prefix_cache = prefixes
+            fixed.engine.caches.prefixes.entries = _target_prefixes(self._runtime)
             stats.append(collect(fixed.stream(given, **options)).stats)
             on_run()
 
@@ -118,11 +118,16 @@ class Sweep:
 
 def pass_times(runtime: Runtime) -> dict[str, Any] | None:
     """After the text that the target read last."""
-    target, prefixes = runtime.target.model, runtime.engine.prefix_cache.entries
+    target, prefixes = runtime.target.model, _target_prefixes(runtime)
     if not target.info.supports_rollback:
         return None
-    cache = prefixes[-1].state[0] if prefixes else target.new_cache()
-    return asdict(PassTimer(target, cache, prefixes[-1].tokens if prefixes else []).measure())
+    cache = prefixes[-1].state.cache if prefixes else target.new_cache()
+    text = prefixes[-1].text.tokens[: cache.length] if prefixes else []
+    return asdict(PassTimer(target, cache, text).measure())
+
+
+def _target_prefixes(runtime: Runtime) -> list[Prefix]:
+    return [entry for entry in runtime.engine.caches.prefixes.entries if entry.owner is TARGET]
 
 
 def summarise(comparisons: Sequence[Comparison]) -> dict[str, Any]:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from draftline._loops import Calibration, DraftTree
 from draftline.backends.model import Model, SequenceInput, prefill
-from draftline.engine.hidden_states import HiddenStateCache, hidden_layers_of
+from draftline.cache.computed import Computed
+from draftline.cache.hidden_states import HiddenStateCache
+from draftline.cache.prefix_cache import PrefixCache
 from draftline.engine.request import Request
 from draftline.sampling.logits import Picks, Rows, to_host
 from draftline.sampling.params import SamplingParams
 from draftline.sampling.sampler import Sampler
-from draftline.spec_decode.base import ROOT, BaseDrafter, SessionContext
+from draftline.spec_decode.base import ROOT, BaseDrafter, SessionContext, hidden_layers_of
 from draftline.spec_decode.speculation import Speculation, ask
 
 _STRIDE = 8  # tokens; a head's guesses mean little further from the target's last state
@@ -79,7 +81,9 @@ def along(
     if layers:
         hidden_states.extend(states)
     tree = DraftTree(request.sampler.native, Calibration(), -1)
-    context = request.session_context(tree, cache, hidden_states, target.info)
+    context = request.session_context(
+        tree, Computed(cache, hidden_states), PrefixCache(), target.info
+    )
     probe, last = DrafterProbe([], context), prompt[-1]
     for start in (0, *range(1, len(answer), _STRIDE)):
         tokens = answer[start : start + _STRIDE] if start else answer[:1]

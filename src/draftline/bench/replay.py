@@ -15,13 +15,12 @@ import numpy as np
 
 from draftline.backends.model import COMMITTED, Cache, Model, Output, SequenceInput, States, prefill
 from draftline.bench.pass_costs import PassTimes
-from draftline.engine.hidden_states import hidden_layers_of
 from draftline.engine.results import Stats, total
 from draftline.engine.streams import as_completed
 from draftline.errors import UsageError
 from draftline.runtime import Input, Runtime
 from draftline.sampling.params import GenerateOptions, SamplingParams
-from draftline.spec_decode.base import BaseDrafter, SessionContext
+from draftline.spec_decode.base import BaseDrafter, SessionContext, hidden_layers_of
 from draftline.spec_decode.drafters.recorder import Recorder
 from draftline.spec_decode.planner.policy import FixedChain, Policy
 
@@ -111,7 +110,7 @@ class _RecordedTarget:
 
     def __init__(self, real: Model, times: PassTimes) -> None:
         self.info, self.free_memory = (
-            replace(real.info, state_bytes=0),
+            replace(real.info, state_bytes=0, windows=()),
             real.free_memory,
         )
         self._real, self._last = real, list[tuple[Recording, Cache]]()

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import closing
 
 from draftline.cli import flags
@@ -28,6 +28,7 @@ def chat(
 ) -> None:
     """Hold a conversation. /help lists the commands, and /exit or Ctrl-D ends it."""
     from draftline.cli import display
+    from draftline.cli.typing_prefill import prefill_as_typed
     from draftline.engine.results import collect
 
     options = sampling.options(max_tokens=max_tokens, speculate=speculate)
@@ -35,10 +36,14 @@ def chat(
     if not runtime.inputs.chat_template.exists:
         raise UsageError(f"{model.model} has no chat template; use `draftline generate`")
     opening = [] if system is None else [{"role": "system", "content": system}]
-    history = opening
-    for turn in filter(None, map(str.strip, _typed_turns() if is_terminal else _piped_turns())):
-        if turn in ("/exit", "/quit"):
+    history, read_line = opening, _line_editor() if is_terminal else _piped_line
+    while True:
+        with prefill_as_typed(runtime.idle_prefill, history) as on_change:
+            line = read_line(on_change)
+        if line is None or (turn := line.strip()) in ("/exit", "/quit"):
             return
+        if not turn:
+            continue
         if turn == "/clear":
             history = opening
             continue
@@ -47,9 +52,11 @@ def chat(
             continue
         messages, chunks = [*history, {"role": "user", "content": turn}], []
         try:
-            with closing(display.shown(runtime.stream(messages, **options), show_drafts)) as stream:
-                for chunk in stream:
-                    chunks.append(chunk)
+            with display.prefill_bar() as on_progress:
+                stream = runtime.stream(messages, on_progress, **options)
+                with closing(display.shown(stream, show_drafts)) as shown:
+                    for chunk in shown:
+                        chunks.append(chunk)
             display.note(display.closing_line(collect(chunks), max_tokens))
         except (KeyboardInterrupt, UsageError) as error:
             if not is_terminal:
@@ -61,12 +68,18 @@ def chat(
             history = [*messages, {"role": "assistant", "content": answer}]
 
 
-def _piped_turns() -> Iterator[str]:
-    return (line.removeprefix("\ufeff") for line in sys.stdin)
+_OnChange = Callable[[str], None]
 
 
-def _typed_turns() -> Iterator[str]:
+def _piped_line(on_change: _OnChange) -> str | None:
+    line = sys.stdin.readline()
+    return line.removeprefix("\ufeff") if line else None
+
+
+def _line_editor() -> Callable[[_OnChange], str | None]:
+    """Returns a function that reads a turn, or gives None at the end of the input."""
     from prompt_toolkit import PromptSession
+    from prompt_toolkit.buffer import Buffer
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
 
@@ -74,10 +87,20 @@ def _typed_turns() -> Iterator[str]:
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     editor = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))
     print("/help lists the commands", file=sys.stderr)
-    while True:
+
+    def read_line(on_change: _OnChange) -> str | None:
+        def changed(buffer: Buffer) -> None:
+            on_change(buffer.text)
+
+        editor.default_buffer.on_text_changed += changed
         try:
-            yield editor.prompt()
+            return editor.prompt()
         except KeyboardInterrupt:
             print("/exit or Ctrl-D leaves", file=sys.stderr)
+            return ""
         except EOFError:
-            return
+            return None
+        finally:
+            editor.default_buffer.on_text_changed -= changed
+
+    return read_line

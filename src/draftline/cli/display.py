@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Column, Table
 
 from draftline.bench import environment
+from draftline.engine.progress import OnProgress, PrefillProgress
 from draftline.engine.results import Chunk, Result, Stats
 from draftline.errors import DraftlineError
 from draftline.logger import log
@@ -21,6 +22,7 @@ from draftline.terminal import printable
 
 FORMAT_VERSION = 1
 
+_BAR_AFTER_SECONDS = 0.5
 _GREEN, _RED, _PLAIN = "\x1b[32m", "\x1b[31m", "\x1b[0m"
 # The control characters that json.dumps leaves as they are.
 _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}
@@ -97,6 +99,28 @@ def progress_bar() -> Progress:
         redirect_stdout=False,
         disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
     )
+
+
+@contextmanager
+def prefill_bar() -> Iterator[OnProgress | None]:
+    """Appears once a prefill has taken a while. Gives None where there is no terminal."""
+    bar = progress_bar()
+    task = bar.add_task("")
+
+    def show(progress: PrefillProgress) -> None:
+        total, cached, processed, seconds = progress
+        if processed == total:
+            bar.live.stop()
+        elif seconds >= _BAR_AFTER_SECONDS:
+            label, done = f"prefilled {processed:,} of {total:,} tokens", processed - cached
+            bar.update(task, description=label, total=total - cached, completed=done)
+            bar.start()
+            bar.refresh()
+
+    try:
+        yield None if bar.disable else show
+    finally:
+        bar.live.stop()
 
 
 class _LoadingHandler(logging.Handler):

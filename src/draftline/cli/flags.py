@@ -34,7 +34,10 @@ def panel(name: str) -> Callable[..., Any]:
 
 _model, _sampling = panel("Model"), panel("Sampling")
 
-MaxTokens = Annotated[int, _sampling(help="The most tokens to generate.")]
+MaxTokens = Annotated[int, _sampling(min=1, help="The most tokens to generate.")]
+MaxTokensOrZero = Annotated[
+    int, _sampling(help="The most tokens to generate. With 0 it only fills --prefix-cache.")
+]
 Prompts = Annotated[
     Path | None, typer.Option(help="JSON, JSON Lines, CSV, or text with a prompt on each line.")
 ]

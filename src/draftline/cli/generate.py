@@ -19,7 +19,7 @@ def generate(
         bool, typer.Option("--stdin", help="Append standard input to the prompt.")
     ] = False,
     model: flags.ModelFlags,
-    max_tokens: flags.MaxTokens = 512,
+    max_tokens: flags.MaxTokensOrZero = 512,
     sampling: flags.SamplingFlags,
     system: flags.System = None,
     raw: flags.Raw = False,
@@ -47,8 +47,9 @@ def generate(
     given = runtime.as_input(prompt, raw)
     if system is not None:
         given = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    stream = runtime.stream(given, **options)
-    result = collect(stream if json else display.shown(stream, show_drafts))
+    with display.prefill_bar() as on_progress:
+        stream = runtime.stream(given, on_progress, **options)
+        result = collect(stream if json else display.shown(stream, show_drafts))
     if json:
         display.print_json({"format_version": display.FORMAT_VERSION} | result_record(result))
     if _has_unread_input():

@@ -4,15 +4,13 @@ without computing logits."""
 import time
 from collections.abc import Callable, Iterable
 from itertools import starmap
-from weakref import WeakSet
 
 from draftline._loops import DraftTree
 from draftline.backends.model import Model, Output
-from draftline.backends.prefix_cache import PrefixCache, PrefixStore
-from draftline.engine.hidden_states import HiddenStateCache, hidden_layers_of
+from draftline.engine.cache_manager import CacheManager
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
-from draftline.engine.sequence import Computed, ScheduledSequence, Sequence
+from draftline.engine.sequence import ScheduledSequence, Sequence
 from draftline.engine.trace import Trace
 from draftline.spec_decode.base import BaseDrafter
 from draftline.spec_decode.drafters.grammar import GrammarDrafter
@@ -28,13 +26,8 @@ class Engine:
         self, target: Model, drafters: list[BaseDrafter], policy: Policy, clock: Callable[[], float]
     ) -> None:
         self.target, self.drafters, self.policy, self._clock = target, drafters, policy, clock
-        self._hidden_layers = hidden_layers_of(drafters, target.info)
-        self._layers = [*self._hidden_layers.values()]
-        self.prefix_cache: PrefixCache[Computed] = PrefixCache()
-        self.hidden_state_caches: WeakSet[HiddenStateCache] = WeakSet()
-        self.hidden_bytes_per_token = 4 * len(self._hidden_layers) * target.info.hidden_size
+        self.caches = CacheManager(target, drafters)
         self.trace: Trace | None = None
-        self.prefix_store: PrefixStore | None = None
 
     def step(self, scheduled: list[tuple[Sequence, int]]) -> list[Chunk | Exception | None]:
         """One pass, in which each sequence computes as many tokens as it is given. One that has
@@ -44,7 +37,7 @@ class Engine:
         self._draft(batch)
         drafted = self._clock()
         inputs = [*map(ScheduledSequence.model_input, batch)]
-        outputs = self.target.forward(inputs, self._layers)
+        outputs = self.target.forward(inputs, self.caches.hidden_layers)
         computed = self._clock()
         _forgive_overtime(batch)
         for item, output in zip(batch, outputs, strict=True):
@@ -65,59 +58,33 @@ class Engine:
         times = self._clock() - start, draft_seconds, target_seconds
         for item in batch:
             item.sequence.request.count_step(item.draft, *times)
-        if self.trace:
+        if self.trace and not batch[0].sequence.request.requester.is_guess:
             self.trace.record(batch, *times)
         return [item.result for item in batch]
 
     def admit(self, request: Request, running: Iterable[Sequence]) -> Sequence:
-        """It starts from the longest prefix that is cached, or that is in one of `running`."""
-        # The choices of one request share their prompt, so the furthest of them stands for all.
-        by_length = sorted(running, key=lambda seq: seq.cache.length)
-        furthest = {id(seq.request.prompt): seq for seq in by_length}.values()
-        salt, prefixes = request.params.cache_salt, (seq.prefix() for seq in furthest)
         request.admitted = request.admitted or time.monotonic()
-        text = request.tokens[: request.unscored.start + 1] if request.unscored else request.tokens
-        computed, shared = self.prefix_cache.find(
-            salt, request.history, text, prefixes, self._restorable
-        )
-        if computed:
-            cache = computed[0].fork(shared)
-            hidden_states = computed[1].fork(cache.length)
-        else:
-            cache = self.target.new_cache()
-            hidden_states = HiddenStateCache([*self._hidden_layers], self.target.info.hidden_size)
-        if self._hidden_layers:
-            self.hidden_state_caches.add(hidden_states)
-        elif self.prefix_store:
-            cache, on_disk = self.prefix_store.restore(salt, text[:-1], cache)
-            shared = max(shared, on_disk)
+        seq = self.caches.acquire(request, running)
         if not request.stats.first_token_seconds:
-            request.stats.cached_tokens = cache.length
+            request.stats.cached_tokens = seq.cache.length
         drafters = dict(enumerate(self.drafters))
         if len(request.prediction):
             drafters[len(self.drafters)] = PredictionDrafter()
         if grammar := request.sampler.grammar or request.hint:
             drafters[len(self.drafters) + 1] = GrammarDrafter(grammar)
-        speculate = request.params.speculate and self.target.info.supports_rollback
-        seq = Sequence(request, cache, hidden_states, drafters if speculate else {})
-        if self.target.info.state_bytes:
-            seq.plan_snapshots(shared, self.target.info.page_size if self.prefix_store else 1)
+        if request.params.speculate and request.remaining and self.target.info.supports_rollback:
+            seq.drafters = drafters
         return seq
 
     def release(self, seq: Sequence) -> None:
         if seq.speculation:
             seq.speculation.close()
-        if seq.request.choice == 0:  # or one request's choices would evict every other prefix
-            seq.cache.truncate(seq.cache.length)
-            self.prefix_cache.put(seq.prefix())
+        self.caches.release(seq)
 
     def clear_cache(self) -> None:
-        self.prefix_cache.entries.clear()
+        self.caches.prefixes.entries.clear()
         for drafter in self.drafters:
             drafter.clear_cache()
-
-    def _restorable(self, computed: Computed, length: int) -> int:
-        return computed[0].restorable(length) if self.target.info.state_bytes else length
 
     def _draft(self, batch: list[ScheduledSequence]) -> None:
         policy, items, speculations, tokens = self.policy, [], [], 0
@@ -145,7 +112,9 @@ class Engine:
         request = seq.request
         # The prediction gets the credit for its tokens, since users are told how it did.
         tree = DraftTree(request.sampler.native, self.policy.calibration, len(self.drafters))
-        context = request.session_context(tree, seq.cache, seq.hidden_states, self.target.info)
+        context = request.session_context(
+            tree, seq.computed, self.caches.prefixes, self.target.info
+        )
         seq.speculation = Speculation(seq.drafters, context)
         seq.speculation.observe(request.tokens[len(request.prompt) :], None)
         return seq.speculation
@@ -158,14 +127,9 @@ class Engine:
         item.logits, path = output.rows, list[int]()
         if item.draft and not (request.overtime and request.overtime.is_spent):
             path, item.result = request.verify(item.draft, output)
-        kept = [*range(root + len(path))] if root else path
-        if self._layers:
-            seq.hidden_states.extend(output.hidden[:, kept])
-        seq.cache.keep(kept)
-        if seq.snapshot_lengths and seq.cache.length in seq.snapshot_lengths:
-            seq.cache.snapshot()
-        if self.prefix_store and seq.is_worth_storing(len(kept), self.target.info):
-            self.prefix_store.save(request.params.cache_salt, request.prompt, seq.cache)
+        elif not request.remaining and root == seq.uncomputed:
+            item.result = request.end_at_prompt()
+        self.caches.commit(seq, [*range(root + len(path))] if root else path, output.hidden)
 
     @staticmethod
     def _observe(batch: list[ScheduledSequence]) -> list[Outcome]:

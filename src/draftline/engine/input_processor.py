@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from draftline import checks
 from draftline.backends.model import ModelInfo
-from draftline.backends.prefix_cache import NO_HISTORY, History
+from draftline.cache.prefix_cache import NO_HISTORY, History, Requester
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.engine.constraints import Constraints
+from draftline.engine.next_turn import USER_OPENING, NextTurn
 from draftline.engine.output_processor import ChatParsing, OutputProcessor
 from draftline.engine.request import Request
 from draftline.errors import ContextError, UsageError
@@ -20,7 +21,7 @@ from draftline.sampling.grammar import Grammar
 from draftline.sampling.params import SamplingParams
 from draftline.sampling.rejection import RejectionSampler
 from draftline.sampling.sampler import Sampler
-from draftline.text.chat import ChatTemplate, Message
+from draftline.text.chat import ChatTemplate, Message, checked_messages
 from draftline.text.chat_prompt import PromptBuilder
 from draftline.text.conversation import Conversation
 from draftline.text.detokenizer import Detokenizer
@@ -46,6 +47,7 @@ class _Shared:
     chat: ChatParsing | None = None
     messages: Sequence[Message] = ()
     history: History = NO_HISTORY
+    partings: Sequence[int] = ()
 
 
 class InputProcessor:
@@ -64,6 +66,7 @@ class InputProcessor:
         self.prompts = PromptBuilder(self.chat_template, self.tokenizer, thinking)
         self.context_length, self._target, self._verifier = context_length, target, verifier
         self._constraints = Constraints(self.tokenizer, target.vocab_size, self.prompts.format)
+        self._next_turn = NextTurn(self.prompts, self.tokenizer)
 
     def encode(self, prompt: str | Sequence[int], *, special: bool = True) -> Sequence[int]:
         if not isinstance(prompt, str):
@@ -82,6 +85,11 @@ class InputProcessor:
         self, conversation: Conversation, params: SamplingParams, choices: int = 1
     ) -> list[Request]:
         """One for each choice."""
+        if not params.max_tokens and _has_only_system_messages(conversation):
+            # What is worth warming is how a conversation opens, and some templates need a user.
+            opening = self._next_turn.tokens(conversation, [USER_OPENING])
+            shared = _Shared(params, frozenset(), None, history=_history_of(conversation))
+            return self._requests([self._checked(opening)], shared, choices)
         format, prompt = self.prompts.format, self.prompts.build(conversation)
         tokens = self._checked(self.encode(prompt.text, special=False))
         ends = format.calls.ends if conversation.callable else ()
@@ -95,12 +103,23 @@ class InputProcessor:
             conversation.has_one_call,
             text_is_content=params.schema is not None,
         )
-        # A switch such as enable_thinking holds no text to guess, and may change between turns.
-        variables = conversation.template_variables.values()
-        texts = [value for value in variables if not isinstance(value, bool)]
-        history = History.of((conversation.functions, texts), conversation.messages)
-        shared = _Shared(params, eos_ids, grammar, hint, parsing, prompt.messages, history)
+        history, partings = _history_of(conversation), list[int]()
+        if self._target.needs_snapshots and conversation.starts_an_answer:
+            partings = self._next_turn.partings(conversation, tokens)
+        shared = _Shared(
+            params, eos_ids, grammar, hint, parsing, prompt.messages, history, partings
+        )
         return self._requests([tokens], shared, choices)
+
+    def guess(
+        self, conversation: Conversation, added: Sequence[Message], salt: str, follows: Requester
+    ) -> Request:
+        """Returns a request that only prefills the conversation with these messages added."""
+        tokens = self._checked(self._next_turn.tokens(conversation, added))
+        shared = _Shared(SamplingParams(max_tokens=0, cache_salt=salt), frozenset(), None)
+        (request,) = self._requests([tokens], shared, 1)
+        request.requester = replace(follows, history=_history_of(conversation), is_guess=True)
+        return request
 
     def completions(
         self, prompts: Iterable[Sequence[int]], params: SamplingParams, choices: int = 1
@@ -129,6 +148,7 @@ class InputProcessor:
         stops = () if params.is_structured else params.stop
         for prompt in prompts:
             seen = sorted(set(prompt)) if params.repetition_penalty != 1 else ()
+            requester = Requester(shared.history)
             for choice in range(choices):
                 grammar, hint = (
                     given.copy() if given and requests else given
@@ -147,9 +167,10 @@ class InputProcessor:
                     eos_ids=shared.eos_ids,
                     context_length=self.context_length,
                     output=OutputProcessor(detokenizer, stops, shared.chat),
-                    choice=choice,
                     messages=shared.messages,
-                    history=shared.history,
+                    # Otherwise one request's choices would evict every other prefix.
+                    requester=replace(requester, leaves_prefixes=choice == 0),
+                    partings=shared.partings,
                     hint=hint,
                 )
                 requests.append(request)
@@ -213,6 +234,17 @@ class InputProcessor:
         # This is "auto", since its drafts can be trees and the rejection verifier draws one token.
         seed = secrets.randbits(64) if params.seed is None else params.seed
         return Sampler(params, size, seed=seed, **options)
+
+
+def _history_of(conversation: Conversation) -> History:
+    # A switch such as enable_thinking holds no text to guess, and may change between turns.
+    variables = conversation.template_variables.values()
+    texts = [value for value in variables if not isinstance(value, bool)]
+    return History.of((conversation.functions, texts), conversation.messages)
+
+
+def _has_only_system_messages(conversation: Conversation) -> bool:
+    return all(message["role"] == "system" for message in checked_messages(conversation.messages))
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -3,9 +3,7 @@ hidden states that are kept for drafters."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from typing import Any
 
-from draftline.backends.prefix_cache import PrefixCache
 from draftline.engine.engine import Engine
 from draftline.engine.sequence import Sequence
 from draftline.errors import UsageError
@@ -16,12 +14,8 @@ class KvBudget:
     """Nothing is reserved: caches take memory as they grow, and this says whether they may."""
 
     def __init__(self, engine: Engine, limit: int | None, max_context: int | None) -> None:
-        self._engine, self._target, self._drafters = engine, engine.target, engine.drafters
-        self._nodes, self._hidden_bytes = engine.policy.max_nodes, engine.hidden_bytes_per_token
-        self._prefix_caches: list[PrefixCache[Any]] = [
-            engine.prefix_cache,
-            *(drafter.prefix_cache for drafter in engine.drafters if drafter.prefix_cache),
-        ]
+        self._target, self._drafters = engine.target, engine.drafters
+        self._nodes, self._caches = engine.policy.max_nodes, engine.caches
         self.kv_memory = limit
         """As the user gave it."""
         self.limit = limit or self._target.free_memory() // 2
@@ -29,16 +23,18 @@ class KvBudget:
 
     @property
     def used(self) -> int:
-        drafts = sum(drafter.kv_bytes for drafter in self._drafters)
-        hidden = sum(cache.nbytes for cache in self._engine.hidden_state_caches)
-        return self._target.kv_bytes + drafts + hidden
+        return self._caches.used_bytes
 
-    def make_room(self, running: Iterable[Sequence]) -> bool:
+    def make_room(self, running: Iterable[Sequence], *, for_guess: bool = False) -> bool:
         """Whether these can compute all their tokens and verify a draft, once enough cached
-        prefixes are evicted."""
-        needed = sum(map(self._growth, running))
+        prefixes are evicted. A guess may evict only the guesses of other requests."""
+        needed, prefixes = sum(map(self._growth, running)), self._caches.prefixes
         while self.used + needed > self.limit:
-            if not self._evict_prefix(keep=0):
+            # Until it is written, a prefix holds its memory even if it is evicted.
+            if not (
+                prefixes.evict(guesses_only=for_guess, spare_newest=for_guess)
+                or (prefixes.store and prefixes.store.finish_one_write())
+            ):
                 return False
         return True
 
@@ -49,24 +45,17 @@ class KvBudget:
 
     def trim(self) -> None:
         """Cached prefixes alone may take half of the budget, or what the last request left."""
-        while self.used > self.limit // 2 and self._evict_prefix(keep=1):
+        while self.used > self.limit // 2 and self._caches.prefixes.evict(spare_newest=True):
             pass
-
-    def _evict_prefix(self, keep: int) -> bool:
-        lists = [cache.entries for cache in self._prefix_caches if len(cache.entries) > keep]
-        if lists:
-            del min(lists, key=lambda entries: entries[0].last_use)[0]
-        return bool(lists)
 
     def _growth(self, seq: Sequence, ahead: int = 0) -> int:
         length = len(seq.request.tokens) + ahead
-        target = self._target.info.kv_bytes_for(length + self._nodes) - seq.cache.nbytes
-        hidden = (length + self._nodes) * self._hidden_bytes - seq.hidden_states.nbytes
+        held = seq.cache.nbytes + seq.computed.hidden_states.nbytes
         drafts = (
             drafter.kv_bytes_for(min(length, drafter.max_backlog) + ahead + 2 * self._nodes)
             for drafter in seq.drafters.values()
         )
-        return max(target, 0) + hidden + sum(drafts)
+        return max(self._caches.bytes_for(length + self._nodes) - held, 0) + sum(drafts)
 
     def _context_length(self, max_context: int | None) -> int:
         """One request alone must always fit, or preempting the others would not be enough."""
@@ -79,7 +68,7 @@ class KvBudget:
         def size(length: int) -> int:
             tokens = length + self._nodes
             drafts = sum(drafter.kv_bytes_for(tokens + self._nodes) for drafter in self._drafters)
-            return self._target.info.kv_bytes_for(tokens) + tokens * self._hidden_bytes + drafts
+            return self._caches.bytes_for(tokens) + drafts
 
         fitting = bisect_right(range(1, longest + 1), self.limit, key=size)
         if fitting < (needed := max_context or 2):

@@ -45,6 +45,10 @@ class OutputProcessor:
     def reasoning_tokens(self) -> int:
         return len(self._reasoning_tokens)
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._parser is not None and self._parser.state == "reasoning"
+
     def take(self) -> tuple[list[Part], list[int]]:
         """The new parts, and the places in the answer of the tokens now known to be content."""
         taken = self._parts, self._content_tokens
@@ -70,7 +74,7 @@ class OutputProcessor:
         for span in spans:
             self._sort_tokens(span)
             released += self._release(span, may_stop)
-        if is_eos and self._chat and self._parser and self._parser.state == "reasoning":
+        if is_eos and self._chat and self.is_reasoning:
             self._make_reasoning_content(self._chat)
         if last or not self._parser:
             self._content_tokens += (place for place, _ in self._unsorted)

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline._loops import DraftTree
-from draftline.backends.model import Cache, ModelInfo, Output
-from draftline.backends.prefix_cache import NO_HISTORY, History
-from draftline.engine.hidden_states import HiddenStateCache
+from draftline.backends.model import ModelInfo, Output
+from draftline.cache.computed import Computed
+from draftline.cache.hashed_text import HashedText, whole_pages
+from draftline.cache.prefix_cache import PrefixCache, Requester
 from draftline.engine.output_processor import OutputProcessor
 from draftline.engine.results import Chunk, FinishReason, Stats
 from draftline.errors import ModelError
@@ -20,6 +21,10 @@ from draftline.sampling.sampler import Sampler
 from draftline.spec_decode.base import ROOT, SessionContext
 from draftline.spec_decode.speculation import Draft
 from draftline.text.chat import Message
+
+_PROMPT_TAIL = (
+    16  # tokens, which a client that renders its own template may spell differently later
+)
 
 
 class Request:
@@ -32,15 +37,19 @@ class Request:
         eos_ids: Collection[int],
         context_length: int,
         output: OutputProcessor,
-        choice: int = 0,
         messages: Sequence[Message] = (),
-        history: History = NO_HISTORY,
+        requester: Requester | None = None,
+        partings: Collection[int] = (),
         hint: Grammar | None = None,
     ) -> None:
-        """`hint` is a grammar that only guides drafts."""
+        """`hint` is a grammar that only guides drafts. `partings` are the lengths at which
+        later prompts are likely to part from this one. By default they are near its end."""
         self.prompt, self.prediction = tuple(prompt), prediction
-        self.sampler, self.params, self.choice = sampler, sampler.params, choice
-        self.tokens, self.messages, self.history = list(prompt), messages, history
+        self.sampler, self.params = sampler, sampler.params
+        self.tokens, self.messages = list(prompt), messages
+        self.text = HashedText(self.params.cache_salt, self.tokens)
+        self.requester = requester or Requester()
+        self.partings = partings or (whole_pages(max(len(prompt) - _PROMPT_TAIL, 0)), len(prompt))
         self.drafts = Counter[str]()  # passes in which each drafter had a token
         # Drafted tokens by drafter and depth.
         self.drafted, self.accepted = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
@@ -69,19 +78,20 @@ class Request:
             self.prompt_logprobs.append(logprob_of(token, row, top))
 
     def session_context(
-        self, tree: DraftTree, cache: Cache, hidden_states: HiddenStateCache, target: ModelInfo
+        self, tree: DraftTree, computed: Computed, prefixes: PrefixCache, target: ModelInfo
     ) -> SessionContext:
         return SessionContext(
             prompt=self.prompt,
             prediction=self.prediction,
             vocab_size=target.vocab_size,
-            hidden_states=hidden_states.of_layer,
+            hidden_states=computed.hidden_states.rows,
             cache_salt=self.params.cache_salt,
-            target_cache=cache,
+            target_cache=computed.cache,
             sampler=self.sampler,
             tree=tree,
             messages=self.messages,
-            history=self.history,
+            prefixes=prefixes,
+            requester=self.requester,
         )
 
     def verify(self, draft: Draft, output: Output) -> tuple[list[int], Chunk]:
@@ -130,6 +140,19 @@ class Request:
             finish_reason=self.finish_reason,
             stats=self.stats if self.finish_reason else None,
             prompt_logprobs=(self.finish_reason and self.prompt_logprobs) or None,
+        )
+
+    def end_at_prompt(self) -> Chunk:
+        """Returns the only chunk of a request for no tokens, once its prompt is prefilled."""
+        self.finish_reason = "length"
+        return Chunk(
+            token_ids=[],
+            pieces=[],
+            sources=[],
+            logprobs=None if self.params.logprobs is None else [],
+            finish_reason=self.finish_reason,
+            stats=self.stats,
+            prompt_logprobs=self.prompt_logprobs or None,
         )
 
     def count_step(

@@ -18,6 +18,7 @@ __all__ = [
     "ToolCall",
     "collect",
     "joined",
+    "message_of",
     "result_record",
     "total",
 ]
@@ -154,17 +155,24 @@ class Result(_Parts):
     @property
     def message(self) -> dict[str, Any]:
         """The answer as a message, to go on with the conversation."""
-        calls = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
-            }
-            for call in self.tool_calls
-        ]
-        more = {"reasoning_content": self.reasoning_content, "tool_calls": calls}
-        given = {key: value for key, value in more.items() if value}
-        return {"role": "assistant", "content": self.content} | given
+        return message_of(self.parts)
+
+
+def message_of(parts: Iterable[Part]) -> dict[str, Any]:
+    """A whole answer as a message."""
+    answer = _Parts()
+    answer.parts = joined(parts)
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for call in answer.tool_calls
+    ]
+    more = {"reasoning_content": answer.reasoning_content, "tool_calls": calls}
+    given = {key: value for key, value in more.items() if value}
+    return {"role": "assistant", "content": answer.content} | given
 
 
 def collect(stream: Iterable[Chunk]) -> Result:

@@ -5,15 +5,16 @@ It has no thread. Whichever caller is waiting for output runs the next step, for
 
 import os
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakSet
 
-from draftline.backends.prefix_cache import PAGE_TOKENS
+from draftline.cache.hashed_text import PAGE_TOKENS
 from draftline.engine.engine import Engine
 from draftline.engine.kv_budget import KvBudget
+from draftline.engine.progress import OnProgress, PrefillProgress, ProgressLog
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
 from draftline.engine.sequence import Sequence
@@ -34,6 +35,8 @@ class RequestHandle:
     """Whether to advance it now."""
     group: object = None
     """The same for all the answers to one client's request."""
+    on_progress: OnProgress = field(default_factory=ProgressLog)
+    """Called as `deliver` is: when prefill starts, and after each of its passes."""
     sequence: Sequence | None = None
     delivered: int = 0
     done: bool = False
@@ -80,11 +83,16 @@ class Scheduler:
             self._run_alone(self._step, unless=done)
 
     def clear_cache(self) -> None:
-        def clear() -> None:
-            self._engine.clear_cache()
-            self._unchecked_steps = 0
+        self.between_steps(self._engine.clear_cache, unless=lambda: False)
 
-        self._run_alone(clear, unless=lambda: False)
+    def between_steps(self, work: Callable[[], None], unless: Callable[[], object]) -> None:
+        """Does other `work` with the engine, unless that stops mattering during the wait."""
+
+        def run() -> None:
+            self._unchecked_steps = 0  # the memory in use may change
+            work()
+
+        self._run_alone(run, unless)
 
     def after_fork(self) -> None:
         """A child has none of the other threads. One that was in a step has left the caches half
@@ -163,7 +171,8 @@ class Scheduler:
         batch |= self._schedule_prefills(
             handles, [handle for handle in handles if handle not in batch], tokens
         )
-        if batch:
+        # A request that was admitted just now may have displaced one that was in the batch.
+        if batch := {handle: count for handle, count in batch.items() if handle.sequence}:
             self._run(batch)
         self._tidy()
         decoding = [seq for seq in self._running() if seq.uncomputed == 1]
@@ -176,12 +185,13 @@ class Scheduler:
         return self._budget.make_room(handle.sequence for handle in handles if handle.sequence)
 
     def _preempt_one(self, handles: list[RequestHandle]) -> bool:
-        """One whose client has stalled, or else the newest. The last one always stays."""
+        """One whose client has stalled, or else the newest of the largest group. The last one
+        always stays."""
         held = [handle for handle in self._handles if handle.sequence]
         stalled = [handle for handle in held if handle not in handles]
         if not stalled and len(held) < 2:
             return False
-        self._release((stalled or held)[-1])
+        self._release(stalled[-1] if stalled else _largest_group(held)[-1])
         self._preemptions += 1
         return True
 
@@ -194,7 +204,8 @@ class Scheduler:
         if len(prefills) > 1 and self._engine.target.info.supports_rollback:
             shortest = min(prefills, key=_uncomputed)
             earlier = prefills[: prefills.index(shortest)]
-            if earlier and all(other.sequence or not self._full for other in earlier):
+            is_in_turn = all(other.sequence or not self._full for other in earlier)
+            if earlier and (is_in_turn or _is_crowded_out(handles, shortest)):
                 self._schedule_prefill(handles, shortest, earlier[:1], tokens // 2, scheduled)
         for handle in prefills:
             if (left := tokens - sum(scheduled.values())) > 0:
@@ -218,8 +229,10 @@ class Scheduler:
 
     def _admit(self, handles: list[RequestHandle], handle: RequestHandle) -> bool:
         others = [other for other in handles if other.sequence]
-        if handle.done or (others and (self._full or _places_taken(others, handle) >= MAX_RUNNING)):
+        must_wait = self._full and not _is_crowded_out(others, handle)
+        if handle.done or (others and (must_wait or _places_taken(others, handle) >= MAX_RUNNING)):
             return False
+        displaces = False
         try:
             handle.sequence = self._engine.admit(handle.request, self._running())
         except Exception as error:
@@ -228,12 +241,15 @@ class Scheduler:
         while not self._has_room(handles):
             if any(other.sequence and other not in handles for other in self._handles):
                 self._preempt_one(handles)
+            elif _is_crowded_out(others, handle):
+                displaces = self._preempt_one(handles)
             elif others:
                 handle.sequence, self._full = None, True
                 return False
             else:
                 break
-        self._full = False
+        self._full = displaces
+        _report_progress(handle)
         return True
 
     def _run(self, batch: dict[RequestHandle, int]) -> None:
@@ -245,6 +261,8 @@ class Scheduler:
             self._recover(batch, error)
             return
         for handle, result in zip(batch, results, strict=True):
+            if not handle.delivered:
+                _report_progress(handle)
             if result is not None:
                 self._deliver(handle, result)
 
@@ -271,6 +289,29 @@ class Scheduler:
             handle.deliver(result)
 
 
+def _report_progress(handle: RequestHandle) -> None:
+    if (seq := handle.sequence) and not handle.delivered and not handle.done:
+        total, stats = len(seq.request.prompt), seq.request.stats
+        processed, seconds = min(seq.cache.length, total), stats.first_token_seconds
+        handle.on_progress(PrefillProgress(total, stats.cached_tokens, processed, seconds))
+
+
+def _largest_group(handles: list[RequestHandle]) -> list[RequestHandle]:
+    """Those of them that are running and are in the largest group; of equal ones, the newest."""
+    groups = defaultdict[object, list[RequestHandle]](list)
+    for handle in handles:
+        if handle.sequence:
+            groups[handle if handle.group is None else handle.group].append(handle)
+    return max(reversed(groups.values()), key=len, default=[])
+
+
+def _is_crowded_out(handles: list[RequestHandle], handle: RequestHandle) -> bool:
+    """Whether another group could give up an answer's memory, and still run as many as this one."""
+    running = [other for other in handles if other.sequence and other is not handle]
+    own = 0 if handle.group is None else sum(other.group == handle.group for other in running)
+    return len(_largest_group(running)) >= own + 2
+
+
 def _places_taken(running: list[RequestHandle], handle: RequestHandle) -> int:
     """As `handle` sees them. The largest other group counts for at most half of the places, so
     that one request with many answers cannot keep everyone else waiting."""
@@ -285,12 +326,12 @@ def _uncomputed(handle: RequestHandle) -> int:
 def _shares_prefix(earlier: RequestHandle, handle: RequestHandle) -> bool:
     """Whether `earlier` has yet to prefill much of `handle`'s prompt, so that waiting pays.
     A wait can be timed, so it compares only whole pages or a whole prompt, as the cache does."""
-    if handle.request.params.cache_salt != earlier.request.params.cache_salt:
+    length = len(earlier.request.tokens)
+    end = length - _uncomputed(earlier) + 16
+    if end >= len(handle.request.tokens) or end > length:
         return False
-    tokens, others = handle.request.tokens, earlier.request.tokens
-    end = len(others) - _uncomputed(earlier) + 16
-    compared = min(end + -end % PAGE_TOKENS, len(others))
-    return end < len(tokens) and end <= len(others) and tokens[:compared] == others[:compared]
+    shared = earlier.request.text.shared_length(handle.request.text)
+    return shared >= min(end + -end % PAGE_TOKENS, length)
 
 
 def _after_fork() -> None:

@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import islice
 from typing import TypeVar
 
+from draftline.engine.progress import OnProgress, ProgressLog
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, Result, collect
 from draftline.engine.scheduler import RequestHandle, Scheduler
@@ -16,7 +17,9 @@ Key = TypeVar("Key")
 _READ_AHEAD = 8  # chunks
 
 
-def stream(scheduler: Scheduler, request: Request) -> Generator[Chunk, None, None]:
+def stream(
+    scheduler: Scheduler, request: Request, on_progress: OnProgress | None = None
+) -> Generator[Chunk, None, None]:
     """It advances while it is waited for. It also keeps its place in steps that other threads
     run, for a few chunks, so that streams in different threads share their passes."""
     ready: deque[Chunk | Exception] = deque()
@@ -25,7 +28,9 @@ def stream(scheduler: Scheduler, request: Request) -> Generator[Chunk, None, Non
     def is_active() -> bool:
         return (waiting or reader != threading.get_ident()) and len(ready) < _READ_AHEAD
 
-    handle = RequestHandle(request, ready.append, is_active)
+    handle = RequestHandle(
+        request, ready.append, is_active, on_progress=on_progress or ProgressLog()
+    )
     try:
         scheduler.submit(handle)
         while True:

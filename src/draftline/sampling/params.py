@@ -58,7 +58,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         replace = partial(object.__setattr__, self)
-        replace("max_tokens", checks.whole("max_tokens", self.max_tokens, 1))
+        replace("max_tokens", checks.whole("max_tokens", self.max_tokens, 0))
         for name, (low, high) in _RANGES.items():
             replace(name, checks.number(name, getattr(self, name), low, high))
         if self.top_p == 0:

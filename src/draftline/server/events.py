@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from draftline.engine.progress import PrefillProgress
 from draftline.engine.results import FinishReason, Part, Stats
 from draftline.server.errors import ApiError
 from draftline.text.conversation import Conversation
@@ -30,6 +31,8 @@ class ServiceRequest:
     """If not, events may be held back until the last."""
     every_pass: bool = False
     """Whether a pass that releases no text gives a Delta too."""
+    reports_progress: bool = False
+    """Whether each pass of prefill gives an event."""
     tokenize_only: bool = False
 
 
@@ -47,6 +50,14 @@ class Accepted:
     """Comes first, before prefill. Nothing is refused after it."""
 
 
+@dataclass(frozen=True)
+class Prefilling:
+    """Comes before an answer is opened, if progress was asked for."""
+
+    index: int
+    progress: PrefillProgress
+
+
 class Scored(NamedTuple):
     token_id: int
     data: bytes
@@ -61,7 +72,7 @@ class ScoredToken(NamedTuple):
 
 @dataclass(frozen=True)
 class Opened:
-    """Comes with an answer's first token."""
+    """Comes with an answer's first token, or at the end of its prompt if it may have none."""
 
     index: int
     prompt_tokens: int
@@ -102,5 +113,5 @@ class Finished:
     accepted: Counter[tuple[str, int]]
 
 
-AnswerEvent = Opened | Delta | Finished
+AnswerEvent = Prefilling | Opened | Delta | Finished
 Event = Accepted | AnswerEvent | Tokenized | ApiError

@@ -8,16 +8,23 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
-from draftline.engine.results import Chunk
+from draftline.engine.progress import OnProgress, PrefillProgress
+from draftline.engine.results import Chunk, Part, message_of
 from draftline.engine.scheduler import Load, RequestHandle
 from draftline.runtime import Runtime
 from draftline.server.errors import ApiError
-from draftline.server.events import Accepted, Event, ServiceRequest
+from draftline.server.events import Accepted, Event, Prefilling, ServiceRequest
 from draftline.server.lanes import in_lane
-from draftline.server.preparation import Preparer
+from draftline.server.preparation import Answer, Preparer
+from draftline.text.conversation import Conversation
 
 MAX_UNSENT_CHUNKS = 512
 """A request is paused while this many of its chunks wait for its client."""
+
+_QUIET_SECONDS = 0.1  # before idle prefill, so that a client that does not pause never waits for it
+_SLOW_PREPARATION = 1  # second. A guess is rendered on the engine's thread, in a part of that time
+
+_Delivery = Chunk | PrefillProgress | Exception
 
 
 class Service(Protocol):
@@ -32,6 +39,7 @@ class LocalService:
     def __init__(self, runtime: Runtime) -> None:
         self._scheduler, self._preparer = runtime.scheduler, Preparer(runtime)
         self._work, self._stopping = threading.Event(), False
+        self._idle_prefill, self._preparing = runtime.idle_prefill, 0
         self._thread = threading.Thread(target=self._run, name="draftline-engine", daemon=True)
         self._thread.start()
 
@@ -45,14 +53,14 @@ class LocalService:
 
     async def answer(self, request: ServiceRequest) -> AsyncGenerator[Event, None]:
         arrived, loop = time.monotonic(), asyncio.get_running_loop()
-        queue: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
+        queue: asyncio.Queue[tuple[int, _Delivery]] = asyncio.Queue()
 
         delivered = taken = 0  # each is written by one thread
 
         def is_active() -> bool:
             return delivered - taken < MAX_UNSENT_CHUNKS
 
-        def deliver(index: int, chunk: Chunk | Exception) -> None:
+        def deliver(index: int, chunk: _Delivery) -> None:
             nonlocal delivered
             delivered += 1
             with suppress(RuntimeError):  # the loop has closed
@@ -63,10 +71,15 @@ class LocalService:
             if request.tokenize_only:
                 yield await in_lane(self._preparer.tokenized, request)
                 return
-            answers = await in_lane(self._preparer.answers, request)
+            answers = await self._prepared(request)
             for index, answer in enumerate(answers):
                 handle = RequestHandle(answer.request, partial(deliver, index), is_active, queue)
                 handles.append(handle)
+                if request.reports_progress:
+                    handle.on_progress = _both(handle.on_progress, partial(deliver, index))
+            if time.monotonic() - arrived < _SLOW_PREPARATION:
+                self._expect_next_turn(request, handles[0])
+            for handle in handles:
                 self._scheduler.submit(handle)
             self._work.set()
             yield Accepted()
@@ -80,6 +93,9 @@ class LocalService:
                     self._work.set()
                 if isinstance(chunk, Exception):
                     raise chunk
+                if isinstance(chunk, PrefillProgress):
+                    yield Prefilling(index, chunk)
+                    continue
                 now = time.monotonic()
                 if index not in first_token_times:
                     yield answers[index].opened(index)
@@ -97,8 +113,40 @@ class LocalService:
                 handle.done = True
             self._work.set()
 
+    async def _prepared(self, request: ServiceRequest) -> list[Answer]:
+        self._preparing += 1
+        try:
+            return await in_lane(self._preparer.answers, request)
+        finally:
+            self._preparing -= 1
+
+    def _expect_next_turn(self, request: ServiceRequest, handle: RequestHandle) -> None:
+        """Has the engine's thread hand a chat's whole answer to idle prefill."""
+        conversation, deliver, parts = request.input, handle.deliver, list[Part]()
+        if not isinstance(conversation, Conversation) or not conversation.starts_an_answer:
+            return
+
+        def collect_and_deliver(chunk: Chunk | Exception) -> None:
+            if isinstance(chunk, Chunk):
+                parts.extend(chunk.parts)
+                if chunk.finish_reason and parts:
+                    self._idle_prefill.expect(conversation, handle.request, message_of(parts))
+            deliver(chunk)
+
+        handle.deliver = collect_and_deliver
+
     def _run(self) -> None:
         while not self._stopping:
-            self._work.wait()
-            self._work.clear()
-            self._scheduler.run_until(lambda: self._scheduler.idle or self._stopping)
+            if self._work.wait(_QUIET_SECONDS if self._idle_prefill.guesses else None):
+                self._work.clear()
+                self._scheduler.run_until(lambda: self._scheduler.idle or self._stopping)
+            else:
+                self._idle_prefill.run(until=lambda: self._work.is_set() or self._preparing)
+
+
+def _both(first: OnProgress, second: OnProgress) -> OnProgress:
+    def report(progress: PrefillProgress) -> None:
+        first(progress)
+        second(progress)
+
+    return report

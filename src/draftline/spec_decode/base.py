@@ -6,14 +6,15 @@ A user's two-method drafter is wrapped in one by `drafters/user.py`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline._loops import DraftTree
-from draftline.backends.model import Cache, Model, ModelInfo, States
-from draftline.backends.prefix_cache import NO_HISTORY, History, PrefixCache
+from draftline.backends.model import Cache, HeadModel, Model, ModelInfo, States
+from draftline.cache.prefix_cache import PrefixCache, Requester
+from draftline.errors import UsageError
 from draftline.sampling.logits import Array, Picks, Rows
 from draftline.sampling.sampler import Sampler
 from draftline.text.chat import Message
@@ -24,11 +25,16 @@ ROOT = 0
 Nodes = Sequence[int]
 
 
+class HiddenStates(Protocol):
+    def __call__(self, layer: int, start: int = 0, stop: int | None = None, /) -> States:
+        """Returns the target's states at one layer, from `start` to `stop` as in a slice."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SessionContext:
     prompt: tuple[int, ...]
     vocab_size: int
-    hidden_states: Callable[[int], States]
+    hidden_states: HiddenStates
     target_cache: Cache
     """A drafter may add pending tokens to it, which the engine drops before the target's pass."""
     sampler: Sampler
@@ -39,7 +45,9 @@ class SessionContext:
     cache_salt: str = ""
     messages: Sequence[Message] = ()
     """The conversation that the prompt was rendered from, if the prompt holds no more."""
-    history: History = NO_HISTORY
+    prefixes: PrefixCache = field(default_factory=PrefixCache)
+    """A drafter that has a cache restores it from here, and puts it back when it closes."""
+    requester: Requester = field(default_factory=Requester)
 
 
 class Cost(NamedTuple):
@@ -104,6 +112,8 @@ class BaseDrafter(ABC):
     revision: str | None = None
     hidden_layers: Sequence[int] = ()
     """The target's layers whose input it needs; -1 is the final hidden state."""
+    reads_all_states = True
+    """If not, it reads only the newest token's, and the others are not kept."""
     info: ModelInfo | None = None
     """The size of its network, if it has one."""
     failure: str | None = None
@@ -123,7 +133,8 @@ class BaseDrafter(ABC):
 
     max_backlog = 0
     """The most tokens that it prefills into a KV cache of its own at once; 0 if it has none."""
-    prefix_cache: PrefixCache[Any] | None = None
+    stored_model: HeadModel | None = None
+    """The head whose caches it keeps on disk, if prefixes are kept there."""
 
     @property
     def kv_bytes(self) -> int:
@@ -134,9 +145,23 @@ class BaseDrafter(ABC):
         return self.info.kv_bytes_for(tokens) if self.info and self.max_backlog else 0
 
     def clear_cache(self) -> None:
-        if self.prefix_cache:
-            self.prefix_cache.entries.clear()
+        """Forgets whatever would flatter a measurement. The engine drops its prefixes."""
+        return
 
     def for_replay(self, wrap: Callable[[Model], Model]) -> "BaseDrafter":
         """Returns the drafter to replay, with any model that uses the target's cache wrapped."""
         return self
+
+
+def hidden_layers_of(drafters: Sequence[BaseDrafter], target: ModelInfo) -> dict[int, int]:
+    """Each layer as a drafter names it, and as the model does."""
+    states, layers = range(target.layers + 1), dict[int, int]()
+    for drafter in drafters:
+        try:
+            layers |= {layer: states[layer] for layer in drafter.hidden_layers}
+        except (IndexError, TypeError):
+            raise UsageError(
+                f"hidden_layers of the drafter {drafter.name} must list layers of the target, "
+                f"from 0 to {target.layers}, or from the end as -1"
+            ) from None
+    return layers

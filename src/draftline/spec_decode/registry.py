@@ -79,10 +79,9 @@ def load_drafters(
     memory: Path | None = None,
     learns: bool = True,
     saves: bool = True,
-    heads: bool = True,
 ) -> list[BaseDrafter]:
-    """A `memory` file brings `learned` with it, and is only read unless it `saves`. `learns` and
-    `heads` say whether `auto` may choose `learned` and a head."""
+    """A `memory` file brings `learned` with it, and is only read unless it `saves`. `learns` says
+    whether `auto` may choose `learned`."""
     entries = _entries(draft)
     if entries == ["none"]:
         return []
@@ -97,7 +96,7 @@ def load_drafters(
     kept = [LearnedDrafter.from_file(memory, target.checkpoint, saves=saves)] if memory else []
     models, faults = list[BaseDrafter](), list[str]()
     if is_auto := "auto" in entries:
-        models, faults = _best_network(target, entries, heads)
+        models, faults = _best_network(target, entries)
         # The weak guesses of `learned` pay only where further tokens are nearly free.
         has_experts = target.model.info.expert_density < 1
         entries += ["lookup", "learned"] if learns and not has_experts else ["lookup"]
@@ -184,12 +183,10 @@ def _model_drafter(
     return CrossTokenizerDrafter(name, revision, model, checkpoint, target.checkpoint.tokenizer)
 
 
-def _best_network(
-    target: Target, entries: Sequence[object], heads: bool
-) -> tuple[list[BaseDrafter], list[str]]:
+def _best_network(target: Target, entries: Sequence[object]) -> tuple[list[BaseDrafter], list[str]]:
     """The best one for `auto` that loads, if any does, and why those before it did not."""
     faults: list[str] = []
-    head = shipped_head(target.checkpoint) if heads else None
+    head = shipped_head(target.checkpoint)
     for name in filter(None, [head, *draft_models_for(target.checkpoint, target.model.info)]):
         if any(isinstance(entry, str) and entry.startswith(f"{name}@") for entry in entries):
             break  # it is loaded at that revision

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from typing import Any
 
@@ -59,15 +59,34 @@ class PromptBuilder:
         except RecursionError:
             raise UsageError("the messages or tools are nested too deeply; flatten them") from None
 
-    def _build(self, conversation: Conversation) -> ChatPrompt:
+    def up_to_last_text(self, conversation: Conversation) -> str:
+        """Returns the prompt as far as the end of the last message's text, which may yet grow."""
+        *earlier, last = conversation.messages
+        marked = [*earlier, {**last, "content": last["content"] + _CUT}]
+        _, messages, variables = self._for_template(replace(conversation, messages=marked))
+        for message in messages:
+            del message["origins"]
+        text, found, _ = self._template.render(messages, variables).rpartition(_CUT)
+        if not found:
+            raise _dropped(len(earlier), last["role"])
+        return text
+
+    def _for_template(
+        self, conversation: Conversation
+    ) -> tuple[bool | None, _Messages, dict[str, Any]]:
+        """Whether to think, the messages with their `origins`, and the template's variables."""
         thinks, variables = self._variables(conversation)
         variables = self._escape(variables)
-        continues = variables.pop("continue_final_message", False)
         given = checked_messages(conversation.messages)
         numbered = [self._escaped(message) | {"origins": [at]} for at, message in enumerate(given)]
         messages = self._with_roles_mended([*self._with_calls_mended(numbered)])
         if conversation.callable:
             messages = self._with_tools(messages, conversation, variables)
+        return thinks, messages, variables
+
+    def _build(self, conversation: Conversation) -> ChatPrompt:
+        thinks, messages, variables = self._for_template(conversation)
+        continues = variables.pop("continue_final_message", False)
         origins = [message.pop("origins") for message in messages]
         if continues:
             variables["add_generation_prompt"] = False

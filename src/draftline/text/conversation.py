@@ -95,6 +95,13 @@ class Conversation:
         return () if self.tool_choice == "none" else self.functions
 
     @property
+    def starts_an_answer(self) -> bool:
+        """Whether the model's text will be a new message."""
+        variables = self.template_variables
+        is_continued = variables.get("continue_final_message")
+        return bool(variables.get("add_generation_prompt", True)) and not is_continued
+
+    @property
     def has_one_call(self) -> bool:
         return not self.parallel_tool_calls or bool(self.required_function)
 

@@ -177,7 +177,7 @@ def test_auto_takes_an_mtp_head_if_there_is_one(tmp_path):
         LLM(folder, draft="mtp")
     qwen_mtp(folder, CASES["qwen3.5"])
     assert names_of(LLM(folder)) == ["mtp", "lookup", "learned"]
-    assert names_of(LLM(folder, prefix_cache=tmp_path / "prefixes")) == ["lookup", "learned"]
+    assert names_of(LLM(folder, prefix_cache=tmp_path / "prefixes"))[0] == "mtp"
 
 
 def test_auto_goes_on_without_a_damaged_head(tmp_path, caplog):

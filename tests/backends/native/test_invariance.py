@@ -61,7 +61,6 @@ def cache_after(model, tokens):
     cache = model.new_cache()
     model.forward([SequenceInput.chain(cache, tokens)])
     cache.keep(range(len(tokens)))
-    cache.snapshot()
     return cache
 
 
@@ -99,11 +98,12 @@ def test_trees_and_the_path_that_is_kept(load_model):
         for part in (slice(split), slice(split, size)):  # grown over two passes
             seq = SequenceInput(cache, tokens[part], parents[part], range(len(tokens[part])))
             logits += list(model.forward([seq])[0].logits)
-        other = cache_after(model, prefix)
+        before = cache_after(model, prefix)
         for node, path in enumerate(paths):
             text = [tokens[index] for index in path]
-            assert_array_equal(logits[node], logits_of(model, text, 32, other)[-1])
-            other.truncate(len(prefix))
+            assert_array_equal(
+                logits[node], logits_of(model, text, 32, before.fork(len(prefix)))[-1]
+            )
 
         cache.keep(path)
         assert (cache.length, cache.pending) == (len(prefix) + len(path), 0)
@@ -131,7 +131,8 @@ def test_a_truncated_cache(load_model):
     before = cache.nbytes
     cache.truncate(40)
     after_chain = cache.matrix_bytes
-    assert before - cache.nbytes == 3 * cache.page_bytes + 200 * cache.record_bytes + after_chain
+    pages = 3 * sum(page_bytes for _, page_bytes in cache.groups)
+    assert before - cache.nbytes == pages + 200 * cache.record_bytes + after_chain
     assert_array_equal(
         logits_of(model, TOKENS[40:80], 7, cache), logits_of(model, TOKENS[:80])[40:]
     )

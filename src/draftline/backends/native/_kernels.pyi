@@ -11,6 +11,7 @@ from draftline.backends.model import SequenceInput
 
 BAND: int
 PAGE_SLOTS: int
+WINDOW_SLACK: int
 
 def instruction_sets() -> list[str]: ...
 def agrees_with_portable(instruction_set: str, /) -> bool: ...
@@ -225,14 +226,15 @@ class KvCache:
     length: Final[int]
     pending: Final[int]
     nbytes: Final[int]
-    page_bytes: Final[int]
+    groups: Final[list[tuple[int, int]]]
+    """Each cache group's window and the bytes of its page. The first has no window."""
     record_bytes: Final[int]
     matrix_bytes: Final[int]
     backlog: Final[int]
     def allocate(self, length: int, backlog: int) -> None: ...
     def buffers(self) -> list[NDArray[np.uint8]]:
-        """Its pages, then any matrices and records. They are valid until it changes."""
-    def snapshot(self) -> None: ...
+        """The first group's pages, then those that the windows read, then any matrices and
+        records. They are valid until it changes."""
     def restorable(self, length: int) -> int: ...
     def fork(self, length: int) -> KvCache: ...
     def keep(self, path: Sequence[int]) -> None: ...

@@ -117,7 +117,8 @@ class Assembler:
                 )
 
     def _attention(self, attention: spec.Attention) -> _kernels.Attention:
-        epsilon = attention.value_norm_epsilon
+        epsilon, layout = attention.value_norm_epsilon, self._layout
+        never_slides = attention.window >= layout.spec.context_length and not layout.head
         return _kernels.Attention(
             qkv=self._linear(attention.qkv),
             output=self._linear(attention.output),
@@ -125,7 +126,7 @@ class Assembler:
             kv_heads=attention.kv_heads,
             head_dim=attention.head_dim,
             scale=attention.scale,
-            window=attention.window,
+            window=0 if never_slides else attention.window,
             rope=self._rope(attention.rope) if attention.rope else None,
             query_norm=self._norm(attention.query_norm),
             key_norm=self._norm(attention.key_norm),

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.backends import machine
-from draftline.backends.model import ModelInfo, States
+from draftline.backends.model import ModelInfo, States, Window
 from draftline.backends.native import _kernels
 from draftline.backends.native.assembly import Assembler, Matrices, linear_of
 from draftline.backends.native.fit import check_fit, too_large
@@ -103,8 +103,8 @@ class NativeBackend:
         output = Assembler(model.layout, model.matrices).output(None)
         return _kernels.Readout([], output, self.instruction_set, self._pool)(final_states)
 
-    def prefix_store(self, model: NativeModel, folder: Path, limit: int) -> NativePrefixStore:
-        return NativePrefixStore(model, self.instruction_set, folder, limit)
+    def prefix_store(self, folder: Path, limit: int) -> NativePrefixStore:
+        return NativePrefixStore(self.instruction_set, folder, limit)
 
     def describe(self, model: NativeModel) -> dict[str, Any]:
         return {"backend": "native", "kernels": self.instruction_set, "threads": self.threads}
@@ -124,6 +124,10 @@ class NativeBackend:
         spec = assembler.model(assembler.output(token_ids), head)
         network = _kernels.Model(spec, self.instruction_set, self._pool)
         sizes, empty = layout.sizes(), network.new_cache()
+        (_, page_bytes), *windows = empty.groups
+        page, chunk = _kernels.PAGE_SLOTS, _prefill_chunk(sizes["expert_density"])
+        # A window also holds the last kept path and the pending tokens, and may begin in mid-page.
+        beyond_window = _kernels.WINDOW_SLACK + 2 * chunk + page
         info = ModelInfo(
             vocab_size=layout.embedding.outputs,
             context_length=layout.spec.context_length,
@@ -131,10 +135,11 @@ class NativeBackend:
             hidden_size=layout.spec.hidden_size,
             **sizes,
             own_bytes=_new_bytes(matrices, shared),
-            kv_bytes_per_token=empty.page_bytes // _kernels.PAGE_SLOTS,
+            kv_bytes_per_token=page_bytes // page,
+            windows=tuple(Window(size + beyond_window, nbytes // page) for size, nbytes in windows),
             state_bytes=empty.matrix_bytes + _USUAL_RECORDS * empty.record_bytes,
-            prefill_chunk=_prefill_chunk(sizes["expert_density"]),
-            page_size=_kernels.PAGE_SLOTS,
+            prefill_chunk=chunk,
+            page_size=page,
             free_tokens=self._free_tokens(layout),
             batch_invariant=True,
         )

@@ -164,7 +164,7 @@ class TorchBackend:
     def logits_of(self, model: TorchModel, final_states: States) -> Array:
         return model.network.logits_of(final_states)
 
-    def prefix_store(self, model: object, folder: Path, limit: int) -> NoReturn:
+    def prefix_store(self, folder: Path, limit: int) -> NoReturn:
         raise UsageError(
             "prefix_cache needs the native back end, and this is PyTorch; leave it out"
         )

@@ -15,9 +15,9 @@ import torch
 from transformers.cache_utils import DynamicCache
 
 from draftline.backends.model import COMMITTED, ModelInfo, Output, SequenceInput
-from draftline.backends.prefix_cache import shared_length
 from draftline.backends.torch.network import Computed, Network
 from draftline.backends.torch.slots import check_length, check_parents, check_path
+from draftline.cache.hashed_text import shared_length
 from draftline.errors import ModelError
 
 _KEPT_STATES = 16
@@ -68,9 +68,6 @@ class ChainCache:
 
     def restorable(self, length: int) -> int:
         return length if self._model.info.supports_rollback and length >= self.earliest else 0
-
-    def snapshot(self) -> None:
-        pass
 
     def path_to(self, node: int) -> list[int]:
         path = []

@@ -94,9 +94,6 @@ class SlotCache:
     def restorable(self, length: int) -> int:
         return length
 
-    def snapshot(self) -> None:
-        pass
-
     def keep(self, path: Sequence[int]) -> None:
         check_path(path, self.parents)
         pending = dict(enumerate(self.slots[self.length :]))

@@ -72,7 +72,8 @@ def _spec(config: Config, target: TargetShape) -> HeadSpec:
             qkv=Linear(mixer.qkv.weights[:1], mixer.qkv.biases[:1]),
             key_norm=None,
             kv_layer=index,
-            window=mixer.window and mixer.window + 1,  # its mask includes both ends
+            # Its mask includes both ends, and the target keeps no more than its own window.
+            window=mixer.window and min(mixer.window, source.window) + 1,
         )
 
     hidden, clusters = decoder.hidden_size, None

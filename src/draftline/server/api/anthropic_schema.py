@@ -102,7 +102,8 @@ class MessagesRequest(Body):
         if self.thinking:
             effort = "none" if self.thinking.type == "disabled" else effort or "medium"
         check_schemas([self.answer_schema(), *(tool.input_schema for tool in self.tools)])
-        messages = [{"role": "system", "content": _text(self.system)}] if self.system else []
+        system = _without_billing_header(self.system)
+        messages = [{"role": "system", "content": system}] if system else []
         messages += (part for message in self.messages for part in _messages(message))
         is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return Conversation(
@@ -125,6 +126,13 @@ class MessagesRequest(Body):
 
 def _text(content: str | list[TextBlock]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)
+
+
+def _without_billing_header(system: str | list[TextBlock]) -> str:
+    """Claude Code begins with a line for Anthropic's accounts. It holds a new nonce each time, so
+    no request could reuse a prefix."""
+    text = _text(system)
+    return text.partition("\n")[2] if text.startswith("x-anthropic-billing-header:") else text
 
 
 def _messages(message: AnthropicMessage) -> Iterator[Json]:

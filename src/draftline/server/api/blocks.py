@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from draftline.engine.results import PartKind, ToolCall
 from draftline.server.api.adapter import Json, arguments_text
-from draftline.server.events import AnswerEvent, Delta, Finished, Opened
+from draftline.server.events import AnswerEvent, Delta, Finished, Opened, Prefilling
 
 
 @dataclass
@@ -34,6 +34,8 @@ class BlockAdapter(ABC):
 
     def write(self, event: AnswerEvent) -> list[Json]:
         match event:
+            case Prefilling():
+                return []
             case Opened():
                 events = self._opened(event)
             case Delta():

@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from draftline.engine.results import total
@@ -24,6 +23,7 @@ from draftline.server.events import (
     Delta,
     Finished,
     Opened,
+    Prefilling,
     Scored,
     ScoredToken,
     ServiceRequest,
@@ -70,6 +70,8 @@ class _Adapter(ABC, Generic[Body]):
 
     def write(self, event: AnswerEvent) -> list[Json]:
         match event:
+            case Prefilling():
+                return [self._progress_chunk(event)]
             case Opened():
                 if self.body.prompt_logprobs is not None:
                     self._prompt_logprobs[event.index] = _as_vllm_scores_prompts(event)
@@ -90,6 +92,14 @@ class _Adapter(ABC, Generic[Body]):
         elif piece:
             self._pieces[event.index].append(piece)
         return self._conclusion(chunks) if len(self._finished) == self.answers else chunks
+
+    def _progress_chunk(self, event: Prefilling) -> Json:
+        """As in llama.cpp's server, except that the role is left to the answer's first chunk."""
+        total, cached, processed, seconds = event.progress
+        progress = {"total": total, "cache": cached, "processed": processed}
+        choice = {"index": event.index, "logprobs": None, "finish_reason": None} | self._blank()
+        progress["time_ms"] = round(1000 * seconds)
+        return self._head | {"choices": [choice], "prompt_progress": progress}
 
     def _conclusion(self, chunks: list[Json]) -> list[Json]:
         finished = [self._finished[index] for index in range(self.answers)]
@@ -130,6 +140,7 @@ class _Adapter(ABC, Generic[Body]):
             n=body.n,
             stream=body.stream,
             every_pass=body.stream_options.include_sources,
+            reports_progress=body.stream and body.return_progress,
         )
 
     def _finish_reason(self, event: Finished) -> str:
@@ -230,20 +241,10 @@ class CompletionAdapter(_Adapter[schema.Completion]):
             add_special_tokens=body.add_special_tokens,
         )
         max_tokens = 16 if body.max_tokens is None else body.max_tokens
-        more = {"max_tokens": 1 if self._only_echoes else max_tokens, "logprobs": body.logprobs}
+        more = {"max_tokens": max_tokens, "logprobs": body.logprobs}
         if body.echo and body.logprobs is not None:
             more["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         return self._request(prompts, **more)
-
-    @property
-    def _only_echoes(self) -> bool:
-        """The engine always gives a token, which is then left out."""
-        return self.body.echo and self.body.max_tokens == 0
-
-    def write(self, event: AnswerEvent) -> list[Json]:
-        if self._only_echoes and isinstance(event, Finished):
-            event = replace(event, reason="length", stats=replace(event.stats, generated_tokens=0))
-        return [] if self._only_echoes and isinstance(event, Delta) else super().write(event)
 
     def _blank(self) -> Json:
         return {"text": ""}

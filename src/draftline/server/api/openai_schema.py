@@ -103,6 +103,7 @@ class Generation(Body):
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    return_progress: bool = False
     n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
     max_tokens: int | None = None
     temperature: float | None = None
@@ -145,6 +146,8 @@ class Generation(Body):
     keep_alive: Any = None
 
     def _unused(self) -> Iterator[str]:
+        if self.return_progress and not self.stream:
+            yield "return_progress"
         given, used = self.response_format or {}, {"type"}
         if given.get("type") == "json_schema" and isinstance(given.get("json_schema"), dict):
             used.add("json_schema")

@@ -15,7 +15,7 @@ from draftline.spec_decode.drafters.network import NetworkSession, PendingPass
 
 
 class AssistantDrafter(HeadDrafter):
-    max_backlog = 0
+    max_backlog, reads_all_states = 0, False
 
     def start(self, context: SessionContext) -> "AssistantSession":
         return AssistantSession(self, context)
@@ -33,7 +33,7 @@ class AssistantSession(NetworkSession):
         if not level:
             return None
         if level == [ROOT]:
-            states = self._context.hidden_states(FINAL)[-1:]
+            states = self._context.hidden_states(FINAL, -1)
         else:
             states = np.stack([self.states[self._tree.parent(node)] for node in level])
         cache, parents, rows = (

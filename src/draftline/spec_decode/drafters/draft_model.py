@@ -6,16 +6,14 @@ Its logits are used as they are. Correcting them by their recent errors gains un
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from draftline.backends.model import COMMITTED, Cache, Model, SequenceInput, prefill
-from draftline.backends.prefix_cache import Prefix, PrefixCache
 from draftline.backends.selection import Target
+from draftline.cache.hashed_text import HashedText
 from draftline.errors import UsageError
 from draftline.sampling.logits import Array
 from draftline.spec_decode.base import BaseSession, Nodes, SessionContext
 from draftline.spec_decode.drafters.network import NetworkDrafter, NetworkSession, PendingPass
-from draftline.text.tokenizer import Tokenizer
 
 # Of a long prompt the draft prefills the instruction at its head and the question at its tail.
 # Lookup covers what is copied from the middle. In simulation, prefilling all of it costs 2 to 6% on
@@ -32,8 +30,11 @@ class _DraftCache:
     indices: list[int] = field(default_factory=list)
 
     @property
-    def end(self) -> int:
+    def length(self) -> int:
         return self.indices[-1] + 1 if self.indices else 0
+
+    def restorable(self, end: int) -> int:
+        return end if self.cache.restorable(bisect_left(self.indices, end)) else 0
 
     def fork(self, end: int) -> "_DraftCache":
         cache = self.cache.fork(bisect_left(self.indices, end))
@@ -45,14 +46,7 @@ class _DraftCache:
 
 
 class ModelDrafter(NetworkDrafter[Model]):
-    prefix_cache: PrefixCache[_DraftCache]
     max_backlog = _HEAD + _TAIL
-
-    def __init__(
-        self, name: str, revision: str | None, model: Model, tokenizer: Tokenizer | None = None
-    ) -> None:
-        super().__init__(name, revision, model, tokenizer)
-        self.prefix_cache = PrefixCache()
 
     def start(self, context: SessionContext) -> BaseSession:
         return ModelSession(self, context)
@@ -69,11 +63,11 @@ def load_quantised_copy(name: str, target: Target) -> ModelDrafter:
 class ModelSession(NetworkSession):
     def __init__(self, drafter: ModelDrafter, context: SessionContext) -> None:
         super().__init__(drafter, context)
-        self._model, self._prefix_cache = drafter.model, drafter.prefix_cache
-        self._tokens, salt = list(context.prompt), context.cache_salt
-        self._prefix = partial(Prefix.of, salt, context.history, len(self._tokens))
-        earlier, shared = self._prefix_cache.find(salt, context.history, self._tokens)
-        self._computed = earlier.fork(shared) if earlier else _DraftCache(self._model.new_cache())
+        self._drafter, self._model, self._context = drafter, drafter.model, context
+        self._tokens = list(context.prompt)
+        self._text = HashedText(context.cache_salt, self._tokens)
+        empty = _DraftCache(self._model.new_cache())
+        self._computed, _ = context.prefixes.restore(drafter, context.requester, self._text, empty)
         # Pending tokens start with a chain over the last committed ones, which ends at the root.
         self._chain: list[int] = []
 
@@ -81,7 +75,7 @@ class ModelSession(NetworkSession):
     def backlog(self) -> int:
         if self._tree.is_placed(self._source):
             return 0
-        return min(len(self._tokens) - self._computed.end, _HEAD + _TAIL) - 1
+        return min(len(self._tokens) - self._computed.length, _HEAD + _TAIL) - 1
 
     def next_pass(self, nodes: Nodes) -> PendingPass | None:
         tree, cache, info, known = self._tree, self._computed.cache, self._model.info, []
@@ -110,8 +104,11 @@ class ModelSession(NetworkSession):
         self._tokens += tokens
 
     def close(self) -> None:
-        self._computed.truncate(self._computed.end)
-        self._prefix_cache.put(self._prefix(self._tokens[: self._computed.end], self._computed))
+        context, computed = self._context, self._computed
+        computed.truncate(computed.length)
+        context.prefixes.put(
+            self._drafter, context.requester, self._text, len(context.prompt), computed
+        )
 
     def _prefill(self) -> list[int]:
         """Commits all but the last few uncomputed tokens, and returns the indices of those.
@@ -123,9 +120,9 @@ class ModelSession(NetworkSession):
         if computed.cache.pending:  # the last step committed nothing
             computed.cache.keep([])
         head, tail = min(_HEAD, info.context_length // 8), min(_TAIL, info.context_length // 2)
-        if len(computed.indices) + min(end - computed.end, head + tail) >= info.context_length:
+        if len(computed.indices) + min(end - computed.length, head + tail) >= info.context_length:
             computed.truncate(head)
-        head_end = min((start := computed.end) + head, end)
+        head_end = min((start := computed.length) + head, end)
         uncomputed = [*range(start, head_end), *range(max(end - tail, head_end), end)]
         if count := max(len(uncomputed) - 1, 0) // info.prefill_chunk * info.prefill_chunk:
             tokens = self._in_vocabulary([self._tokens[index] for index in uncomputed[:count]])

@@ -10,13 +10,13 @@ import numpy as np
 
 from draftline.backends.model import (
     COMMITTED,
-    Cache,
     HeadModel,
     SequenceInput,
     States,
 )
-from draftline.backends.prefix_cache import Prefix, PrefixCache
 from draftline.backends.selection import Target
+from draftline.cache.computed import Computed
+from draftline.cache.hashed_text import HashedText
 from draftline.models.heads.mtp import TransformersMtp
 from draftline.models.heads.spec import DecoderHead
 from draftline.models.heads.target import FINAL
@@ -28,8 +28,6 @@ _USUAL_BACKLOG = 16  # the few tokens that each step leaves are part of an ordin
 
 
 class HeadDrafter(NetworkDrafter[HeadModel]):
-    prefix_cache: PrefixCache[Cache]
-
     def __init__(
         self, name: str, revision: str | None, head: DecoderHead | TransformersMtp, target: Target
     ) -> None:
@@ -39,7 +37,7 @@ class HeadDrafter(NetworkDrafter[HeadModel]):
             name, revision, model, None if has_own_vocabulary else target.checkpoint.tokenizer
         )
         self.hidden_layers = head.spec.target_layers if isinstance(head, DecoderHead) else (FINAL,)
-        self.prefix_cache = PrefixCache()
+        self.stored_model = model if self.max_backlog else None
 
 
 class HeadSession(NetworkSession):
@@ -52,10 +50,10 @@ class HeadSession(NetworkSession):
         super().__init__(drafter, context)
         self._drafter, self._model, self._context = drafter, drafter.model, context
         self._tokens = list(context.prompt)
-        earlier, shared = drafter.prefix_cache.find(
-            context.cache_salt, context.history, context.prompt
-        )
-        self._cache = earlier.fork(shared - 1) if earlier else drafter.model.new_cache()
+        self._text = HashedText(context.cache_salt, self._tokens)
+        empty = Computed(drafter.model.new_cache(), lookahead=1)
+        self._computed, _ = context.prefixes.restore(drafter, context.requester, self._text, empty)
+        self._cache = self._computed.cache
 
     @property
     def backlog(self) -> int:
@@ -71,10 +69,10 @@ class HeadSession(NetworkSession):
 
     def close(self) -> None:
         self._cache.truncate(self._cache.length)
-        text, context = self._tokens[: self._cache.length + 1], self._context
-        self._drafter.prefix_cache.put(
-            Prefix.of(context.cache_salt, context.history, len(context.prompt), text, self._cache)
-        )
+        context, text, computed = self._context, self._text, self._computed
+        context.prefixes.put(self._drafter, context.requester, text, len(context.prompt), computed)
+        if context.prefixes.store:
+            context.prefixes.store.save(self._drafter, text, len(context.prompt), computed)
 
     @property
     def _uncached(self) -> int:
@@ -106,7 +104,7 @@ class HeadSession(NetworkSession):
 
     def _next_positions(self, count: int) -> tuple[list[int], States]:
         """Returns the tokens of the next positions, and the target's states there."""
-        first, of_layer = self._cache.length, self._context.hidden_states
-        parts = [of_layer(layer)[first : first + count] for layer in self._drafter.hidden_layers]
+        first, rows = self._cache.length, self._context.hidden_states
+        parts = [rows(layer, first, first + count) for layer in self._drafter.hidden_layers]
         first += self._token_offset
         return self._tokens[first : first + count], np.concatenate(parts, axis=1)

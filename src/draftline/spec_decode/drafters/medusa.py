@@ -17,7 +17,7 @@ from draftline.spec_decode.drafters.vocabulary_subset import VocabularySubset, f
 
 
 class MedusaDrafter(BaseDrafter):
-    hidden_layers = (FINAL,)
+    hidden_layers, reads_all_states = (FINAL,), False
 
     def __init__(self, name: str, revision: str | None, head: Medusa, target: Target) -> None:
         self.name, self.revision, weights = name, revision, target.selector.head_weights
@@ -40,7 +40,7 @@ class MedusaSession(BaseSession):
         self._subset = VocabularySubset(drafter.frequent_bands, context.vocab_size, context.prompt)
 
     def propose(self, nodes: Nodes) -> None:
-        state, bands = self._context.hidden_states(FINAL)[-1], self._subset.bands
+        state, bands = self._context.hidden_states(FINAL, -1)[0], self._subset.bands
         row_at = cache(lambda head: draft_rows(self._model.logits(state, head, bands)[None]))
         self._expand_by_depth(nodes, self._model.heads, row_at)
 

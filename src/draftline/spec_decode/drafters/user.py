@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from draftline.backends.model import States
 from draftline.errors import UsageError, one_line
 from draftline.sampling.logits import Array, draft_rows, is_tensor
-from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionContext
+from draftline.spec_decode.base import BaseDrafter, BaseSession, HiddenStates, Nodes, SessionContext
 from draftline.spec_decode.protocol import DraftContext, Drafter, DraftSession, DraftTokenizer
 
 
@@ -66,7 +67,7 @@ class UserDrafter(BaseDrafter):
             prediction=tuple(context.prediction.tolist()),
             vocab_size=context.vocab_size,
             tokenizer=self._tokenizer,
-            hidden_states=context.hidden_states,
+            hidden_states=_JoinedStates(context.hidden_states),
             cache_salt=context.cache_salt,
         )
         session: DraftSession | None = self._drafter.start(public)
@@ -77,6 +78,24 @@ class UserDrafter(BaseDrafter):
     def clear_cache(self) -> None:
         if clear_cache := getattr(self._drafter, "clear_cache", None):
             clear_cache()
+
+
+class _JoinedStates:
+    """Gives a layer's states as one array. Each call copies only the rows that are new."""
+
+    def __init__(self, rows: HiddenStates) -> None:
+        self._rows, self._buffers = rows, dict[int, tuple[States, int]]()
+
+    def __call__(self, layer: int) -> States:
+        buffer, length = self._buffers.get(layer) or (self._rows(layer, 0, 0), 0)
+        new = self._rows(layer, length)
+        if (end := length + len(new)) > len(buffer):
+            old, buffer = buffer[:length], np.empty((2 * end, new.shape[1]), np.float32)
+            buffer[:length] = old
+        buffer[length:end], self._buffers[layer] = new, (buffer, end)
+        view = buffer[:end]
+        view.flags.writeable = False
+        return view
 
 
 class UserSession(BaseSession):
