@@ -36,6 +36,7 @@ from support.tiny import write_model
 TOKENIZER, VOCABULARY, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 131_072
 CONTROL_TOKEN, LONG_WORD = 1, 9_131  # " responsibilities"
 MAX_SECONDS, MAX_MEGABYTES = 1, 300
+FILLS_MEMORY = "answer tokens, 32 choices in 1 MB of KV memory"
 WORDS = __doc__.split()
 
 
@@ -101,13 +102,10 @@ INPUTS = {
     "prediction bytes, 128 prompts": (800_000, lambda size: predicted(size, prompt=["a"] * 128)),
     "lookup prompt bytes, n=64": (130_000, lambda size: {"prompt": text(size), "n": 64}),
     "answer tokens, n=128": (16, lambda size: {"prompt": "a", "n": 128, "max_tokens": size}),
-    "answer tokens, 32 choices that fill the memory": (
-        1_200,
-        lambda size: repeating(LONG_WORD, size) | {"prompt": [1] * 20_000, "n": 32},
-    ),
+    FILLS_MEMORY: (400, lambda size: repeating(LONG_WORD, size) | {"n": 32}),
     "tokens that 128 prompts share": (
         30_000,
-        lambda size: {"prompt": [f"{' the' * size} {number}" for number in range(128)]},
+        lambda size: {"prompt": [f"{'1' * size} {number}" for number in range(128)]},
     ),
     "prompt bytes": (8_000_000, lambda size: {"prompt": text(size)}),
     "message bytes": (800_000, lambda size: message(content=text(size))),
@@ -210,9 +208,9 @@ def peak_memory(server):
             done.set()
 
 
-def measure(model, requests):
+def measure(model, requests, kv_memory):
     """Returns their worst status and their seconds, the other client's waits, and the growth."""
-    with Server(model, "--draft=lookup", "--kv-memory=64MB") as server:
+    with Server(model, "--draft=lookup", f"--kv-memory={kv_memory}") as server:
         probe(server)
         with peak_memory(server) as growth, ThreadPoolExecutor(len(requests)) as pool:
             start, waits = time.perf_counter(), []
@@ -286,7 +284,8 @@ def main():
                 bodies = make(size)
                 requests = list(map(encoded, bodies if isinstance(bodies, list) else [bodies]))
                 if (length := len(requests[0][1])) <= MAX_BODY_BYTES:
-                    print_row(name, size, *measure(model, requests))
+                    kv_memory = "1MB" if name == FILLS_MEMORY else "64MB"
+                    print_row(name, size, *measure(model, requests, kv_memory))
                 if length > MAX_BODY_BYTES // 10:
                     break
         for clients in (4, 40) if only("stalled clients") else ():

@@ -114,6 +114,13 @@ def test_memory_stops_growing_if_every_layer_has_a_window(tmp_path):
     assert max(used) == 32_000 and max(used.values()) <= 500_000
 
 
+def test_a_model_with_some_windows_holds_about_what_it_needs(tmp_path):
+    changes = CASES["gpt-oss"] | {"sliding_window": 128, "max_position_embeddings": 9000}
+    llm = LLM(write_family(tmp_path, changes), draft=None)
+    llm.generate((TOKENS * 27)[:8000], **OPTIONS)
+    assert 1 < llm._runtime.budget.used / ((8000 + 128) * 2 * 16 * 4) < 1.15
+
+
 def test_an_assistant_keeps_only_the_newest_hidden_state(tmp_path):
     assistant(head := tmp_path / "head", changes := CASES["gemma4-small"])
     target, used = write_family(tmp_path / "model", changes), []

@@ -26,11 +26,11 @@ def eventually(condition, seconds=60):
 
 
 class Server:
-    def __init__(self, model, *flags, key="none", prelude="pass"):
+    def __init__(self, model, *flags, key="none", prelude="pass", python=sys.executable):
         """`prelude` is Python to run in the server's process first."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [
-            sys.executable,
+            python,
             "-P",
             "-c",
             f"{prelude}; import runpy; runpy.run_module('draftline', run_name='__main__')",
