@@ -22,8 +22,8 @@ from unittest import mock
 
 import numpy as np
 
+from draftline.backends.cache.hashed_text import shared_length
 from draftline.backends.model import COMMITTED, Output, SequenceInput
-from draftline.cache.hashed_text import shared_length
 from draftline.engine.results import total
 from draftline.engine.streams import as_completed
 from draftline.prompts.rows import read_prompts

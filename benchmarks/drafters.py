@@ -7,12 +7,12 @@ import argparse
 import json
 from pathlib import Path
 
+from draftline.backends.cache.computed import Computed
+from draftline.backends.cache.hashed_text import HashedText
+from draftline.backends.cache.hidden_states import HiddenStateCache
+from draftline.backends.cache.prefix_cache import TARGET, Requester
 from draftline.backends.model import prefill
 from draftline.bench.comparison import Comparison, interleave, report
-from draftline.cache.computed import Computed
-from draftline.cache.hashed_text import HashedText
-from draftline.cache.hidden_states import HiddenStateCache
-from draftline.cache.prefix_cache import TARGET, Requester
 from draftline.engine.results import collect
 from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime

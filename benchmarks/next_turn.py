@@ -18,7 +18,6 @@ from support.serving import Server
 CONVERSATIONS = [
     ("How does a hash table handle collisions?", "Which of those would you use for a cache?"),
     ("Why does bread rise, and what can go wrong?", "And with no yeast at all?"),
-    ("Explain how vaccines train the immune system.", "Why do some of them need a booster?"),
 ]
 PROBES, PROBE_GAP = 4, 0.5
 

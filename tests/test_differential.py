@@ -19,8 +19,8 @@ from support.simulation import with_free_drafts
 from support.tiny import EOS, FORMATS, TEMPLATE, VOCAB, write_family, write_model, write_tokenizer
 
 from draftline import LLM, Pick
+from draftline.backends.cache.prefix_cache import PrefixCache, Requester
 from draftline.backends.native import prefix_store
-from draftline.cache.prefix_cache import PrefixCache, Requester
 from draftline.checkpoint.tensors import BLOCK_TYPES
 from draftline.engine.idle_prefill import Guess
 from draftline.engine.results import collect

@@ -15,9 +15,9 @@ from support.tiny import TEMPLATE
 from tokenizers import AddedToken, Tokenizer
 
 from draftline import LLM, DraftlineError, UsageError
+from draftline.backends.cache.hashed_text import PAGE_TOKENS
 from draftline.batch import results
 from draftline.batch.keys import keyed
-from draftline.cache.hashed_text import PAGE_TOKENS
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.engine.trace import Trace
 from draftline.logger import log

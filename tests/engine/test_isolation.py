@@ -11,9 +11,9 @@ import pytest
 from support.tiny import write_model
 
 from draftline import LLM, DraftlineError
+from draftline.backends.cache import hashed_text
+from draftline.backends.cache.hashed_text import PAGE_TOKENS, shared_length, whole_pages
 from draftline.backends.native.model import NativeModel
-from draftline.cache import hashed_text
-from draftline.cache.hashed_text import PAGE_TOKENS, shared_length, whole_pages
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.engine import input_processor
 from draftline.engine.input_processor import PIECE_LENGTH, InputProcessor

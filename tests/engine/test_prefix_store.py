@@ -38,6 +38,14 @@ def test_a_prefix_survives_a_restart_for_its_own_weights_and_salt(model):
     assert cached(model) == 0
 
 
+def test_a_text_that_grows_mostly_by_its_answers_is_stored(model):
+    llm, text = LLM(model, draft=None, prefix_cache=model.parent / "prefixes"), TOKENS[:10]
+    for _ in range(3):
+        text = [*text, *llm.generate(text, max_tokens=200, ignore_eos=True).token_ids, 1, 2]
+    llm._runtime.engine.caches.prefixes.store._writer.shutdown()
+    assert cached(model, text) == 384
+
+
 def test_a_shared_beginning(model):
     found = [cached(model, [*TOKENS[:400], first, *TOKENS[:200]]) for first in range(3)]
     assert found[0] == 0 and found[2] == 384

@@ -100,6 +100,22 @@ def test_a_new_conversation_reuses_the_system_message_at_once(forgetful):
         assert llm.chat(messages, **OPTIONS).stats.cached_tokens == cached
 
 
+def test_a_long_conversation_leaves_room_for_another(forgetful):
+    llm, options = LLM(forgetful, draft=None), {"max_tokens": 2, "logit_bias": {64: 100}}
+    other, messages = [{"role": "user", "content": "Other. " * 30}], []
+    llm.chat(other, **options)
+    for _ in range(34):
+        messages.append({"role": "user", "content": "More."})
+        messages.append(llm.chat(messages, **options).message)
+    assert llm.chat(other, **options).stats.cached_tokens > 200
+
+
+def test_a_document_that_a_batch_shares_is_prefilled_once(forgetful):
+    prompts = [[*TOKENS[:260], first, *TOKENS[:150]] for first in range(12)]
+    results = LLM(forgetful, draft=None).generate_batch(prompts, max_tokens=1)
+    assert sum(result.stats.cached_tokens < 240 for result in results) <= 2
+
+
 def test_memory_stops_growing_if_every_layer_has_a_window(tmp_path):
     changes = {"model_type": "mistral", "sliding_window": 128, "max_position_embeddings": 33_000}
     llm = LLM(write_family(tmp_path, changes), draft=None, kv_memory="0.5MB")

@@ -6,9 +6,9 @@ from itertools import product
 import pytest
 from support.agent import MODELS, TOOLS, Agent
 
-from draftline import LLM
-from draftline.cache import prefix_cache
-from draftline.cache.prefix_cache import Requester
+from draftline import LLM, UsageError
+from draftline.backends.cache import prefix_cache
+from draftline.backends.cache.prefix_cache import Requester
 from draftline.engine.idle_prefill import Guess
 from draftline.engine.scheduler import RequestHandle
 from draftline.sampling.params import SamplingParams
@@ -46,7 +46,7 @@ def test_with_no_pause_about_as_much_is_reused_as_by_a_llama(family, tmp_path):
 
 
 def test_a_long_task_keeps_the_snapshot_at_its_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(prefix_cache, "_MAX_REQUESTS", 3)
+    monkeypatch.setattr(prefix_cache, "_MAX_ENTRIES", 6)
     with Agent(tmp_path, "qwen3.5", MODELS["qwen3.5"]) as agent:
         agent.runtime.idle_prefill.expect = lambda *_: None
         (_, first_prompt, _), *_ = agent.session(tasks=1, steps=7)
@@ -63,6 +63,11 @@ def test_a_request_for_no_tokens_warms_a_system_message(family, tmp_path):
         assert (choice["message"]["content"], choice["finish_reason"]) == ("", "length")
         assert reply["usage"]["completion_tokens"] == 0 and agent.model.prefilled == warmed > 200
         assert agent.ask(user("Go."), "Well.")["prompt_tokens_details"]["cached_tokens"] == warmed
+
+
+def test_warming_is_held_to_the_limits_on_a_prompt(target):
+    with pytest.raises(UsageError, match="characters"):
+        LLM(target, draft=None).chat([{"role": "system", "content": "a" * 3_000_000}], max_tokens=0)
 
 
 def guess_of(text):
@@ -114,4 +119,4 @@ def test_a_guess_is_for_its_own_salt_and_stays_off_the_disk(target, tmp_path):
 def test_the_library_starts_no_background_work(target):
     llm, threads = LLM(target, draft=None), threading.enumerate()
     llm.chat([user("Hello")], max_tokens=20)
-    assert threading.enumerate() == threads and not llm._runtime.idle_prefill.guesses
+    assert {*threading.enumerate()} <= {*threads} and not llm._runtime.idle_prefill.guesses

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from draftline.backends.cache.prefix_cache import PrefixStore
 from draftline.backends.model import HeadModel, MedusaModel, Model, States
-from draftline.cache.prefix_cache import PrefixStore
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.models.heads.medusa import Medusa
 from draftline.models.heads.mtp import TransformersMtp

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from draftline.backends.cache.hashed_text import shared_length
 from draftline.bench.bias import BiasTest
 from draftline.bench.reference import Position, along
-from draftline.cache.hashed_text import shared_length
 from draftline.engine.results import Result, TokenLogprob, collect, total
 from draftline.errors import DraftlineError
 from draftline.logger import Progress

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from draftline.backends.cache.prefix_cache import TARGET, Prefix
 from draftline.bench.pass_costs import PassTimer
-from draftline.cache.prefix_cache import TARGET, Prefix
 from draftline.engine.results import Chunk, Result, Stats, collect, result_record, total
 from draftline.errors import UsageError
 from draftline.prompts.rows import Prompt

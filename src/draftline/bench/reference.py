@@ -6,10 +6,10 @@ from functools import reduce
 from typing import NamedTuple
 
 from draftline._loops import Calibration, DraftTree
+from draftline.backends.cache.computed import Computed
+from draftline.backends.cache.hidden_states import HiddenStateCache
+from draftline.backends.cache.prefix_cache import PrefixCache
 from draftline.backends.model import Model, SequenceInput, prefill
-from draftline.cache.computed import Computed
-from draftline.cache.hidden_states import HiddenStateCache
-from draftline.cache.prefix_cache import PrefixCache
 from draftline.engine.request import Request
 from draftline.sampling.logits import Picks, Rows, to_host
 from draftline.sampling.params import SamplingParams

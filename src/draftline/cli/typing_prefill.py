@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from draftline.cache.prefix_cache import Requester
+from draftline.backends.cache.prefix_cache import Requester
 from draftline.engine.idle_prefill import Guess, IdlePrefill
 from draftline.text.chat import Message
 from draftline.text.conversation import Conversation

@@ -6,11 +6,11 @@ caches, in the prefix cache wherever a later prompt is likely to part from its t
 
 from collections.abc import Iterable
 
+from draftline.backends.cache.computed import Computed
+from draftline.backends.cache.hashed_text import whole_pages
+from draftline.backends.cache.hidden_states import HiddenStateCache
+from draftline.backends.cache.prefix_cache import TARGET, Prefix, PrefixCache, PrefixStore
 from draftline.backends.model import Model, States
-from draftline.cache.computed import Computed
-from draftline.cache.hashed_text import whole_pages
-from draftline.cache.hidden_states import HiddenStateCache
-from draftline.cache.prefix_cache import TARGET, Prefix, PrefixCache, PrefixStore
 from draftline.engine.request import Request
 from draftline.engine.sequence import Sequence
 from draftline.spec_decode.base import BaseDrafter, hidden_layers_of
@@ -72,16 +72,20 @@ class CacheManager:
         if self._needs_snapshots:
             while seq.snapshot_lengths and seq.snapshot_lengths[0] <= cache.length:
                 snapshot = self._snapshot(seq, seq.snapshot_lengths.pop(0))
-                self._save(request, snapshot)
+                self._save(request, snapshot, snapshot.length)
+            if self.prefixes.store and whole_pages(cache.length) > start:
+                seq.at_last_page = seq.computed.fork(whole_pages(cache.length))
             # A template that shows reasoning again may spell what follows it differently.
             was_reasoning, seq.is_reasoning = seq.is_reasoning, request.output.is_reasoning
             if was_reasoning and not seq.is_reasoning and start >= len(request.prompt):
                 self._snapshot(seq, start)
         elif start < len(request.prompt) <= cache.length:
-            self._save(request, seq.computed)
+            self._save(request, seq.computed, len(request.prompt))
 
     def release(self, seq: Sequence) -> None:
         seq.cache.truncate(seq.cache.length)
+        if seq.at_last_page:
+            self._put(seq.request, seq.at_last_page)
         self._put(seq.request, seq.computed)
 
     def _most_to_reuse(self, request: Request) -> int:
@@ -94,16 +98,20 @@ class CacheManager:
 
     def _plan_snapshots(self, seq: Sequence, seen: int) -> None:
         """`seen` tokens were in an earlier text too, so a later one may well part there again."""
-        request, last = seq.request, seq.cache.length
+        request, store = seq.request, self.prefixes.store
         if request.requester.is_guess:
             return
-        for length in sorted({whole_pages(seen), *request.partings}):
-            length = min(length, len(request.prompt) - 1)
-            if self.prefixes.store:
-                length = whole_pages(length)
-            if length < seq.cache.length:  # an earlier request took it, and it is still needed
-                self.prefixes.find(TARGET, request.requester, request.text, length)
-            elif length >= last + _SNAPSHOT_SPACING:
+        start = last = seq.cache.length
+        wanted = (
+            min(end, len(request.prompt) - 1) for end in (whole_pages(seen), *request.partings)
+        )
+        for length in sorted({*(map(whole_pages, wanted) if store else wanted)} - {0}):
+            if length < start:  # an earlier request may have taken it, and it is still needed
+                if entry := self.prefixes.find(TARGET, request.requester, request.text, length)[0]:
+                    self._save(request, entry.state, length)
+            elif length == start:  # the prefix may have been a running sequence's
+                self._save(request, self._snapshot(seq, length), length)
+            elif store or length >= last + _SNAPSHOT_SPACING:
                 seq.snapshot_lengths.append(last := length)
         # A recurrent state is smallest at the end of a pass. A window's size is the same anywhere.
         seq.pass_ends = seq.snapshot_lengths if self._target.info.state_bytes else ()
@@ -115,10 +123,10 @@ class CacheManager:
     def _put(self, request: Request, computed: Computed) -> None:
         self.prefixes.put(TARGET, request.requester, request.text, len(request.prompt), computed)
 
-    def _save(self, request: Request, computed: Computed) -> None:
+    def _save(self, request: Request, computed: Computed, limit: int) -> None:
         """A guess may hold a line that was typed and never sent, so it stays off the disk."""
         if self.prefixes.store and not request.requester.is_guess:
-            self.prefixes.store.save(TARGET, request.text, len(request.prompt), computed)
+            self.prefixes.store.save(TARGET, request.text, limit, computed)
 
 
 def _prefix_of(seq: Sequence) -> Prefix:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from draftline.cache.prefix_cache import Requester
+from draftline.backends.cache.prefix_cache import Requester
 from draftline.engine.engine import Engine
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_budget import KvBudget
@@ -87,6 +87,8 @@ class IdlePrefill:
 
     def _prefill(self, guess: Guess, must_yield: Callable[[], bool]) -> bool:
         """Returns whether it is over, as it also is if it does not fit."""
+        if not self._engine.target.info.batch_invariant:  # answers would depend on the pauses
+            return True
         request = self._inputs.guess(guess.conversation, guess.added, guess.salt, guess.follows)
         seq = self._engine.admit(request, ())
         if seq.uncomputed < FEWEST_TOKENS or not self._budget.make_room([seq], for_guess=True):

@@ -3,19 +3,20 @@
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline import checks
+from draftline.backends.cache.prefix_cache import NO_HISTORY, History, Requester
 from draftline.backends.model import ModelInfo
-from draftline.cache.prefix_cache import NO_HISTORY, History, Requester
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.engine.constraints import Constraints
-from draftline.engine.next_turn import USER_OPENING, NextTurn
+from draftline.engine.next_turn import USER_OPENING, NextTurn, system_messages
 from draftline.engine.output_processor import ChatParsing, OutputProcessor
-from draftline.engine.request import Request
+from draftline.engine.request import Request, partings_near_end
 from draftline.errors import ContextError, UsageError
 from draftline.sampling.grammar import Grammar
 from draftline.sampling.params import SamplingParams
@@ -66,7 +67,7 @@ class InputProcessor:
         self.prompts = PromptBuilder(self.chat_template, self.tokenizer, thinking)
         self.context_length, self._target, self._verifier = context_length, target, verifier
         self._constraints = Constraints(self.tokenizer, target.vocab_size, self.prompts.format)
-        self._next_turn = NextTurn(self.prompts, self.tokenizer)
+        self._next_turn = NextTurn(self.prompts, partial(self.encode, special=False))
 
     def encode(self, prompt: str | Sequence[int], *, special: bool = True) -> Sequence[int]:
         if not isinstance(prompt, str):
@@ -106,6 +107,8 @@ class InputProcessor:
         history, partings = _history_of(conversation), list[int]()
         if self._target.needs_snapshots and conversation.starts_an_answer:
             partings = self._next_turn.partings(conversation, tokens)
+            if not params.max_tokens:  # the last message of a warming request may go on
+                partings += partings_near_end(tokens)
         shared = _Shared(
             params, eos_ids, grammar, hint, parsing, prompt.messages, history, partings
         )
@@ -244,7 +247,7 @@ def _history_of(conversation: Conversation) -> History:
 
 
 def _has_only_system_messages(conversation: Conversation) -> bool:
-    return all(message["role"] == "system" for message in checked_messages(conversation.messages))
+    return system_messages(messages := checked_messages(conversation.messages)) == messages
 
 
 def _pieces(text: str) -> Iterator[str]:

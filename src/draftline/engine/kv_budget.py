@@ -31,10 +31,9 @@ class KvBudget:
         needed, prefixes = sum(map(self._growth, running)), self._caches.prefixes
         while self.used + needed > self.limit:
             # Until it is written, a prefix holds its memory even if it is evicted.
-            if not (
-                prefixes.evict(guesses_only=for_guess, spare_newest=for_guess)
-                or (prefixes.store and prefixes.store.finish_one_write())
-            ):
+            if prefixes.store and not for_guess and prefixes.store.finish_one_write():
+                continue
+            if not prefixes.evict(guesses_only=for_guess, spare_newest=for_guess):
                 return False
         return True
 

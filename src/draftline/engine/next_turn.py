@@ -4,18 +4,17 @@ A template may drop earlier reasoning, or write a call otherwise than the model 
 prompt then parts from the tokens that are cached, and all that follows must be prefilled again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from draftline.cache.hashed_text import shared_length, whole_pages
+from draftline.backends.cache.hashed_text import shared_length, whole_pages
 from draftline.errors import UsageError
 from draftline.text.chat import Message
 from draftline.text.chat_prompt import PromptBuilder
 from draftline.text.conversation import Conversation
-from draftline.text.tokenizer import Tokenizer
 
 USER_OPENING = {"role": "user", "content": ""}
 
@@ -23,14 +22,14 @@ _OPEN_TOKENS = 2  # at the end of a text, which what follows may yet merge with
 
 
 class NextTurn:
-    def __init__(self, prompts: PromptBuilder, tokenizer: Tokenizer) -> None:
-        self._prompts, self._tokenizer = prompts, tokenizer
+    def __init__(self, prompts: PromptBuilder, encode: Callable[[str], Sequence[int]]) -> None:
+        self._prompts, self._encode = prompts, encode
 
-    def tokens(self, conversation: Conversation, added: Sequence[Message]) -> list[int]:
+    def tokens(self, conversation: Conversation, added: Sequence[Message]) -> Sequence[int]:
         """Returns the tokens that a prompt begins with if it has these messages too, however the
         text of the last one goes on."""
         longer = replace(conversation, messages=[*conversation.messages, *added])
-        return self._tokenizer.encode(self._prompts.up_to_last_text(longer))[:-_OPEN_TOKENS]
+        return self._encode(self._prompts.up_to_last_text(longer))[:-_OPEN_TOKENS]
 
     def partings(self, conversation: Conversation, prompt: Sequence[int]) -> list[int]:
         """Returns how much of its `prompt` will begin another conversation with the same system
@@ -41,7 +40,7 @@ class NextTurn:
                 return shared_length(prompt, self.tokens(known, added))
             return 0
 
-        system = [*takewhile(lambda message: message["role"] == "system", conversation.messages)]
+        system = system_messages(conversation.messages)
         answers: list[dict[str, Any]] = [{"role": "assistant", "content": "."}]
         for function in conversation.callable[:1]:
             call = {"id": "call", "function": {"name": function.name, "arguments": {}}}
@@ -50,6 +49,11 @@ class NextTurn:
             whole_pages(shared(replace(conversation, messages=system), [USER_OPENING])),
             *(shared(conversation, [answer, _reply_to(answer)]) for answer in answers),
         ]
+
+
+def system_messages(messages: Sequence[Message]) -> list[Message]:
+    """Those that the conversation opens with."""
+    return [*takewhile(lambda message: message["role"] in ("system", "developer"), messages)]
 
 
 def continuations(conversation: Conversation, answer: Mapping[str, Any]) -> list[list[Message]]:

@@ -29,5 +29,7 @@ class ProgressLog:
         total, cached, processed, seconds = progress
         if seconds >= self._logged_at + LOG_SECONDS and cached < processed < total:
             self._logged_at, rate = seconds, (processed - cached) / seconds
-            message = "prefilled %d of %d tokens (%d cached), at %.0f a second; about %.0f s to go"
+            message = (
+                "prefilled %d of %d tokens (%d cached), at %.0f a second; %.0f s or more to go"
+            )
             log.info(message, processed, total, cached, rate, (total - processed) / rate)

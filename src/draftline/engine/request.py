@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline._loops import DraftTree
+from draftline.backends.cache.computed import Computed
+from draftline.backends.cache.hashed_text import HashedText, whole_pages
+from draftline.backends.cache.prefix_cache import PrefixCache, Requester
 from draftline.backends.model import ModelInfo, Output
-from draftline.cache.computed import Computed
-from draftline.cache.hashed_text import HashedText, whole_pages
-from draftline.cache.prefix_cache import PrefixCache, Requester
 from draftline.engine.output_processor import OutputProcessor
 from draftline.engine.results import Chunk, FinishReason, Stats
 from draftline.errors import ModelError
@@ -25,6 +25,10 @@ from draftline.text.chat import Message
 _PROMPT_TAIL = (
     16  # tokens, which a client that renders its own template may spell differently later
 )
+
+
+def partings_near_end(prompt: Sequence[int]) -> list[int]:
+    return [whole_pages(max(len(prompt) - _PROMPT_TAIL, 0)), len(prompt)]
 
 
 class Request:
@@ -49,7 +53,7 @@ class Request:
         self.tokens, self.messages = list(prompt), messages
         self.text = HashedText(self.params.cache_salt, self.tokens)
         self.requester = requester or Requester()
-        self.partings = partings or (whole_pages(max(len(prompt) - _PROMPT_TAIL, 0)), len(prompt))
+        self.partings = partings or partings_near_end(prompt)
         self.drafts = Counter[str]()  # passes in which each drafter had a token
         # Drafted tokens by drafter and depth.
         self.drafted, self.accepted = Counter[tuple[str, int]](), Counter[tuple[str, int]]()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakSet
 
-from draftline.cache.hashed_text import PAGE_TOKENS
+from draftline.backends.cache.hashed_text import PAGE_TOKENS
 from draftline.engine.engine import Engine
 from draftline.engine.kv_budget import KvBudget
 from draftline.engine.progress import OnProgress, PrefillProgress, ProgressLog
@@ -40,6 +40,8 @@ class RequestHandle:
     sequence: Sequence | None = None
     delivered: int = 0
     done: bool = False
+    may_displace: bool = True
+    """It is cleared once displacing other answers has failed to make room for this one."""
 
 
 class Load(NamedTuple):
@@ -245,6 +247,7 @@ class Scheduler:
                 displaces = self._preempt_one(handles)
             elif others:
                 handle.sequence, self._full = None, True
+                handle.may_displace &= not displaces
                 return False
             else:
                 break
@@ -309,7 +312,7 @@ def _is_crowded_out(handles: list[RequestHandle], handle: RequestHandle) -> bool
     """Whether another group could give up an answer's memory, and still run as many as this one."""
     running = [other for other in handles if other.sequence and other is not handle]
     own = 0 if handle.group is None else sum(other.group == handle.group for other in running)
-    return len(_largest_group(running)) >= own + 2
+    return handle.may_displace and len(_largest_group(running)) >= own + 2
 
 
 def _places_taken(running: list[RequestHandle], handle: RequestHandle) -> int:

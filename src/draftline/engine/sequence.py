@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from draftline.backends.cache.computed import Computed
 from draftline.backends.model import SequenceInput
-from draftline.cache.computed import Computed
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk
 from draftline.sampling.logits import Array
@@ -22,6 +22,8 @@ class Sequence:
         """Those still to be taken, in rising order."""
         self.pass_ends: Iterable[int] = ()
         """Lengths that no pass may go across."""
+        self.at_last_page: Computed | None = None
+        """A snapshot for the disk, in case the next prompt ends before another page does."""
         self.is_reasoning = False
 
     @property

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline._loops import DraftTree
+from draftline.backends.cache.prefix_cache import PrefixCache, Requester
 from draftline.backends.model import Cache, HeadModel, Model, ModelInfo, States
-from draftline.cache.prefix_cache import PrefixCache, Requester
 from draftline.errors import UsageError
 from draftline.sampling.logits import Array, Picks, Rows
 from draftline.sampling.sampler import Sampler

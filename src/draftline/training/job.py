@@ -16,12 +16,12 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list, gather_object
 
 from draftline.backends import machine
+from draftline.backends.cache.hashed_text import shared_length
 from draftline.backends.selection import Target
 from draftline.backends.torch.backend import TorchBackend, usable_device
 from draftline.batch.keys import fingerprint, keyed, prompt_settings, settings_of
 from draftline.batch.results import ResultsFile
 from draftline.batch.rows import request_for
-from draftline.cache.hashed_text import shared_length
 from draftline.checkpoint.files import split_revision
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.errors import ModelError, UsageError

@@ -19,6 +19,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from draftline.backends.cache.computed import Computed
+from draftline.backends.cache.hashed_text import PAGE_TOKENS, HashedText
 from draftline.backends.native import _kernels
 from draftline.backends.native.cache_files import (
     CHECKSUM_BYTES,
@@ -30,8 +32,6 @@ from draftline.backends.native.cache_files import (
     touch,
 )
 from draftline.backends.native.model import NativeModel
-from draftline.cache.computed import Computed
-from draftline.cache.hashed_text import PAGE_TOKENS, HashedText
 from draftline.checkpoint.tensors import read_into
 from draftline.errors import DraftlineError
 from draftline.logger import log
@@ -90,13 +90,14 @@ class NativePrefixStore:
         if owner not in self._owners:
             return
         paths = self._paths(owner, text, limit, state)[: state.cache.length // PAGE_TOKENS]
-        if len(paths) >= FEWEST_PAGES:
+        length = len(paths) * PAGE_TOKENS + state.lookahead
+        if len(paths) >= FEWEST_PAGES and state.restorable(length):
             while self._writes and (
                 self._writes[0].done() or len(self._writes) >= _MAX_QUEUED_WRITES
             ):
                 self.finish_one_write()
             # The writer pops the state, so that its memory is free by the time its future is done.
-            held = [state.fork(len(paths) * PAGE_TOKENS + state.lookahead)]
+            held = [state.fork(length)]
             has_snapshot = self._owners[owner].model.info.needs_snapshots
             self._writes.append(
                 self._writer.submit(lambda: self._write(_files(paths, held.pop(), has_snapshot)))

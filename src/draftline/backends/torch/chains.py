@@ -14,10 +14,10 @@ from weakref import WeakSet
 import torch
 from transformers.cache_utils import DynamicCache
 
+from draftline.backends.cache.hashed_text import shared_length
 from draftline.backends.model import COMMITTED, ModelInfo, Output, SequenceInput
 from draftline.backends.torch.network import Computed, Network
 from draftline.backends.torch.slots import check_length, check_parents, check_path
-from draftline.cache.hashed_text import shared_length
 from draftline.errors import ModelError
 
 _KEPT_STATES = 16

@@ -7,9 +7,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from draftline.backends.cache.hashed_text import HashedText
 from draftline.backends.model import COMMITTED, Cache, Model, SequenceInput, prefill
 from draftline.backends.selection import Target
-from draftline.cache.hashed_text import HashedText
 from draftline.errors import UsageError
 from draftline.sampling.logits import Array
 from draftline.spec_decode.base import BaseSession, Nodes, SessionContext

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from draftline.backends.cache.computed import Computed
+from draftline.backends.cache.hashed_text import HashedText
 from draftline.backends.model import (
     COMMITTED,
     HeadModel,
@@ -15,8 +17,6 @@ from draftline.backends.model import (
     States,
 )
 from draftline.backends.selection import Target
-from draftline.cache.computed import Computed
-from draftline.cache.hashed_text import HashedText
 from draftline.models.heads.mtp import TransformersMtp
 from draftline.models.heads.spec import DecoderHead
 from draftline.models.heads.target import FINAL

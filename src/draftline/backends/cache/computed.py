@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from draftline.backends.cache.hidden_states import HiddenStateCache
 from draftline.backends.model import Cache
-from draftline.cache.hidden_states import HiddenStateCache
 
 
 @dataclass(frozen=True)

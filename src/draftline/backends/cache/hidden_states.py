@@ -6,8 +6,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from draftline.backends.cache.hashed_text import PAGE_TOKENS
 from draftline.backends.model import States
-from draftline.cache.hashed_text import PAGE_TOKENS
 from draftline.errors import UsageError
 
 

@@ -5,19 +5,22 @@ was reused, so a match that grew token by token would let one client guess anoth
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from draftline.cache.hashed_text import HashedText, whole_pages
+from draftline.backends.cache.hashed_text import HashedText, whole_pages
 
 TARGET = "target"
 """The owner of the target's prefixes. A drafter owns its own."""
 
-_MAX_REQUESTS = 32  # whose prefixes are kept
+_MAX_CONVERSATIONS = 32  # whose prefixes are kept
+_MAX_ENTRIES = 16  # of one owner in one conversation
 _MAX_TURNS = 32  # in an entry; going back to an earlier turn costs less than a page
-_FIRST_GUESSES = 2  # of one request, which are kept beside its newest
+_FIRST_GUESSES, _LAST_GUESSES = 4, 2  # that are kept of one request
+_SHORTEST_STATE = 2  # tokens, for a head. A state that can go back so far can go back anywhere
 
 
 class State(Protocol):
@@ -73,6 +76,10 @@ class Turn(NamedTuple):
     prompt_length: int
     end: int
 
+    def is_in(self, history: History, shared: int) -> bool:
+        """Whether a request that shares so many tokens repeats all its messages, or its prompt."""
+        return self.digest in history.beginnings or self.prompt_length <= shared
+
 
 @dataclass(eq=False)
 class Prefix:
@@ -82,6 +89,9 @@ class Prefix:
     state: Any
     turns: list[Turn]
     last_request: int
+    """The number of the last request that made or used it."""
+    conversation: int
+    """The same, or that of a later request that went on from its last turn."""
     is_guess: bool
     """Whether idle prefill made it, and no request has used it yet."""
 
@@ -90,17 +100,15 @@ class Prefix:
         cls, owner: object, requester: Requester, text: HashedText, prompt_length: int, state: State
     ) -> "Prefix":
         turn = Turn(requester.history.whole, prompt_length, state.length)
-        return cls(owner, text, state, [turn], requester.number, requester.is_guess)
+        return cls(
+            owner, text, state, [turn], requester.number, requester.number, requester.is_guess
+        )
 
     def reusable(self, text: HashedText, history: History) -> int:
         """How many tokens of `text` a request may take from here. That is whole pages, except up to
         the end of an earlier request whose messages, or whose prompt, it repeats in full."""
         shared = self.text.shared_length(text)
-        repeated = (
-            min(shared, turn.end)
-            for turn in self.turns
-            if turn.digest in history.beginnings or turn.prompt_length <= shared
-        )
+        repeated = (min(shared, turn.end) for turn in self.turns if turn.is_in(history, shared))
         return max([whole_pages(shared), *repeated])
 
     def absorb(self, other: "Prefix") -> bool:
@@ -110,7 +118,7 @@ class Prefix:
             other.owner is not self.owner
             or self.is_guess > other.is_guess
             or min(own_length, self.text.shared_length(other.text)) < length
-            or (length < own_length and not self.state.restorable(1))
+            or (length < own_length and not self.state.restorable(_SHORTEST_STATE))
         ):
             return False
         self.turns = sorted({*self.turns, *other.turns}, key=lambda turn: turn.end)[-_MAX_TURNS:]
@@ -176,6 +184,8 @@ class PrefixCache:
             if entry.owner is owner:
                 shared = min(entry.reusable(text, requester.history), limit)
                 seen = max(seen, shared)
+                if shared and entry.turns[-1].is_in(requester.history, shared):
+                    entry.conversation = requester.number
                 if (length := entry.state.restorable(min(shared, entry.state.length))) > longest:
                     best, longest = entry, length
         if best and best in self.entries:
@@ -199,16 +209,7 @@ class PrefixCache:
             if old.reusable(text, NO_HISTORY) >= state.length and old.absorb(new):
                 return self._mark_used(old, new.last_request, new.is_guess)
         self.entries = [*(old for old in self.entries if not new.absorb(old)), new]
-        requests = [*dict.fromkeys(entry.last_request for entry in reversed(self.entries))]
-        guesses = [
-            entry
-            for entry in self.entries
-            if entry.is_guess and entry.last_request == requester.number
-        ]
-        kept, stale = set(requests[:_MAX_REQUESTS]), guesses[_FIRST_GUESSES:-1]
-        self.entries = [
-            entry for entry in self.entries if entry.last_request in kept and entry not in stale
-        ]
+        self._limit_entries()
 
     def evict(self, *, guesses_only: bool = False, spare_newest: bool = False) -> bool:
         """Drops the oldest guess, or else the entry that was used longest ago. Returns whether
@@ -223,8 +224,24 @@ class PrefixCache:
             self.entries.remove(max(candidates, key=lambda entry: entry.is_guess))
         return bool(candidates)
 
+    def _limit_entries(self) -> None:
+        """Each of a conversation's turns may leave snapshots, which must not crowd out others."""
+        groups = defaultdict[tuple[int, object, bool], list[Prefix]](list)
+        for entry in self.entries:
+            is_new_guess = entry.is_guess and entry.last_request == entry.conversation
+            groups[entry.conversation, entry.owner, is_new_guess].append(entry)
+        newest = [*dict.fromkeys(entry.conversation for entry in reversed(self.entries))]
+        stale = set[Prefix]()
+        for (conversation, _, are_guesses), group in groups.items():
+            if conversation not in newest[:_MAX_CONVERSATIONS]:
+                stale.update(group)
+            stale.update(
+                group[_FIRST_GUESSES:-_LAST_GUESSES] if are_guesses else group[:-_MAX_ENTRIES]
+            )
+        self.entries = [entry for entry in self.entries if entry not in stale]
+
     def _mark_used(self, entry: Prefix, request: int, is_guess: bool) -> None:
         if not is_guess:  # what a guess reads is no likelier to be needed for that
             self.entries.remove(entry)
             self.entries.append(entry)
-            entry.last_request, entry.is_guess = request, False
+            entry.last_request, entry.conversation, entry.is_guess = request, request, False
