@@ -84,12 +84,18 @@ template <class F>
 void expand_levels(const uint8_t* slices, size_t plane_bytes, int blocks, const Quads* scales, Quads* out, int span_scales) {
     constexpr int kBlocks = F::kSpan / kBlock;
     UNROLL_BY(1) for (int p = 0; p < kTilePanels; p++, scales += kLongestSpan / F::kSpan * span_scales) {
-        F::load_blocks(slices + p * F::kSliceBytes, plane_bytes, blocks, out + p, kWidePanels);
-        for (int b = 0; F::kDecodes && b < blocks; b++) UNROLL for (int quad = 0; quad < kQuads; quad++) {
-                Quads &place = out[(b * kQuads + quad) * kWidePanels + p],
-                      decoded = F::decode(place, scales + b / kBlocks * span_scales, b % kBlocks);
-                FOR_PARTS place.parts[part] = decoded.parts[part];
-            }
+        const uint8_t* slice = slices + p * F::kSliceBytes;
+        if constexpr (!F::kDecodes) F::load_blocks(slice, plane_bytes, blocks, out + p, kWidePanels);
+        // Decoding in a second pass would be less code, but it costs int4's prefill 6% on Zen 5.
+        UNROLL_BY(1) for (int b = 0; F::kDecodes && b < blocks; b++, slice += kTilePanels * F::kSliceBytes) {
+            Quads decoded[kQuads];
+            for_counts(kUpTo<kQuads>, [&](auto quad) INLINE_LAMBDA {
+                Quads levels = F::template load_quads<quad.value>(slice, plane_bytes);
+                decoded[quad.value] = F::decode(levels, scales + b / kBlocks * span_scales, b % kBlocks);
+            });
+            UNROLL for (int quad = 0; quad < kQuads; quad++) FOR_PARTS out[(b * kQuads + quad) * kWidePanels + p].parts[part] =
+                decoded[quad].parts[part];
+        }
     }
 }
 
