@@ -161,6 +161,7 @@ void bind_drafters(nb::module_& module) {
     nb::class_<Lookup>(module, "Lookup")
         .def(nb::init<std::vector<int>>())
         .def("extend", &Lookup::extend)
+        .def("add_source", &Lookup::add_source)
         .def("propose", [](const Lookup& lookup, DraftTree& tree, int source, const Tree::Nodes& nodes) {
             tree.expand(source, nodes, [&](const Path& path) { return lookup.picks_after(path); });
         });

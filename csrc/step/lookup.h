@@ -46,12 +46,13 @@ private:
     int needed_ = 1;  // the length that a match must have to be kept
 };
 
-// A request's prompt and its answer so far.
+// A request's prompt and its answer so far, after any other texts that the answer may copy.
 class Lookup {
 public:
     explicit Lookup(std::vector<int> prompt) : text_(std::move(prompt)) {}
 
     void extend(const Path& tokens) { text_.insert(text_.end(), tokens.begin(), tokens.end()); }
+    void add_source(const Path& tokens) { text_.insert(text_.begin(), tokens.begin(), tokens.end()); }
 
     // Each match votes for the token that followed it. Each further one for the same token counts half as much.
     Picks picks_after(const Path& path) const {

@@ -101,11 +101,10 @@ def test_answers_validate(answers, kind, caplog):
 
 
 @pytest.mark.parametrize("kind", [set[str], frozenset[Colour], tuple[set[bool], set[Level]]])
-def test_sets_are_accepted_with_one_warning(answers, kind, caplog):
+def test_sets_are_accepted_and_reported(answers, kind):
     adapter = TypeAdapter(kind)
-    json_rule(adapter.json_schema())
-    (warning,) = caplog.messages
-    assert "uniqueItems" in warning
+    json_rule(adapter.json_schema(), unenforced := set())
+    assert unenforced == {"uniqueItems"}
     for text in answers(adapter.json_schema()):
         adapter.validate_json(text)
 
@@ -128,10 +127,10 @@ def test_what_is_not_enforced_is_named(plain, schema, named, caplog):
     assert named in warning
 
 
-def test_tags_that_overlap_do_not_pass_for_exclusive(caplog):
+def test_tags_that_overlap_do_not_pass_for_exclusive():
     branches = [{"properties": {"kind": {"enum": tags}}} for tags in (["a", "b"], ["b"])]
-    json_rule({"oneOf": branches, "discriminator": {"propertyName": "kind"}})
-    assert "oneOf" in caplog.text
+    json_rule({"oneOf": branches, "discriminator": {"propertyName": "kind"}}, unenforced := set())
+    assert "oneOf" in unenforced.pop()
 
 
 def test_a_decimal_whose_pattern_looks_ahead(answers, caplog):
@@ -150,12 +149,12 @@ def test_a_rewrite_costs_about_what_the_schema_does():
     names, nested = {"enum": [str(index) for index in range(1000)]}, {"type": "null"}
     for _ in range(5):
         nested = {"propertyNames": names, "additionalProperties": nested}
-    assert len(json_rule(nested)) < 10 * len(json.dumps(nested))
+    assert len(json_rule(nested, set())) < 10 * len(json.dumps(nested))
     uses = [{"propertyNames": {"$ref": "#/$defs/names"}}] * 1000
     with pytest.raises(UsageError, match="too large"):
-        json_rule({"$defs": {"names": names}, "anyOf": uses})
+        json_rule({"$defs": {"names": names}, "anyOf": uses}, set())
     with pytest.raises(UsageError, match="without end"):
-        json_rule({"oneOf": [{"$ref": "#"}], "discriminator": {"propertyName": "kind"}})
+        json_rule({"oneOf": [{"$ref": "#"}], "discriminator": {"propertyName": "kind"}}, set())
 
 
 KEYWORDS = (
@@ -175,5 +174,5 @@ VALUES = st.recursive(
 def test_a_malformed_schema_raises_nothing_else(schema):
     before = copy.deepcopy(schema)
     with suppress(UsageError):
-        json_rule(schema)
+        json_rule(schema, set())
     assert schema == before

@@ -179,9 +179,11 @@ def test_tools_that_are_forced_work_on_any_model(server):
     assert isinstance(call.function.parsed_arguments, Weather)
 
     chunks = list(server.chat(tools=TOOLS, tool_choice="required", stream=True))
-    (delta,) = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    delta, *more = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    arguments = "".join(each.function.arguments for each in (delta, *more))
+    assert {(each.index, each.id, each.function.name) for each in more} <= {(0, None, None)}
     assert (delta.index, delta.type, delta.id[:5]) == (0, "function", "call_")
-    assert (delta.function.name, len(json.loads(delta.function.arguments))) in [
+    assert (delta.function.name, len(json.loads(arguments))) in [
         ("now", 0),
         ("weather", 3),
     ]

@@ -115,7 +115,7 @@ CHANGES = {
     **dict.fromkeys(["presence_penalty", "frequency_penalty"], 0.5),
     **dict.fromkeys(["stop", "cache_salt", "prompt", "suffix"], "z"),
     **dict.fromkeys(["logit_bias", "chat_template_kwargs"], {"1": 1}),  # noqa: RUF024
-    **dict.fromkeys(["stream", "echo"], True),
+    **dict.fromkeys(["stream", "echo", "return_progress"], True),
     **dict.fromkeys(["speculate", "parallel_tool_calls"], False),
     "stream_options": {"include_sources": True},
     "response_format": {"type": "json_object"},
@@ -125,7 +125,7 @@ CHANGES = {
     "tool_choice": TOOL,
     "logprobs": {Chat: False, Completion: 2},
     "best_of": 2,
-    **dict.fromkeys(["min_tokens", "prompt_logprobs"], 1),
+    **dict.fromkeys(["min_tokens", "prompt_logprobs", "thinking_token_budget"], 1),
     **dict.fromkeys(["ignore_eos", "continue_final_message"], True),
     **dict.fromkeys(["skip_special_tokens", "add_generation_prompt", "add_special_tokens"], False),
     "stop_token_ids": [1],
@@ -143,6 +143,7 @@ def test_every_field_reaches_the_service_or_is_refused(kind):
     for name in kind.model_fields.keys() - INERT - {"model"}:  # the route checks the model
         value = CHANGES[name][kind] if name == "logprobs" else CHANGES[name]
         others = {"response_format": None} if name.startswith(("guided", "structured")) else {}
+        others |= {"stream": True} if name == "return_progress" else {}
         before = request_of(validated(kind, VALID[kind] | others))
         try:
             assert request_of(validated(kind, VALID[kind] | others | {name: value})) != before, name

@@ -1,13 +1,19 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.probe import Probe
+from support.scripted import Scripted
+from support.tiny import TEMPLATE
 
 from draftline import LLM
 from draftline._loops import LONGEST_MATCH, matches
 from draftline.spec_decode.drafters.lookup import LookupDrafter
 from draftline.spec_decode.drafters.prediction import PredictionDrafter
+from draftline.spec_decode.planner.policy import FixedChain
+from draftline.spec_decode.registry import load_drafters
 
 
 def test_the_longest_match_leads_and_others_follow():
@@ -72,3 +78,20 @@ def test_a_prediction_speeds_up_the_same_answer(target, plain, draft):
     assert result == expected
     assert result.stats.tokens_per_pass > 4
     assert llm.generate("abc", prediction="nothing like it", **options) == expected
+
+
+PROGRAM = "".join(f'def f{at}():\n    return "{at * 7919}"\n\n' for at in range(20))
+
+
+@pytest.mark.parametrize("number", ["", "{:6}\t", "{:6}\u2192", "{}: ", "{}:", "L{}: ", "{:05}| "])
+@pytest.mark.parametrize("is_escaped", [False, True])
+def test_a_copy_is_followed_through_line_numbers_and_escapes(number, is_escaped, tmp_path):
+    model = Scripted(tmp_path, TEMPLATE)
+    real = model.llm._runtime
+    drafters = load_drafters("lookup", real.target)
+    model.llm._runtime = real.with_drafters(drafters, FixedChain(8), model=model.model)
+    shown = "".join(number.format(at) + line for at, line in enumerate(PROGRAM.splitlines(True), 1))
+    answer = json.dumps(PROGRAM) if is_escaped else PROGRAM
+    model.say(answer)
+    result = model.llm.chat([{"role": "user", "content": f"\n{shown}"}], max_tokens=2000)
+    assert result.text == answer and result.stats.tokens_per_pass > 8

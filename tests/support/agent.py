@@ -5,8 +5,6 @@ The model computes, and its caches are real. Only its logits are replaced, to sa
 
 import re
 from contextlib import closing
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 from fastapi.testclient import TestClient
@@ -17,12 +15,12 @@ from draftline.backends.model import Output
 from draftline.server.app import Settings, create_app
 from draftline.server.service import LocalService
 from draftline.text.conversation import Conversation
-from draftline.text.formats.syntax import Call
+from draftline.text.formats.reader import Call
 from support.families import CASES
 from support.serving import eventually
+from support.templates import source_of
 from support.tiny import EOS, write_family
 
-TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 MODELS = {
     "qwen3.5": "qwen3_5_think",
     "gemma4": "gemma4",
@@ -58,7 +56,7 @@ class Agent:
     """A client of the chat route. `sends_reasoning` is "always", "never" or "within a task"."""
 
     def __init__(self, folder, family, template, sends_reasoning="always", **arguments):
-        source = (TEMPLATES / f"{template}.jinja").read_text()
+        source = source_of(template)
         sizes = {"vocab_size": 300, "eos_token_id": EOS, "max_position_embeddings": 40_000}
         write_family(folder, CASES[family] | sizes)
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -1,22 +1,18 @@
 """Tool calls and reasoning under real chat templates, which the trl package has copies of."""
 
 import json
-from importlib.util import find_spec
-from pathlib import Path
 
 import jsonschema
 import pytest
 from support.scripted import Scripted
+from support.templates import scripted, source_of
 from support.tiny import TEMPLATE, write_model
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftline import LLM, UsageError
-from draftline.checkpoint.registry import open_checkpoint
 from draftline.text.conversation import Conversation
-from draftline.text.formats.registry import format_of
-from draftline.text.formats.syntax import Call
+from draftline.text.formats.reader import Call
 
-FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 LAMP = {
     "type": "object",
     "properties": {
@@ -66,24 +62,6 @@ TEMPLATES = {
 }
 
 
-def source_of(name):
-    if "/" in name:
-        return open_checkpoint(name).chat_template._sources["default"]
-    return (FOLDER / f"{name}.jinja").read_text()
-
-
-def scripted(folder, source, special=True, **arguments):
-    markers = format_of(lambda word: word in source, ()).markers
-    special = [
-        marker for marker in markers if special and marker.count("|") <= 2 and " " not in marker
-    ]
-    model = Scripted(
-        folder, source, [marker for marker in special if marker.endswith((">", "]"))], **arguments
-    )
-    model.inputs.tokenizer.named_tokens["eos_token"] = "</s>"
-    return model
-
-
 def prompt_of(model, messages, **options):
     return model.inputs.prompts.build(Conversation.of(messages, options))
 
@@ -109,7 +87,7 @@ def test_two_calls_round_trip(name, special, tmp_path):
     (syntax_name, is_complete), source = TEMPLATES[name], source_of(name)
     model = scripted(tmp_path, source, special)
     syntax = model.inputs.prompts.format.calls
-    assert type(syntax).__name__ == syntax_name
+    assert syntax.name == syntax_name
     text = syntax.write(CALLS)
     if is_complete:  # then the model writes what its template does
         made = [
@@ -260,7 +238,7 @@ def test_a_generic_call_is_held_by_a_grammar_and_an_own_one_is_drafted(tmp_path)
     assert (generic.content[:2], generic.tool_calls[0].name) == ("So", "now")
     model = scripted(tmp_path / "b", source_of("qwen2_5"))
     model.draft(8, knows_the_script=False)
-    assert model.chat(wrong, ASK, tools=TOOLS).content == wrong
+    assert model.chat(wrong, ASK, tools=TOOLS).tool_calls[0].name == "nah"
     stats = model.chat(model.inputs.prompts.format.calls.write(CALLS), ASK, tools=TOOLS).stats
     assert stats.accepted_tokens > 40
 
@@ -270,7 +248,7 @@ def test_where_templates_are_found(tmp_path):
     (folder / "chat_template.jinja").write_text("usual {{ messages[0].content }}")
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text(
-        "own {{ tools }} {{ messages }}"
+        "own {{ tools }} {{ messages }} <tool_call>"
     )
     llm = LLM(folder, draft=None)
     assert prompt_of(llm._runtime, ASK).text == "usual Lights, please"

@@ -1,5 +1,6 @@
 import pytest
 
+from draftline.text.conversation import Function
 from draftline.text.formats.registry import format_of
 from draftline.text.output_parser import OutputParser
 
@@ -21,23 +22,23 @@ MADE = ("call", CALL)
         (CALL.removesuffix("</tool_call>"), [("call", CALL.removesuffix("\n</tool_call>"))]),
         (CALL[:30], [("content", CALL[:30])]),
         (f"<tool_call>[]</tool_call>{CALL}", [("content", "<tool_call>[]</tool_call>"), MADE]),
-        (
-            '<tool_call>{"name": "g"}</tool_call>',
-            [("content", '<tool_call>{"name": "g"}</tool_call>')],
-        ),
+        (CALL.replace("}}", '}} x"}}'), [("content", CALL.replace("}}", '}} x"}}'))]),
     ],
 )
 def test_text_splits_the_same_however_it_arrives(text, expected, size):
-    parser, spans = OutputParser(format_of(lambda word: False, ()), "opening", {"f": {}}), []
+    parser, spans = (
+        OutputParser(format_of(lambda word: False, ()), "opening", {"f": Function("f")}),
+        [],
+    )
     for first in range(0, len(text), size):
         spans += parser.push(text[first : first + size], last=first + size >= len(text))
     assert "".join(span.text for span in spans) == text
     parts = []
-    for kind, piece, calls in spans:
-        assert list(calls) == [("f", {"a": "</tool_call> é"})] * (kind == "call")
-        if kind != "markup":
+    for kind, piece, call, _ in spans:
+        assert kind != "call" or call == ("f", {"a": "</tool_call> é"})
+        if piece and kind != "markup":
             joins = parts and parts[-1][0] == kind != "call"
             parts.append(
-                (kind, parts.pop()[1] + piece if joins else piece.strip() if calls else piece)
+                (kind, parts.pop()[1] + piece if joins else piece.strip() if call else piece)
             )
     assert parts == expected

@@ -17,9 +17,12 @@ TEXT = "안녕하세요 👩‍👩‍👧 café 🌍!"
 def test_characters_are_not_torn_in_runs_of_any_length(target, length):
     tokens = open_checkpoint(target).tokenizer.encode(TEXT)
     llm = LLM(target, draft=Oracle(tokens), draft_tokens=length)
-    llm._runtime.engine.target = TableModel(
+    model = TableModel(
         lambda at, _: [token == tokens[at - 1] for token in range(258)], 258, Clock(), float
     )
+    engine = llm._runtime.engine
+    model.free_memory = engine.target.free_memory
+    llm._runtime = llm._runtime.with_drafters(engine.drafters, engine.policy, model=model)
     chunks = list(llm.stream([0], max_tokens=len(tokens)))
     assert max(len(chunk.token_ids) for chunk in chunks) == length + 1
     assert "".join(chunk.text for chunk in chunks) == TEXT

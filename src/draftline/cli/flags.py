@@ -172,6 +172,9 @@ class SamplingFlags:
     min_tokens: Annotated[int, _sampling(help="The answer cannot end before this many.")] = 0
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past the end.")] = False
     regex: Annotated[str | None, _sampling(help="A pattern that the answer must match.")] = None
+    thinking_token_budget: Annotated[
+        int | None, _sampling(help="Close the reasoning after this many tokens.")
+    ] = None
     prediction: Annotated[
         Path | None, typer.Option(help="A file that much of the answer is expected to repeat.")
     ] = None

@@ -1,19 +1,19 @@
 """Chooses and compiles the grammar that holds an answer, or that only guides its drafts."""
 
-import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
 from draftline.errors import UsageError
-from draftline.sampling.chat_grammar import chat_grammar
+from draftline.logger import log
+from draftline.sampling.chat_grammar import chat_grammar, refuse_unenforced
 from draftline.sampling.grammar import Grammar, Grammars, json_rule
 from draftline.sampling.params import SamplingParams
 from draftline.text.chat_prompt import ChatPrompt
 from draftline.text.conversation import Conversation, Function
 from draftline.text.formats.registry import ChatFormat
-from draftline.text.formats.rules import Rules, literal
+from draftline.text.formats.rules import Rules, literal, regex
 from draftline.text.token_bytes import TokenBytes
 from draftline.text.tokenizer import Tokenizer
 
@@ -41,13 +41,16 @@ class Constraints:
         """The grammar that holds the answer, or else one that only guides its drafts."""
         content, functions = _content_rule(params), conversation.callable
         lark = partial(chat_grammar, self._format, prompt, conversation, content)
-        if content or conversation.tool_choice == "required":
-            return self._for_chat.compile(lark(functions), eos_ids), None
-        if not functions:
+        if not content and not functions:
             return None, None
-        holds = not self._format.has_own_calls or any(function.strict for function in functions)
+        holds = (
+            content
+            or conversation.tool_choice == "required"
+            or not self._format.has_own_calls
+            or any(function.strict for function in functions)
+        )
         with suppress(UsageError):
-            grammar = self._for_chat.compile(lark(functions, warns=holds), eos_ids)
+            grammar = self._for_chat.compile(lark(functions), eos_ids)
             return (grammar, None) if holds else (None, grammar)
         if not holds:
             return None, None
@@ -55,7 +58,7 @@ class Constraints:
         def possible(function: Function) -> Function:
             """A schema that was not asked to be enforced need not be possible."""
             try:
-                self._for_chat.compile(lark([function], warns=False), eos_ids)
+                self._for_chat.compile(lark([function]), eos_ids)
             except UsageError:
                 if function.strict:
                     raise
@@ -84,11 +87,19 @@ def _with_names_alone(function: Function) -> Function:
 
 
 def _content_rule(params: SamplingParams) -> Callable[[Rules], str] | None:
-    if (schema := params.schema) is not None:
-        return lambda rules: rules.json(schema)
-    if (regex := params.regex) is not None:
-        escaped = re.sub(r"(\\.)|[/\n]", lambda found: found[1] or rf"\x{ord(found[0]):02x}", regex)
-        return lambda rules: rules.add(f"/{escaped}/")
+    if params.schema is not None:
+        return partial(_schema_rule, params)
+    if (pattern := params.regex) is not None:
+        return lambda rules: rules.add(regex(pattern))
     if params.choices:
         return lambda rules: rules.add(" | ".join(map(literal, params.choices)))
     return None
+
+
+def _schema_rule(params: SamplingParams, rules: Rules) -> str:
+    rule = rules.json(params.schema or {})
+    if params.is_strict:
+        refuse_unenforced("the response format", rules)
+    if names := ", ".join(sorted(rules.unenforced)):
+        log.warning("the schema is enforced except for: %.300s; validate the answer", names)
+    return rule

@@ -17,6 +17,7 @@ from draftline.engine.constraints import Constraints
 from draftline.engine.next_turn import USER_OPENING, NextTurn, system_messages
 from draftline.engine.output_processor import ChatParsing, OutputProcessor
 from draftline.engine.request import Request, partings_near_end
+from draftline.engine.thinking_budget import ThinkingBudget
 from draftline.errors import ContextError, UsageError
 from draftline.sampling.grammar import Grammar
 from draftline.sampling.params import SamplingParams
@@ -74,10 +75,7 @@ class InputProcessor:
             return prompt
         limit = max(_MAX_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * self.context_length)
         if len(prompt) > limit:
-            raise ContextError(
-                f"the prompt has {len(prompt)} characters, and the limit for a context of "
-                f"{self.context_length} tokens is {limit}; shorten it"
-            )
+            raise self._too_long(f"{len(prompt)} characters, where the limit is {limit}")
         if self._cannot_fit(prompt):
             raise self._too_long(f"{len(prompt)} characters")
         return self.tokenizer.encode(prompt, add_special_tokens=special) if prompt else []
@@ -99,7 +97,7 @@ class InputProcessor:
         parsing = ChatParsing(
             format,
             prompt.state,
-            {function.name: function.schema for function in conversation.callable},
+            {function.name: function for function in conversation.callable},
             self._constraints.markers if params.skip_special_tokens else {},
             conversation.has_one_call,
             text_is_content=params.schema is not None,
@@ -128,6 +126,8 @@ class InputProcessor:
         self, prompts: Iterable[Sequence[int]], params: SamplingParams, choices: int = 1
     ) -> list[Request]:
         """One for each choice, of each prompt in turn."""
+        if params.thinking_token_budget is not None:
+            raise UsageError("thinking_token_budget needs a list of messages, not a raw prompt")
         checked, eos_ids = list(map(self._checked, prompts)), self._eos_ids(params, (), chat=False)
         shared = _Shared(params, eos_ids, self._constraints.for_text(params, eos_ids))
         return self._requests(checked, shared, choices)
@@ -175,9 +175,15 @@ class InputProcessor:
                     requester=replace(requester, leaves_prefixes=choice == 0),
                     partings=shared.partings,
                     hint=hint,
+                    thinking_budget=self._thinking_budget(params),
                 )
                 requests.append(request)
         return requests
+
+    def _thinking_budget(self, params: SamplingParams) -> ThinkingBudget | None:
+        if (tokens := params.thinking_token_budget) is None:
+            return None
+        return ThinkingBudget(tokens, self.prompts.format.reasoning, self.tokenizer)
 
     def _cannot_fit(self, text: str) -> bool:
         """Whether it is certainly over the context. It reads no further than it takes to know."""
@@ -218,9 +224,10 @@ class InputProcessor:
         )
 
     def _too_long(self, length: str) -> ContextError:
+        # These are OpenAI's words, by which LiteLLM and others know to shorten a history.
         return ContextError(
-            f"the prompt has {length}, which leaves no room in the context of "
-            f"{self.context_length} tokens; shorten it"
+            f"This model's maximum context length is {self.context_length} tokens, and the prompt "
+            f"has {length}, which leaves no room; shorten it"
         )
 
     def _sampler(self, params: SamplingParams, **options: Any) -> Sampler:

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from draftline.engine.results import Part, PartKind, ToolCall
+from draftline.text.conversation import Function
 from draftline.text.detokenizer import Detokenizer
+from draftline.text.formats.reader import Span
 from draftline.text.formats.registry import ChatFormat
-from draftline.text.formats.rules import Schema
-from draftline.text.output_parser import OutputParser, Span, State
+from draftline.text.output_parser import OutputParser, State
 from draftline.text.stops import StopStrings
 
 
@@ -18,7 +19,7 @@ from draftline.text.stops import StopStrings
 class ChatParsing:
     format: ChatFormat
     state: State
-    schemas: Mapping[str, Schema]
+    functions: Mapping[str, Function]
     markers: Mapping[int, str]
     """The special tokens that the format uses."""
     has_one_call: bool = False
@@ -31,11 +32,12 @@ class OutputProcessor:
         self, detokenizer: Detokenizer, stops: Sequence[str], chat: ChatParsing | None = None
     ) -> None:
         self._detokenizer, self.stops, self._chat = detokenizer, StopStrings(stops), chat
-        self._parser = chat and OutputParser(chat.format, chat.state, chat.schemas)
+        self._parser = chat and OutputParser(chat.format, chat.state, chat.functions)
         self.is_complete = False
         """Whether a stop string, or the one call that is allowed, has ended the answer."""
         self._parts: list[Part] = []
         self._reasoning: list[str] = []
+        self._has_answered, self._call_id = False, ""
         # A token is of the kind that its last character is. Each has its place and its end.
         self._unsorted: deque[tuple[int, int]] = deque()
         self._tokens = self._pushed = self._parsed = 0
@@ -74,8 +76,8 @@ class OutputProcessor:
         for span in spans:
             self._sort_tokens(span)
             released += self._release(span, may_stop)
-        if is_eos and self._chat and self.is_reasoning:
-            self._make_reasoning_content(self._chat)
+        if is_eos and self._chat and self._reasoning and not self._has_answered:
+            self._answer_from_reasoning(self._chat)
         if last or not self._parser:
             self._content_tokens += (place for place, _ in self._unsorted)
             self._unsorted.clear()
@@ -90,6 +92,7 @@ class OutputProcessor:
     def _release(self, span: Span, may_stop: bool = True) -> str:
         if self.is_complete:
             return ""
+        self._has_answered |= span.kind in ("content", "call")
         if span.kind == "content":
             text = self.stops.push(span.text) if may_stop else span.text
             self.is_complete = bool(self.stops.found)
@@ -98,10 +101,16 @@ class OutputProcessor:
         released = self._flush()
         if span.kind == "reasoning":
             self._reasoning.append(self._add("reasoning_content", span.text))
-        for name, arguments in span.calls[:1] if self._chat.has_one_call else span.calls:
-            call = ToolCall(id=f"call_{secrets.token_hex(12)}", name=name, arguments=arguments)
-            self._parts.append(Part("call", call=call))
-            self.is_complete = self._chat.has_one_call
+        elif span.kind == "arguments":
+            self._add("arguments", span.piece)
+        elif span.kind == "abandoned":
+            self._parts.append(Part("abandoned"))
+        elif span.call and span.kind in ("call_start", "call"):
+            if span.kind == "call_start":
+                self._call_id = f"call_{secrets.token_hex(12)}"
+            call = ToolCall(id=self._call_id, name=span.call.name, arguments=span.call.arguments)
+            self._parts.append(Part(span.kind, call=call))
+            self.is_complete = span.kind == "call" and self._chat.has_one_call
         is_hidden = self._chat.text_is_content and span.kind != "call"
         return released + ("" if is_hidden else self._without_markers(span.text))
 
@@ -109,7 +118,9 @@ class OutputProcessor:
         return self._add("content", self.stops.flush())
 
     def _add(self, kind: PartKind, text: str) -> str:
-        if text:
+        if text and kind == "arguments" and self._parts and self._parts[-1].kind == kind:
+            self._parts.append(Part(kind, self._parts.pop().text + text))
+        elif text:
             self._parts.append(Part(kind, text))
         return text
 
@@ -118,12 +129,19 @@ class OutputProcessor:
             text = text.replace(marker, "")
         return text
 
-    def _make_reasoning_content(self, chat: ChatParsing) -> None:
-        """A model that ends in the midst of its reasoning has given its answer there."""
-        self._parts.append(Part("unclosed"))
-        parser = OutputParser(chat.format, "content", chat.schemas)
-        for span in parser.push("".join(self._reasoning).rstrip(), last=True):
+    def _answer_from_reasoning(self, chat: ChatParsing) -> None:
+        """For an answer that has nothing else. Calls at the very end of its reasoning were meant,
+        and any before other text were only quoted. With neither, and no end to the reasoning, the
+        model has given its answer there."""
+        parser = OutputParser(chat.format, "content", chat.functions)
+        spans = parser.push("".join(self._reasoning).rstrip(), last=True)
+        last_text = max((at for at, span in enumerate(spans) if span.kind == "content"), default=-1)
+        text, calls = spans[: last_text + 1], spans[last_text + 1 :]
+        if self.is_reasoning and all(span.kind != "call" for span in text):
+            self._parts.append(Part("unclosed"))
+            calls = [*(span for span in text if span.text), *calls]
+            self._content_tokens += self._reasoning_tokens
+            self._reasoning_tokens = []
+        for span in calls:
             self._release(span)
         self._flush()
-        self._content_tokens += self._reasoning_tokens
-        self._reasoning_tokens = []

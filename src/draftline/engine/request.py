@@ -13,6 +13,7 @@ from draftline.backends.cache.prefix_cache import PrefixCache, Requester
 from draftline.backends.model import ModelInfo, Output
 from draftline.engine.output_processor import OutputProcessor
 from draftline.engine.results import Chunk, FinishReason, Stats
+from draftline.engine.thinking_budget import ThinkingBudget
 from draftline.errors import ModelError
 from draftline.sampling.grammar import Grammar
 from draftline.sampling.logits import Array, to_host
@@ -45,6 +46,7 @@ class Request:
         requester: Requester | None = None,
         partings: Collection[int] = (),
         hint: Grammar | None = None,
+        thinking_budget: ThinkingBudget | None = None,
     ) -> None:
         """`hint` is a grammar that only guides drafts. `partings` are the lengths at which
         later prompts are likely to part from this one. By default they are near its end."""
@@ -62,6 +64,7 @@ class Request:
         self.generated = 0
         self.remaining = min(self.params.max_tokens, context_length - len(prompt))
         self.eos_ids, self.output, self.hint = eos_ids, output, hint
+        self._thinking_budget = thinking_budget
         grammar = sampler.grammar or hint
         self.overtime = grammar.overtime if grammar else None
         self.prompt_logprobs: list[TokenLogprob] = []
@@ -109,7 +112,9 @@ class Request:
         while node is not None and not self.finish_reason:
             if path and self.overtime and self.overtime.is_spent:
                 break
-            if (token := self.sampler.sample(logits, node)) < 0:
+            budget, grammar = self._thinking_budget, self.sampler.grammar
+            forced = budget.next_token(self.output.is_reasoning, grammar) if budget else None
+            if (token := self.sampler.sample(logits, node) if forced is None else forced) < 0:
                 raise ModelError(
                     "the model's logits are not finite; its weights may be damaged, or need a "
                     "wider type than float16"

@@ -24,7 +24,9 @@ __all__ = [
 ]
 
 FinishReason = Literal["stop", "length"]
-PartKind = Literal["reasoning_content", "content", "call", "unclosed"]
+PartKind = Literal[
+    "reasoning_content", "content", "call_start", "arguments", "call", "abandoned", "unclosed"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,10 @@ class ToolCall:
 
 class Part(NamedTuple):
     """A piece of a chat's answer. "unclosed" says that the answer ended in the midst of its
-    reasoning, all of which now comes again as the content."""
+    reasoning, all of which now comes again as the content.
+
+    A "call_start" has a call's id and name, and pieces of its "arguments" follow as JSON. Then
+    comes the whole "call", or else "abandoned", and the block's text as content."""
 
     kind: PartKind
     text: str = ""
@@ -46,7 +51,8 @@ class Part(NamedTuple):
 def joined(parts: Iterable[Part]) -> list[Part]:
     """The parts of a whole answer, with neighbouring text run together."""
     whole: list[Part] = []
-    for kind, run in groupby(parts, lambda part: part.kind):
+    settled = (part for part in parts if part.kind not in ("call_start", "arguments", "abandoned"))
+    for kind, run in groupby(settled, lambda part: part.kind):
         if kind == "unclosed":
             whole = [part for part in whole if part.kind != "reasoning_content"]
         else:
@@ -67,7 +73,7 @@ class _Parts:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return [part.call for part in self.parts if part.call]
+        return [part.call for part in self.parts if part.kind == "call" and part.call]
 
 
 @dataclass(kw_only=True)

@@ -1,13 +1,17 @@
 """The grammar for an answer in a chat format: any reasoning, and then calls or content."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
+from draftline.errors import UsageError
 from draftline.sampling.grammar import json_rule
 from draftline.text.chat_prompt import ChatPrompt
 from draftline.text.conversation import Conversation, Function
 from draftline.text.formats.registry import ChatFormat
-from draftline.text.formats.rules import ANY_TEXT, Rules, literal
+from draftline.text.formats.rules import ANY_TEXT, Rules, either, literal
+from draftline.text.formats.syntax import CallSyntax
+
+_NOT_AN_OBJECT = r"/\s*([^{\s](.|\n)*)?/"
+_ANNOTATIONS = ("format ", "contentSchema")  # which no validator need check
 
 
 def chat_grammar(
@@ -16,39 +20,63 @@ def chat_grammar(
     conversation: Conversation,
     content: Callable[[Rules], str] | None,
     functions: Sequence[Function],
-    *,
-    warns: bool = True,
 ) -> str:
     """`content` gives the rule for an answer that is no call, which otherwise is free. `functions`
     are those that may be called."""
-    rules, reasoning = Rules(partial(json_rule, warns=warns), warns=warns), format.reasoning
+    rules, reasoning, syntax = Rules(json_rule), format.reasoning, format.calls
+    is_forced = conversation.tool_choice == "required"
     answers = [f"{literal(reasoning.before_content)} {content(rules)}"] if content else []
     if functions:
         # A model that knows no syntax does not know when to stop calling, either.
-        is_forced = conversation.tool_choice == "required"
         several = not conversation.has_one_call and (format.has_own_calls or not is_forced)
-        syntax = format.calls
-        each_call = (syntax.rule(function.name, function.schema, rules) for function in functions)
-        call = rules.add(" | ".join(map(rules.add, each_call)))
-        body = rules.add(f"{syntax.block_rule(call, several)} {literal(syntax.closer)}")
-        block = body if syntax.bare else f"{literal(syntax.openers[0])} {body}"
-        more = f" ({literal(syntax.separator)} {block})*" if several and syntax.repeats else ""
-        calls = f"{literal(syntax.around[0])} {block}{more} {literal(syntax.around[1])}"
-        if conversation.tool_choice == "required":
-            answers = [calls]
-        elif content:
-            answers.append(calls)
-        elif syntax.bare:
-            answers = [calls, rules.add(r"/[^{](.|\n)*/")]
+        call = rules.add(either(_call_rule(syntax, function, rules) for function in functions))
+        body = rules.add(syntax.block_rule(call, several))
+        if is_forced or content:
+            answers = [*([] if is_forced else answers), _only_calls(syntax, body, several)]
         else:
-            answers = [f"({rules.until(syntax.openers[0])} {body})* {rules.add(ANY_TEXT)}"]
-    answer = rules.add(" | ".join(answers))
+            answers = [_text_with_calls(syntax, body, rules)]
+    answer = rules.add(either(answers))
     if not prompt.may_reason:
         return rules.grammar(answer)
     thought = rules.until(reasoning.closer) + ("" if reasoning.before_content else r' "\n"? "\n"?')
     if prompt.state == "reasoning":
         return rules.grammar(f"{thought} {answer}")
-    is_free = not content and conversation.tool_choice != "required"
-    if is_free:  # then reasoning is text like any other, and a call within it is held too
+    if not content and not is_forced:  # reasoning is then text, and a call within it is held too
         return rules.grammar(answer)
     return rules.grammar(f"({literal(reasoning.opener)} {thought})? {answer}")
+
+
+def refuse_unenforced(what: str, rules: Rules) -> None:
+    """For a strict schema whose rules were the last to be made."""
+    if names := sorted(name for name in rules.unenforced if not name.startswith(_ANNOTATIONS)):
+        raise UsageError(
+            f"{what} is strict, but its schema cannot be enforced for: {', '.join(names):.300}; "
+            "take that out, or leave out strict"
+        )
+
+
+def _call_rule(syntax: CallSyntax, function: Function, rules: Rules) -> str:
+    rules.unenforced.clear()
+    rule = syntax.call_rule(function, rules)
+    if function.strict:
+        function.accepts({})  # so that a schema that is not valid is refused now
+        refuse_unenforced(f"the tool {function.name}", rules)
+    return rule
+
+
+def _only_calls(syntax: CallSyntax, body: str, several: bool) -> str:
+    opener = literal(syntax.openers[0])
+    block = f"{opener}{'?' if syntax.bare else ''} {body}"
+    repeats = several and syntax.separator is not None
+    more = f"({literal(syntax.separator or '')} {block})*" if repeats else ""
+    return f"{literal(syntax.around[0])} {block} {more} {literal(syntax.around[1])}"
+
+
+def _text_with_calls(syntax: CallSyntax, body: str, rules: Rules) -> str:
+    """Whatever the parser would take for the start of a call is followed by one."""
+    text = _NOT_AN_OBJECT if syntax.bare else ANY_TEXT
+    opened = rules.add(f"{text} {either(map(literal, syntax.openers))}", "[lazy]")
+    if syntax.separator is not None or syntax.closer:
+        return f"({opened} {body})* {rules.add(text)}"
+    bare = [rf"/\s+/? {body}"] if syntax.bare else []
+    return either([f"{opened} {body}", rules.add(text), *bare])

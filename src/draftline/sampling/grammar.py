@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.errors import UsageError
-from draftline.logger import log
 from draftline.sampling.schema import Rewrite
 from draftline.text.token_bytes import TokenBytes
 
@@ -24,8 +23,9 @@ _MAX_FORCED_BYTES = 1 << 15
 _USUAL_MASK_SECONDS, _MAX_OVERTIME_SECONDS = 0.002, 0.1
 
 
-def json_rule(schema: Mapping[str, Any], *, warns: bool = True) -> str:
-    """The right-hand side of a Lark rule for values of a JSON schema."""
+def json_rule(schema: Mapping[str, Any], unenforced: set[str]) -> str:
+    """Returns the right-hand side of a Lark rule for values of a JSON schema. It adds to
+    `unenforced` what the rule leaves out."""
     try:
         copy = json.loads(json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
@@ -40,9 +40,7 @@ def json_rule(schema: Mapping[str, Any], *, warns: bool = True) -> str:
         copy["x-guidance"]["coerce_one_of"] = True
         rule = f"%json {json.dumps(copy)}"
         rewrite.unenforced.add("that only one branch of a oneOf matches")
-    if rewrite.unenforced and warns:
-        names = ", ".join(sorted(rewrite.unenforced))
-        log.warning("the schema is enforced except for: %.300s; validate the answer", names)
+    unenforced |= rewrite.unenforced
     return rule
 
 
@@ -141,6 +139,9 @@ class Grammar:
             self._masks[key] = self._after(list(path)) if path else self._mask(self._matcher)
             self.overtime.seconds += max(time.perf_counter() - start - _USUAL_MASK_SECONDS, 0)
         return self._masks[key]
+
+    def accepts(self, tokens: Sequence[int]) -> bool:
+        return self._matcher.validate_tokens([*tokens]) == len(tokens)
 
     def forced(self, path: Sequence[int]) -> int | None:
         if self._is_left or self.overtime.is_spent:

@@ -19,6 +19,7 @@ _RANGES = {
 _WHOLE_RANGES = {
     "top_k": (1,),
     "logprobs": (0,),
+    "thinking_token_budget": (0,),
     "prompt_logprobs": (0,),
     "seed": (-(2**63), 2**64 - 1),
 }
@@ -55,6 +56,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     regex: str | None = None
     choices: Sequence[str] = ()
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         replace = partial(object.__setattr__, self)
@@ -82,6 +84,12 @@ class SamplingParams:
     @property
     def is_structured(self) -> bool:
         return self.schema is not None or self.regex is not None or bool(self.choices)
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether a schema that cannot be enforced in full is to be refused."""
+        given = (self.response_format or {}).get("json_schema")
+        return isinstance(given, Mapping) and given.get("strict") is True
 
     @property
     def schema(self) -> Mapping[str, Any] | None:

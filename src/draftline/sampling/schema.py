@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from draftline.errors import UsageError
+from draftline.text.formats.rules import is_regular
 
 Schema = dict[str, Any]
 
@@ -62,6 +63,9 @@ class Rewrite:
             if node["pattern"] != _DECIMAL_START + r"\d*\.?\d*$":
                 self.unenforced.add("the pattern that limits a decimal's digits")
             node["pattern"] = r"^-?[0-9]+(\.[0-9]+)?$"
+        if isinstance(node.get("pattern"), str) and not is_regular(node["pattern"]):
+            del node["pattern"]
+            self.unenforced.add("pattern")
         name, kinds = node.get("format"), _as_list(node.get("type", "string"))
         if not isinstance(name, str) or name in _BUILT_IN_FORMATS or "string" not in kinds:
             return

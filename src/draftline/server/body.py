@@ -1,6 +1,7 @@
 """Reads a request's JSON body within its limits, and parses it once, off the event loop."""
 
 import asyncio
+import re
 from collections.abc import Callable, Coroutine
 from typing import Any, get_type_hints
 
@@ -19,6 +20,10 @@ MAX_NESTING = 64
 
 _BODY_SECONDS = 60
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_LONE_SURROGATE = re.compile(
+    rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f][0-9a-f]{2})", re.IGNORECASE
+)
 
 
 class JsonRoute(APIRoute):
@@ -40,6 +45,8 @@ class JsonRoute(APIRoute):
 
 def parse(data: bytes) -> dict[str, Any]:
     _check_structure(data)
+    if _SURROGATE.search(data):  # a JavaScript client can cut a text in the midst of a pair
+        data = _LONE_SURROGATE.sub(rb"\\ufffd", data.replace(b"\\\\", rb"\u005c"))
     try:
         value = from_json(data, allow_inf_nan=False)
     except ValueError as error:

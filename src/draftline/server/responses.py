@@ -117,7 +117,10 @@ class _EventResponse(Response):
                     if isinstance(event, ApiError):
                         raise event
                     if isinstance(event, Accepted | Tokenized):
-                        self._last_sent = time.monotonic() if self._adapter.stream else None
+                        if self._adapter.stream:
+                            self._last_sent = time.monotonic()
+                            for written in self._adapter.opening():
+                                yield written
                         continue
                     if isinstance(event, Finished):
                         self._finished.append(event)
@@ -152,7 +155,7 @@ class _EventResponse(Response):
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS / 5)
             if self._last_sent and time.monotonic() - self._last_sent > KEEP_ALIVE_SECONDS:
-                await self._send_data(send, self._adapter.keep_alive)
+                await self._send_data(send, self._adapter.keep_alive())
 
     async def _send_data(self, send: Send, data: str) -> None:
         self._last_sent = time.monotonic()

@@ -11,6 +11,7 @@ from typing import Protocol
 from draftline.engine.progress import OnProgress, PrefillProgress
 from draftline.engine.results import Chunk, Part, message_of
 from draftline.engine.scheduler import Load, RequestHandle
+from draftline.logger import log
 from draftline.runtime import Runtime
 from draftline.server.errors import ApiError
 from draftline.server.events import Accepted, Event, Prefilling, ServiceRequest
@@ -38,6 +39,8 @@ class Service(Protocol):
 class LocalService:
     def __init__(self, runtime: Runtime) -> None:
         self._scheduler, self._preparer = runtime.scheduler, Preparer(runtime)
+        context, budget = runtime.inputs.context_length, runtime.budget.limit / 1e9
+        log.info("the context is %d tokens, and the KV budget %.3g GB", context, budget)
         self._work, self._stopping = threading.Event(), False
         self._idle_prefill, self._preparing = runtime.idle_prefill, 0
         self._thread = threading.Thread(target=self._run, name="draftline-engine", daemon=True)

@@ -52,7 +52,11 @@ def _holds_a_model(name: str) -> bool:
 # The first match wins. A class in a module named `exit`, `self` or `ollama` has a capital, and
 # falls through.
 _BY_NAME = (
-    _Method("lookup", lambda name, target: LookupDrafter(), lambda name: False),
+    _Method(
+        "lookup",
+        lambda name, target: LookupDrafter(target.checkpoint.tokenizer),
+        lambda name: False,
+    ),
     _Method("learned", lambda name, target: LearnedDrafter(), _holds_a_model),
     _Method("mtp", load_mtp, _holds_a_model),
     _Method("skip", self_speculative.load_skip, _holds_a_model),

@@ -125,3 +125,10 @@ class Abilities:
         made = {"role": "assistant", "content": content or style.no_content, "tool_calls": calls}
         results = (_said("tool", f"probe_r{name}") | {"tool_call_id": name} for name in ids)
         return self._shows([_said("user", "probe_0"), made, *results], *marks, tools=_TOOLS)
+
+
+class WithoutCalls(Abilities):
+    """For a template whose own way to show tools and calls is not to be used."""
+
+    tools = tools_in_system = results = False
+    call_style = None

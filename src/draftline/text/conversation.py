@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, TypedDict, get_args
+from functools import cached_property
+from typing import Any, Literal, NoReturn, NotRequired, TypedDict, get_args
 
 from draftline.errors import UsageError
 from draftline.text.chat import Message
@@ -25,6 +26,22 @@ class Function:
     def schema(self) -> Mapping[str, Any]:
         nothing = {"properties": {}, "additionalProperties": False}
         return {"type": "object", **(self.parameters or nothing)}
+
+    @cached_property
+    def accepts(self) -> Callable[[object], bool]:
+        """A check of a call's arguments. Only a strict function's can fail."""
+        if not self.strict:
+            return lambda arguments: True
+        import jsonschema_rs
+
+        try:
+            options: Any = {"validate_formats": False, "retriever": _no_retrieval}
+            return jsonschema_rs.validator_for(dict(self.schema), **options).is_valid
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UsageError(
+                f"the schema of the strict tool {self.name} is not valid ({cause:.200}); mend it"
+            ) from None
 
     def as_tool(self) -> dict[str, Any]:
         """As templates take one."""
@@ -104,6 +121,11 @@ class Conversation:
     @property
     def has_one_call(self) -> bool:
         return not self.parallel_tool_calls or bool(self.required_function)
+
+
+def _no_retrieval(uri: str) -> NoReturn:
+    """By default the validator would fetch a reference from the network or the disk."""
+    raise ValueError("it lies outside the schema")
 
 
 def _function(tool: object) -> Function:

@@ -3,41 +3,33 @@
 It is given each token's text, and the text of the special tokens that its format uses.
 """
 
-import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Literal
 
+from draftline.text.conversation import Function
+from draftline.text.formats.reader import MalformedError, Reader, Reading, Span, begun
 from draftline.text.formats.registry import ChatFormat
-from draftline.text.formats.rules import Schema
-from draftline.text.formats.syntax import Call
 
 State = Literal["opening", "reasoning", "content", "call"]
 """In "opening", the text may still begin with reasoning."""
 
-_MAX_TRIES = 64  # closers in one block's strings; each is another parse of all of it
-
-
-class Span(NamedTuple):
-    """In order, the spans make up all the text that was pushed."""
-
-    kind: Literal["reasoning", "content", "call", "markup"]
-    text: str
-    calls: Sequence[Call] = ()
+_SIGNALS = ("call_start", "call", "abandoned")
+_PIECE = 256  # characters. Text is cut from the front of what is held, so little may be held
 
 
 class OutputParser:
     """White space beside a marker belongs to the marker. Other text passes through unchanged."""
 
-    def __init__(self, format: ChatFormat, state: State, schemas: Mapping[str, Schema]) -> None:
-        """`schemas` has the functions that may be called."""
-        self.state, self._schemas = state, schemas
+    def __init__(self, format: ChatFormat, state: State, functions: Mapping[str, Function]) -> None:
+        """With no `functions` nothing is a call. With some, a call to any other is one too."""
+        self.state, self._functions = state, functions
         self._calls, self._reasoning = format.calls, format.reasoning
         self._markers: dict[str, State] = dict.fromkeys(format.calls.ignored, "content")
-        self._markers |= dict.fromkeys(format.calls.openers if schemas else (), "call")
+        self._markers |= dict.fromkeys(format.calls.openers if functions else (), "call")
         if format.reasoning.before_content:  # with channels, reasoning may come at any point
             self._markers[format.reasoning.opener] = "reasoning"
         self._held, self._after_marker, self._at_start = "", state == "reasoning", True
-        self._body = self._searched = self._tries = 0  # places in the held block, and a count
+        self._block: tuple[Reader, Reading[None]] | None = None
         markers = *self._markers, format.reasoning.closer, *format.reasoning.wrapper
         self._marker_starts = frozenset(marker[:1] for marker in markers)
         self._wrapper_end = ""  # set once the content has opened its wrapper
@@ -45,13 +37,14 @@ class OutputParser:
     def push(self, text: str, *, last: bool) -> list[Span]:
         if self._is_plain(text):
             return [Span("reasoning" if self.state == "reasoning" else "content", text)]
-        self._held += text
         spans: list[Span] = []
-        before = None
-        while before != (self.state, len(self._held)):
-            before = self.state, len(self._held)
-            spans += (span for span in self._advance(last) if span.text)
-        return spans
+        for start in range(0, len(text) or 1, _PIECE):
+            self._held += text[start : start + _PIECE]
+            before, is_last = None, last and start + _PIECE >= len(text)
+            while before != (self.state, len(self._held)):
+                before = self.state, len(self._held)
+                spans += self._advance(is_last)
+        return [span for span in spans if span.text or span.piece or span.kind in _SIGNALS]
 
     def _is_plain(self, text: str) -> bool:
         """Whether `text` is in the midst of a span, and can be no part of any marker."""
@@ -68,8 +61,8 @@ class OutputParser:
         start, opener = self._held.lstrip(), self._reasoning.opener
         space = len(self._held) - len(start)
         wrapper = self._reasoning.wrapper if self._at_start and not self._wrapper_end else ()
-        if self.state == "call":
-            yield from self._take_block(last)
+        if self._block:
+            yield from self._take_block(*self._block, last)
         elif self._after_marker and (start or last):
             self._after_marker = False
             yield Span("markup", self._take(space))
@@ -89,7 +82,7 @@ class OutputParser:
             yield Span("markup", self._take(space + len(wrapper[0])))
         elif wrapper and wrapper[0].startswith(start) and not last:
             return
-        elif self._at_start and self._calls.bare and self._schemas and start.startswith("{"):
+        elif self._at_start and self._calls.bare and self._functions and start.startswith("{"):
             self._open_block(space)
         else:
             self._at_start = self._at_start and not start
@@ -107,9 +100,9 @@ class OutputParser:
             yield Span("markup", self._take(len(self._held) if last else 0))
             return
         awaited = [*markers, closer] if closer else markers
-        begun = _begun(held, awaited) if not last else len(held)
-        if not found or begun < min(found)[0]:
-            safe = held[:begun] if last or not awaited else held[:begun].rstrip()
+        unsure = begun(held, awaited) if not last else len(held)
+        if not found or unsure < min(found)[0]:
+            safe = held[:unsure] if last or not awaited else held[:unsure].rstrip()
             yield Span(kind, self._take(len(safe)))
             return
         at, _, marker = min(found)
@@ -122,54 +115,21 @@ class OutputParser:
             yield Span("markup", self._take(end))
 
     def _open_block(self, body: int) -> None:
+        reader = Reader(self._functions, self._take(body))
         self.state, self._at_start = "call", False
-        self._body, self._searched, self._tries = body, body, 0
+        self._block = reader, self._calls.read_block(reader)
 
-    def _take_block(self, last: bool) -> Iterator[Span]:
-        """A closer may also stand inside a string. What is no call stays as content."""
-        held, closer = self._held, self._calls.closer
-        stop = closer or self._calls.openers[0]
-        while self._tries < _MAX_TRIES and (end := held.find(stop, self._searched)) >= 0:
-            self._searched, self._tries = end + len(stop), self._tries + 1
-            if calls := self._parse(held[self._body : end]):
-                self.state, self._after_marker = "content", True
-                yield Span("call", self._take(end + len(closer)), calls)
-                return
-        self._searched = max(self._searched, len(held) - len(stop))
-        if last:
-            self.state = "content"
-            if calls := self._parse(held[self._body :]):
-                yield Span("call", self._take(len(held)), calls)
-            else:
-                end = held.find(stop, self._body)
-                yield Span("content", self._take(len(held) if end < 0 else end + len(closer)))
-
-    def _parse(self, body: str) -> list[Call]:
+    def _take_block(self, reader: Reader, reading: Reading[None], last: bool) -> list[Span]:
+        """What is no call stays as content."""
+        reader.text, reader.is_last = reader.text + self._take(len(self._held)), last
         try:
-            calls = self._calls.parse(body, self._schemas)
-            json.dumps([call.arguments for call in calls], allow_nan=False)
-            known = (
-                call.name in self._schemas and isinstance(call.arguments, dict) for call in calls
-            )
-            return calls if all(known) else []
-        except (
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            SyntaxError,
-            RecursionError,
-            MemoryError,
-        ):
-            return []
-
-
-def _begun(text: str, markers: Collection[str]) -> int:
-    """Where the end of `text` starts to spell a marker, or else its length."""
-    first = max(len(text) - max(map(len, markers), default=0) + 1, 0)
-    starts = (
-        at
-        for at in range(first, len(text))
-        if any(len(text) - at < len(marker) and marker.startswith(text[at:]) for marker in markers)
-    )
-    return next(starts, len(text))
+            next(reading)
+        except StopIteration:
+            self.state, self._after_marker = "content", True
+        except MalformedError:
+            self.state = "content"
+            reader.abandon()
+        if self.state != "call":
+            self._block, self._held = None, reader.text
+        spans, reader.spans = reader.spans, []
+        return spans

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any, Protocol
 
-from draftline.engine.results import ToolCall
 from draftline.server.errors import ApiError
 from draftline.server.events import AnswerEvent, ServiceRequest
 
@@ -15,7 +14,6 @@ MAX_STRUCTURE = 300_000
 """Objects, lists and keys together. Parsed, each takes up to 100 times the bytes that spell it."""
 MAX_SCHEMA_BYTES = 256 << 10
 """For a request's tools and response format together."""
-KEEP_ALIVE = ": keep-alive\n\n"
 
 Json = dict[str, Any]
 
@@ -26,8 +24,13 @@ class Adapter(Protocol):
     stream: bool
     answers: int
     end_of_stream: str
-    keep_alive: str
-    """Both are sent as they are."""
+    """It is sent as it is."""
+
+    def opening(self) -> list[Json]:
+        """The objects that begin a stream, before any prefill."""
+
+    def keep_alive(self) -> str:
+        """What a stream sends after a silence."""
 
     def request(self) -> ServiceRequest:
         """It runs in a worker thread, and may raise ApiError."""
@@ -48,9 +51,16 @@ def server_sent(item: Json) -> str:
     return f"{name}data: {json.dumps(item)}\n\n"
 
 
-def arguments_text(call: ToolCall) -> str:
-    """A model can spell half of a surrogate pair, which UTF-8 cannot."""
-    return json.dumps(call.arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
+def unshown(kind: str) -> str:
+    """What the model reads in place of an image, or any other part of a history but text."""
+    return f"[{kind:.100}: not shown, since only text can be]"
+
+
+def refuse_media(kinds: Iterable[str], param: str) -> None:
+    """For the user's latest message. An answer to it that left out its image would mislead."""
+    for kind in kinds:
+        message = f"the latest message has a part of type {kind:.100}, and only text is supported"
+        raise ApiError(400, f"{message}; leave it out", param, "unsupported_parameter")
 
 
 def check_schemas(schemas: object) -> None:

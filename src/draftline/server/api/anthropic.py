@@ -1,6 +1,5 @@
 """The adapter for Anthropic's Messages API."""
 
-import json
 import secrets
 
 from draftline.server.api.adapter import Json, server_sent
@@ -27,8 +26,6 @@ def error_body(error: ApiError) -> Json:
 
 
 class MessagesAdapter(BlockAdapter):
-    keep_alive = server_sent({"type": "ping"})
-
     def __init__(self, body: MessagesRequest, model: str) -> None:
         super().__init__(body.stream)
         self._body = body
@@ -41,6 +38,8 @@ class MessagesAdapter(BlockAdapter):
             "stop_reason": None,
             "stop_sequence": None,
         }
+        if body.ignored:
+            self._head["ignored_fields"] = body.ignored
 
     def request(self) -> ServiceRequest:
         body, names = (
@@ -48,15 +47,26 @@ class MessagesAdapter(BlockAdapter):
             {"max_tokens", "temperature", "top_p", "top_k", "seed", "speculate", "cache_salt"},
         )
         options = body.model_dump(include=names, exclude_none=True)
+        if options.get("top_k") in (0, -1):  # as clients spell "off"
+            options["top_k"] = None
+        if body.thinking and body.thinking.type == "enabled":
+            options["thinking_token_budget"] = body.thinking.budget_tokens
         options["stop"] = [*filter(None, body.stop_sequences)]
         if (schema := body.answer_schema()) is not None:
-            options["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+            strict = {"schema": schema, "strict": True}
+            options["response_format"] = {"type": "json_schema", "json_schema": strict}
         return ServiceRequest(input=body.conversation(), options=options, stream=body.stream)
 
     def error(self, error: ApiError) -> Json:
         return error_body(error)
 
     failure = error
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def keep_alive(self) -> str:
+        return server_sent({"type": "ping"})
 
     def _opened(self, event: Opened) -> list[Json]:
         usage = _usage(event.prompt_tokens, event.cached_tokens, 1)
@@ -66,13 +76,10 @@ class MessagesAdapter(BlockAdapter):
         content = _content(block, "")
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def _block_delta(self, block: Block, text: str) -> Json:
+    def _block_delta(self, block: Block, text: str) -> list[Json]:
         kind, key = _DELTAS[block.kind]
-        return {
-            "type": "content_block_delta",
-            "index": block.index,
-            "delta": {"type": kind, key: text},
-        }
+        delta = {"type": kind, key: text}
+        return [{"type": "content_block_delta", "index": block.index, "delta": delta}]
 
     def _block_closed(self, block: Block) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
@@ -89,7 +96,7 @@ class MessagesAdapter(BlockAdapter):
         stats, reason = event.stats, "stop_sequence" if event.stop_string else "end_turn"
         if event.reason == "length":
             reason = "max_tokens"
-        elif any(block.call for block in self._blocks):
+        elif any(block.call and block.is_whole for block in self._blocks):
             reason = "tool_use"
         return self._head | {
             "content": [_content(block, block.text) for block in self._blocks],
@@ -105,7 +112,7 @@ def _content(block: Block, text: str) -> Json:
             "type": "tool_use",
             "id": call.id,
             "name": call.name,
-            "input": json.loads(text or "{}"),
+            "input": call.arguments,
         }
     if block.kind == "content":
         return {"type": "text", "text": text}

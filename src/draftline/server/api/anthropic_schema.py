@@ -1,14 +1,16 @@
 """What a request in Anthropic's Messages API may hold, and the conversation that it makes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from draftline.server.api.adapter import Json, check_schemas
+from draftline.server.api.adapter import Json, check_schemas, refuse_media, unshown
+from draftline.server.api.anthropic_tools import function_for
 from draftline.server.api.schema import Body, FunctionName, Items, Model, Stops
 from draftline.server.errors import ApiError
 from draftline.text.conversation import Conversation, Effort, Function
+from draftline.text.formats.values import as_text
 
 
 class TextBlock(Model):
@@ -17,18 +19,37 @@ class TextBlock(Model):
     cache_control: Any = None
 
 
-class Block(Model):
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+class ResultBlock(Model):
+    type: str
     text: str = ""
+    tool_name: str = ""
+    source: Any = None
+    cache_control: Any = None
+
+    @property
+    def is_unshown(self) -> bool:
+        return self._own_text() is None
+
+    def shown(self) -> str:
+        text = self._own_text()
+        return unshown(f"{self.type} {self.tool_name}".strip()) if text is None else text
+
+    def _own_text(self) -> str | None:
+        match self.type, self.source:
+            case "document", {"type": "text", "data": str(text)}:
+                return text
+        return self.text if self.type == "text" else None
+
+
+class Block(ResultBlock):
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
-    content: str | Items[TextBlock] = ""
+    content: str | Items[ResultBlock] | dict[str, Any] = ""
     is_error: bool = False
     signature: Any = None
-    cache_control: Any = None
 
 
 class AnthropicMessage(Model):
@@ -37,7 +58,7 @@ class AnthropicMessage(Model):
 
 
 class AnthropicTool(Model):
-    """One with no schema is a tool that Anthropic defines, and is skipped."""
+    """One with no schema is a tool that Anthropic defines."""
 
     name: FunctionName | None = None
     description: str | None = None
@@ -55,6 +76,7 @@ class ToolChoice(Model):
 
 class Thinking(Model):
     type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: int | None = None
 
 
 class OutputFormat(Model):
@@ -102,17 +124,16 @@ class MessagesRequest(Body):
         if self.thinking:
             effort = "none" if self.thinking.type == "disabled" else effort or "medium"
         check_schemas([self.answer_schema(), *(tool.input_schema for tool in self.tools)])
+        if (latest := self.messages[-1]).role == "user" and not isinstance(latest.content, str):
+            media = (block for block in latest.content if block.type in ("image", "document"))
+            refuse_media((block.type for block in media if block.is_unshown), "messages")
         system = _without_billing_header(self.system)
         messages = [{"role": "system", "content": system}] if system else []
         messages += (part for message in self.messages for part in _messages(message))
         is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return Conversation(
             messages=messages,
-            functions=[
-                Function(tool.name, tool.description, tool.input_schema, tool.strict)
-                for tool in self.tools
-                if tool.name and tool.input_schema is not None
-            ],
+            functions=[*filter(None, map(_function, self.tools))],
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             required_function=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -121,11 +142,23 @@ class MessagesRequest(Body):
         )
 
     def _unused(self) -> Iterator[str]:
-        return (f"tools.{tool.type:.100}" for tool in self.tools if tool.input_schema is None)
+        return (f"tools.{tool.type:.100}" for tool in self.tools if not _function(tool))
 
 
-def _text(content: str | list[TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+def _function(tool: AnthropicTool) -> Function | None:
+    if tool.input_schema is None:
+        return function_for(tool.type, tool.name)
+    return (
+        Function(tool.name, tool.description, tool.input_schema, tool.strict) if tool.name else None
+    )
+
+
+def _text(content: str | Sequence[TextBlock | ResultBlock] | Json) -> str:
+    if isinstance(content, str | dict):
+        return as_text(content)
+    return "\n".join(
+        block.shown() if isinstance(block, ResultBlock) else block.text for block in content
+    )
 
 
 def _without_billing_header(system: str | list[TextBlock]) -> str:
@@ -150,7 +183,8 @@ def _messages(message: AnthropicMessage) -> Iterator[Json]:
         if block.type == "tool_use"
     ]
     more = {"reasoning_content": "".join(block.thinking for block in blocks), "tool_calls": calls}
-    text = "\n".join(block.text for block in blocks if block.type == "text")
+    others = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+    text = _text([block for block in blocks if block.type not in others])
     if text or calls or not results:
         yield {"role": message.role, "content": text} | {
             key: value for key, value in more.items() if value

@@ -5,17 +5,17 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import islice, takewhile
 from typing import Any, Generic, TypeVar
 
-from draftline.engine.results import total
+from draftline.engine.results import ToolCall, total
 from draftline.server import events
 from draftline.server.api import openai_schema as schema
 from draftline.server.api.adapter import (
-    KEEP_ALIVE,
     Json,
-    arguments_text,
     check_arguments,
     check_schemas,
+    refuse_media,
 )
 from draftline.server.errors import ApiError, unsupported
 from draftline.server.events import (
@@ -30,6 +30,7 @@ from draftline.server.events import (
 )
 from draftline.spec_decode.drafters.prediction import PredictionDrafter
 from draftline.text.conversation import Conversation, Function
+from draftline.text.formats.values import to_json
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
 _AS_GIVEN = {
@@ -44,7 +45,7 @@ Body = TypeVar("Body", bound=schema.Generation)
 class _Adapter(ABC, Generic[Body]):
     """A choice is written in pieces, as a stream has them. With no stream, they are joined."""
 
-    end_of_stream, keep_alive = "data: [DONE]\n\n", KEEP_ALIVE
+    end_of_stream = "data: [DONE]\n\n"
     _id_prefix: str
     _whole_object: str
     _chunk_object: str
@@ -67,6 +68,12 @@ class _Adapter(ABC, Generic[Body]):
         return error.body()
 
     failure = error
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
 
     def write(self, event: AnswerEvent) -> list[Json]:
         match event:
@@ -170,7 +177,7 @@ class ChatAdapter(_Adapter[schema.Chat]):
 
     def __init__(self, body: schema.Chat, model: str) -> None:
         super().__init__(body, model, body.n)
-        self._calls = Counter[int]()
+        self._started_calls, self._whole_calls = Counter[int](), Counter[int]()  # by choice
 
     def request(self) -> ServiceRequest:
         body = self.body
@@ -178,6 +185,7 @@ class ChatAdapter(_Adapter[schema.Chat]):
             raise ApiError(400, "top_logprobs needs logprobs; set that to true", "top_logprobs")
         conversation = conversation_of(body)
         more = {"logprobs": body.top_logprobs if body.logprobs else None}
+        more["thinking_token_budget"] = body.thinking_token_budget
         if body.max_completion_tokens is not None:
             more["max_tokens"] = body.max_completion_tokens
         return self._request(conversation, **more)
@@ -192,16 +200,19 @@ class ChatAdapter(_Adapter[schema.Chat]):
     def _piece(self, delta: Delta) -> Json:
         message: Json = {}
         for kind, text, call in delta.parts:
-            if call:
-                function = {"name": call.name, "arguments": arguments_text(call)}
-                entry = {"index": self._calls[delta.index], "id": call.id, "type": "function"}
-                message.setdefault("tool_calls", []).append(entry | {"function": function})
-                self._calls[delta.index] += 1
-            elif kind != "unclosed":
+            if kind in ("content", "reasoning_content"):
                 message[kind] = message.get(kind, "") + text
-            elif not self.stream:
+            elif kind == "unclosed" and not self.stream:
                 for earlier in (message, *(piece["delta"] for piece in self._pieces[delta.index])):
                     earlier.pop("reasoning_content", None)
+            elif kind == "call" and call:
+                self._whole_calls[delta.index] += 1
+                if not self.stream:
+                    message.setdefault("tool_calls", []).append(
+                        _call(call, to_json(call.arguments))
+                    )
+            elif self.stream and kind in ("call_start", "arguments"):
+                self._stream_call(message.setdefault("tool_calls", []), delta.index, call, text)
         if not delta.logprobs:
             return {"delta": message} if message else {}
         entries = [
@@ -210,13 +221,28 @@ class ChatAdapter(_Adapter[schema.Chat]):
         ]
         return {"delta": message, "logprobs": {"content": entries, "refusal": None}}
 
+    def _stream_call(
+        self, entries: list[Json], choice: int, call: ToolCall | None, text: str
+    ) -> None:
+        """Adds the start of a `call`, or else more of the last one's arguments."""
+        self._started_calls[choice] += bool(call)
+        index = self._started_calls[choice] - 1
+        if call:
+            entries.append({"index": index} | _call(call, ""))
+        elif entries:
+            entries[-1]["function"]["arguments"] += text
+        else:
+            entries.append({"index": index, "function": {"arguments": text}})
+
     def _finish_reason(self, event: Finished) -> str:
-        return "tool_calls" if self._calls[event.index] and event.reason == "stop" else event.reason
+        return (
+            "tool_calls"
+            if self._whole_calls[event.index] and event.reason == "stop"
+            else event.reason
+        )
 
     def _whole(self, pieces: Sequence[Json]) -> Json:
         message: Json = _joined(piece["delta"] for piece in pieces) | {"refusal": None}
-        for call in message.get("tool_calls", ()):
-            del call["index"]
         if "tool_calls" in message and not message["content"]:
             message["content"] = None
         return {"message": message}
@@ -274,6 +300,9 @@ def conversation_of(body: schema.Messages) -> Conversation:
     check_arguments(
         call.function.arguments for message in body.messages for call in message.tool_calls
     )
+    latest = takewhile(lambda message: message.role != "assistant", reversed(body.messages))
+    for message in islice((message for message in latest if message.role == "user"), 1):
+        refuse_media(schema.media_in(message.content), "messages")
     if not body.add_generation_prompt:
         variables["add_generation_prompt"] = False
     if body.continue_final_message:
@@ -289,8 +318,13 @@ def conversation_of(body: schema.Messages) -> Conversation:
     )
 
 
+def _call(call: ToolCall, arguments: str) -> Json:
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
 def _message(message: schema.Message) -> Json:
-    role = "system" if message.role == "developer" else message.role
+    role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
     more = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
     if reasoning := message.reasoning_content or message.reasoning:
         more["reasoning_content"] = reasoning

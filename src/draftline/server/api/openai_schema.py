@@ -1,11 +1,11 @@
 """What a request for OpenAI's chat completions or completions may hold, with vLLM's additions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from draftline.server.api.adapter import MAX_ANSWERS
+from draftline.server.api.adapter import MAX_ANSWERS, unshown
 from draftline.server.api.schema import Body, FunctionName, Items, Model, Stop, Stops
 from draftline.text.conversation import Effort
 
@@ -42,6 +42,12 @@ class TextPart(Model):
     text: str
 
 
+class ContentPart(Model):
+    type: str
+    text: str = ""
+    refusal: str = ""
+
+
 class Called(Model):
     name: str
     arguments: str | dict[str, Any] = "{}"
@@ -54,8 +60,8 @@ class ToolCall(Model):
 
 
 class Message(Model):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] = ""
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Items[ContentPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -171,6 +177,7 @@ class Messages(Model):
 
 class Chat(Generation, Messages):
     max_completion_tokens: int | None = None
+    thinking_token_budget: int | None = None
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
     modalities: Items[Literal["text"]] = []
@@ -212,8 +219,20 @@ class Detokenize(Body):
     tokens: Annotated[Items[int], Field(max_length=300_000)]
 
 
-def text_of(content: str | list[TextPart], separator: str = "\n") -> str:
-    return content if isinstance(content, str) else separator.join(part.text for part in content)
+def text_of(content: str | Sequence[TextPart | ContentPart], separator: str = "\n") -> str:
+    return content if isinstance(content, str) else separator.join(map(_text_of_part, content))
+
+
+def _text_of_part(part: TextPart | ContentPart) -> str:
+    if isinstance(part, ContentPart) and part.type != "text":
+        return part.refusal or unshown(part.type)
+    return part.text
+
+
+def media_in(content: str | list[ContentPart]) -> list[str]:
+    return (
+        [] if isinstance(content, str) else [part.type for part in content if part.type != "text"]
+    )
 
 
 def _others(prefix: str, given: dict[str, Any], used: set[str]) -> Iterator[str]:

@@ -1,15 +1,17 @@
 """The adapter for OpenAI's Responses API. Nothing is stored, so a request has all its history."""
 
+import json
+import re
 import secrets
 import time
 from itertools import count
 
-from draftline.server.api.adapter import KEEP_ALIVE, Json
+from draftline.server.api.adapter import Json, server_sent
 from draftline.server.api.blocks import Block, BlockAdapter
-from draftline.server.api.responses_schema import ResponsesRequest
+from draftline.server.api.responses_schema import ResponsesRequest, ResponsesTool
 from draftline.server.errors import ApiError
 from draftline.server.events import AnswerEvent, Finished, Opened, ServiceRequest
-from draftline.text.formats.syntax import as_text
+from draftline.text.formats.values import as_text
 
 # For each type of item: the name of the events for its text, and that text's key.
 _TEXTS = {
@@ -20,12 +22,28 @@ _TEXTS = {
 }
 
 
-class ResponsesAdapter(BlockAdapter):
-    keep_alive = KEEP_ALIVE
+class _CustomInput:
+    """Takes the text of a custom tool's input out of the JSON of its arguments, as that arrives."""
 
+    _OPENING, _IN_STRING = '{"input": "', re.compile(r'(?:[^"\\]+|\\.)*')
+
+    def __init__(self) -> None:
+        self._start, self._is_over = "", False
+
+    def push(self, piece: str) -> str:
+        missing = len(self._OPENING) - len(self._start)
+        self._start, piece = self._start + piece[:missing], piece[missing:]
+        if self._is_over or self._start != self._OPENING:
+            return ""
+        text = self._IN_STRING.findall(piece)[0]
+        self._is_over = text != piece
+        return str(json.loads(f'"{text}"'))
+
+
+class ResponsesAdapter(BlockAdapter):
     def __init__(self, body: ResponsesRequest, model: str) -> None:
         super().__init__(body.stream)
-        self._body, self._numbers = body, count()
+        self._body, self._numbers, self._input = body, count(), _CustomInput()
         echoed = {
             "instructions",
             "max_output_tokens",
@@ -46,10 +64,12 @@ class ResponsesAdapter(BlockAdapter):
             "incomplete_details": None,
             "usage": None,
         }
+        if body.ignored:
+            self._head["ignored_fields"] = body.ignored
 
     def request(self) -> ServiceRequest:
         body, names = self._body, {"temperature", "top_p", "seed", "speculate", "cache_salt"}
-        options = body.model_dump(include=names, exclude_none=True)
+        options = body.model_dump(include=names | {"thinking_token_budget"}, exclude_none=True)
         if body.max_output_tokens is not None:
             options["max_tokens"] = body.max_output_tokens
         options["response_format"] = body.response_format()
@@ -70,24 +90,32 @@ class ResponsesAdapter(BlockAdapter):
     def _numbered(self, event: Json) -> Json:
         return event | {"sequence_number": next(self._numbers)}
 
+    def opening(self) -> list[Json]:
+        return [self._status("created"), self._status("in_progress")]
+
+    def keep_alive(self) -> str:
+        """An event and not a comment, since Codex times out on the gap between events."""
+        return server_sent(self._status("in_progress"))
+
+    def _status(self, name: str) -> Json:
+        return self._numbered({"type": f"response.{name}", "response": self._head})
+
     def _opened(self, event: Opened) -> list[Json]:
-        return [
-            {"type": f"response.{name}", "response": self._head}
-            for name in ("created", "in_progress")
-        ]
+        return []
 
     def _block_opened(self, block: Block) -> list[Json]:
-        item = self._item(block, "")
+        item, self._input = self._item(block, ""), _CustomInput()
         events = [self._item_event("added", block, item | {"status": "in_progress"})]
         if parts := item.get("content"):
             events[0]["item"]["content"] = []
             events.append(self._text_event("content_part.added", block, item, part=parts[0]))
         return events
 
-    def _block_delta(self, block: Block, text: str) -> Json:
+    def _block_delta(self, block: Block, text: str) -> list[Json]:
         item = self._item(block, text)
-        name, key = _TEXTS[item["type"]]
-        return self._text_event(f"{name}.delta", block, item, delta=item.get(key, text))
+        text = self._input.push(text) if item["type"] == "custom_tool_call" else text
+        name, _ = _TEXTS[item["type"]]
+        return [self._text_event(f"{name}.delta", block, item, delta=text)] if text else []
 
     def _block_closed(self, block: Block) -> list[Json]:
         item = self._item(block, text := block.text)
@@ -125,12 +153,13 @@ class ResponsesAdapter(BlockAdapter):
     def _item(self, block: Block, text: str) -> Json:
         fields: Json
         if call := block.call:
-            namespace, tool = self._body.callables[call.name]
+            unlisted = "", ResponsesTool(type="function", name=call.name)
+            namespace, tool = self._body.callables.get(call.name, unlisted)
             fields = {"call_id": call.id, "name": tool.name} | (
                 {"namespace": namespace} if namespace else {}
             )
             if tool.type == "custom":
-                given = text and as_text(call.arguments.get("input", ""))
+                given = as_text(call.arguments.get("input", ""))
                 prefix, fields = "ctc", fields | {"type": "custom_tool_call", "input": given}
             else:
                 prefix, fields = "fc", fields | {"type": "function_call", "arguments": text}
@@ -140,7 +169,8 @@ class ResponsesAdapter(BlockAdapter):
         else:
             part = {"type": "reasoning_text", "text": text}
             prefix, fields = "rs", {"type": "reasoning", "summary": [], "content": [part]}
-        return {"id": f"{prefix}_{block.id}", "status": "completed"} | fields
+        status = "completed" if block.is_whole else "incomplete"
+        return {"id": f"{prefix}_{block.id}", "status": status} | fields
 
     def _item_event(self, stage: str, block: Block, item: Json) -> Json:
         return {"type": f"response.output_item.{stage}", "output_index": block.index, "item": item}

@@ -1,52 +1,55 @@
 """What a request in OpenAI's Responses API may hold, and the conversation that it makes."""
 
-import json
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import islice, takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from draftline.server.api.adapter import Json, check_arguments, check_schemas
+from draftline.errors import UsageError
+from draftline.server.api.adapter import Json, check_arguments, check_schemas, refuse_media, unshown
 from draftline.server.api.schema import Body, FunctionName, Items, Model
-from draftline.server.errors import ApiError
+from draftline.server.errors import ApiError, unsupported
 from draftline.text.conversation import Conversation, Effort, Function
+from draftline.text.formats.lark_pattern import pattern_of
+from draftline.text.formats.values import as_text
 
-_FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_CLIENT_TOOLS = ("shell", "local_shell", "apply_patch", "computer", "computer_use_preview")
+"""The client runs these, and takes their calls only as items of their own types."""
 
 
 class InputPart(Model):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
+    type: str
     text: str = ""
     refusal: str = ""
     annotations: Any = None
     logprobs: Any = None
 
+    @property
+    def is_text(self) -> bool:
+        return self.type.endswith(("text", "refusal"))
+
 
 class Item(Model):
-    type: Literal[
-        "message",
-        "reasoning",
-        "function_call",
-        "function_call_output",
-        "custom_tool_call",
-        "custom_tool_call_output",
-    ] = "message"
+    type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: str | Items[InputPart] = ""
     summary: Items[InputPart] = []
     call_id: str = ""
     namespace: str = ""
     name: str = ""
-    arguments: str = "{}"
+    arguments: str | dict[str, Any] = "{}"
+    action: Any = None
+    operation: Any = None
     input: str = ""
-    output: str | Items[InputPart] = ""
+    output: Annotated[str | Items[InputPart] | Any, Field(union_mode="left_to_right")] = ""
     id: Any = None
     status: Any = None
 
 
 class ResponsesTool(Model):
-    """Any type but these three is a tool that OpenAI hosts, and is skipped."""
+    """A tool that OpenAI would run, such as web search, is skipped."""
 
     type: str
     name: FunctionName | None = None
@@ -92,6 +95,7 @@ class ResponsesRequest(Body):
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
+    thinking_token_budget: int | None = None
     tools: Annotated[Items[ResponsesTool], Field(max_length=256)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
@@ -113,6 +117,9 @@ class ResponsesRequest(Body):
     @cached_property
     def callables(self) -> dict[str, tuple[str, ResponsesTool]]:
         """Each tool and its namespace, by the one name that the model knows it by."""
+        for tool in self.tools:
+            if tool.type in _CLIENT_TOOLS:
+                raise unsupported(f"tools.{tool.type}", "define it as a function instead")
         members = [
             (tool.name or "", member) if tool.type == "namespace" else ("", member)
             for tool in self.tools
@@ -125,10 +132,8 @@ class ResponsesRequest(Body):
 
     def response_format(self) -> Json:
         given = self.text.format
-        schema = (
-            {"json_schema": {"schema": given.json_schema}} if given.type == "json_schema" else {}
-        )
-        return {"type": given.type} | schema
+        schema = {"json_schema": {"schema": given.json_schema, "strict": given.strict}}
+        return {"type": given.type} | (schema if given.type == "json_schema" else {})
 
     def conversation(self) -> Conversation:
         choice = self.tool_choice
@@ -136,6 +141,12 @@ class ResponsesRequest(Body):
         check_schemas([self.text.format.json_schema, *(entry.parameters for entry in functions)])
         items = [Item(content=self.input)] if isinstance(self.input, str) else self.input
         check_arguments(item.arguments for item in items)
+        latest = takewhile(
+            lambda item: item.type == "message" and item.role != "assistant", items[::-1]
+        )
+        for item in islice((item for item in latest if item.role == "user"), 1):
+            parts = () if isinstance(item.content, str) else item.content
+            refuse_media((part.type for part in parts if not part.is_text), "input")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return Conversation(
             messages=[*messages, *_messages(items)],
@@ -158,17 +169,26 @@ def _flat(namespace: str, name: str) -> str:
 def _function(name: str, tool: ResponsesTool) -> Function:
     if tool.type == "function":
         return Function(name, tool.description, tool.parameters, tool.strict)
-    grammar = tool.format.get("definition")
-    hint = f"\n\nIts input must follow this grammar:\n{grammar}" if grammar else ""
-    return Function(name, (tool.description or "") + hint, _FREE_FORM)
+    description, text = tool.description or "", {"type": "string"}
+    if grammar := tool.format.get("definition"):
+        description += f"\n\nIts input must follow this grammar:\n{grammar}"
+        is_regex = tool.format.get("syntax") == "regex"
+        try:
+            text["pattern"] = f"^({grammar})$" if is_regex else pattern_of(str(grammar))
+        except UsageError as cause:
+            message = f"the grammar of the tool {name} cannot be enforced, for {cause}; simplify it"
+            raise ApiError(400, message, "tools") from None
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return Function(name, description, schema | {"additionalProperties": False}, bool(grammar))
 
 
-def _text(content: str | list[InputPart]) -> str:
-    return (
-        content
-        if isinstance(content, str)
-        else "\n".join(part.text + part.refusal for part in content)
-    )
+def _text(content: object) -> str:
+    if isinstance(content, list) and all(isinstance(part, InputPart) for part in content):
+        return "\n".join(
+            part.text + part.refusal if part.is_text else unshown(part.type) for part in content
+        )
+    is_image = isinstance(content, dict) and "image_url" in content
+    return unshown("image") if is_image else as_text(content)
 
 
 def _messages(items: list[Item]) -> list[Json]:
@@ -176,28 +196,34 @@ def _messages(items: list[Item]) -> list[Json]:
     messages: list[Json] = []
     for item in items:
         if item.type.endswith("_output"):
-            messages.append(
-                {"role": "tool", "content": _text(item.output), "tool_call_id": item.call_id}
-            )
+            content = ("Error: " if item.status == "failed" else "") + _text(item.output)
+            messages.append({"role": "tool", "content": content, "tool_call_id": item.call_id})
             continue
-        if item.type == "message" and item.role != "assistant":
-            role = "user" if item.role == "user" else "system"
-            messages.append({"role": role, "content": _text(item.content)})
+        # A call that has no id was run by OpenAI's servers, and has no result in the history.
+        is_call = item.type.endswith("_call") and bool(item.call_id or item.name)
+        text = _text(item.content) if item.type in ("message", "reasoning") else unshown(item.type)
+        if (
+            item.type != "reasoning"
+            and not item.type.endswith("_call")
+            and item.role != "assistant"
+        ):
+            messages.append({"role": "user" if item.role == "user" else "system", "content": text})
             continue
         last = messages[-1] if messages else {}
-        is_call = item.type.endswith("_call")
         if last.get("role") != "assistant" or (last["content"] and not is_call):
             messages.append(last := {"role": "assistant", "content": ""})
         if is_call:
-            given = (
-                item.arguments
-                if item.type == "function_call"
-                else json.dumps({"input": item.input})
-            )
-            function = {"name": _flat(item.namespace, item.name), "arguments": given}
-            last.setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
+            last.setdefault("tool_calls", []).append(_call(item))
         elif item.type == "reasoning":
-            last["reasoning_content"] = _text(item.content) or _text(item.summary)
+            last["reasoning_content"] = text or _text(item.summary)
         else:
-            last["content"] = _text(item.content)
+            last["content"] = text
     return messages
+
+
+def _call(item: Item) -> Json:
+    """A call to a tool that OpenAI defines becomes one to a function of that name."""
+    given = {"input": item.input} if item.type == "custom_tool_call" else item.arguments
+    name = _flat(item.namespace, item.name or item.type.removesuffix("_call"))
+    function = {"name": name, "arguments": item.action or item.operation or given}
+    return {"id": item.call_id, "function": function}

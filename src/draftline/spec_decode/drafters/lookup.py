@@ -1,29 +1,63 @@
 """Drafts by looking up the end of the text in the prompt and the answer so far.
 
-The search is in `csrc/step/lookup.h`.
+An agent copies a file without the line numbers that its tool showed, and often escaped, inside a
+JSON string. Its tokens then leave the prompt's at every line. So the prompt is also searched in
+those spellings. The search is in `csrc/step/lookup.h`.
 """
 
+import json
+import re
 from collections.abc import Sequence
 
 from draftline._loops import Lookup
 from draftline.sampling.logits import Array
 from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionContext
+from draftline.text.tokenizer import Tokenizer
+
+_RESPELLED_TOKENS = 16_000  # at the prompt's end. Each spelling of so many takes about 40 ms
+_FEWEST_NUMBERED_LINES = 4
+# A template may have escaped a tool's result, so a line may also begin after a backslash and an n.
+_NUMBERED_LINE = re.compile(r"(?m)(^|\\n) *L?\d+(?:\t|\\t|\u2192|( ?[|:]))")
 
 
 class LookupDrafter(BaseDrafter):
     name = "lookup"
 
+    def __init__(self, tokenizer: Tokenizer | None = None) -> None:
+        """With no `tokenizer` it matches only the prompt's own tokens."""
+        self._tokenizer = tokenizer
+
     def start(self, context: SessionContext) -> "LookupSession":
-        return LookupSession(context)
+        return LookupSession(context, self._tokenizer)
 
 
 class LookupSession(BaseSession):
-    def __init__(self, context: SessionContext) -> None:
+    def __init__(self, context: SessionContext, tokenizer: Tokenizer | None) -> None:
         super().__init__(context)
-        self._text = Lookup(context.prompt)
+        self._text, self._tokenizer = Lookup(context.prompt), tokenizer
+        self._to_escape = ""  # until the answer shows an escape, which most never do
+        if tokenizer:
+            prompt = tokenizer.decode(context.prompt[-_RESPELLED_TOKENS:])
+            self._to_escape = without_line_numbers(prompt)
+            if self._to_escape != prompt:
+                self._text.add_source(tokenizer.encode(self._to_escape))
 
     def propose(self, nodes: Nodes) -> None:
         self._text.propose(self._tree, self._source, nodes)
 
     def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
         self._text.extend(tokens)
+        if self._to_escape and self._tokenizer and "\\" in self._tokenizer.decode(tokens):
+            escaped, self._to_escape = json.dumps(self._to_escape, ensure_ascii=False), ""
+            self._text.add_source(self._tokenizer.encode(escaped))
+
+
+def without_line_numbers(text: str) -> str:
+    """As `cat -n`, `grep -n` and agents' own tools write them."""
+    numbered = [*_NUMBERED_LINE.finditer(text)]
+    if len(numbered) < _FEWEST_NUMBERED_LINES:
+        return text
+    # After a bar or a colon, a space belongs to the number if every line that has text has one.
+    following = {text[found.end() : found.end() + 1] for found in numbered if found[2]}
+    space = " ?" if following <= {" ", "\n", "\\", ""} else ""
+    return re.sub(f"{_NUMBERED_LINE.pattern}(?(2){space})", r"\1", text)

@@ -3,16 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from draftline.text.formats.deepseek import DeepSeek
-from draftline.text.formats.gemma import Gemma
-from draftline.text.formats.glm import Glm
-from draftline.text.formats.harmony import FINAL, Harmony
-from draftline.text.formats.hermes import Hermes
-from draftline.text.formats.json_list import JsonList
-from draftline.text.formats.llama import Llama
-from draftline.text.formats.mistral import Mistral
-from draftline.text.formats.pythonic import Pythonic
-from draftline.text.formats.qwen_xml import QwenXml
+from draftline.text.formats import syntaxes
 from draftline.text.formats.syntax import CallSyntax
 
 
@@ -52,23 +43,25 @@ class ChatFormat:
 
 # The first wins whose words are all in the template.
 _CALLS: dict[tuple[str, ...], CallSyntax] = {
-    ("<|channel|>",): Harmony(),
-    ("<|tool_call>",): Gemma(),
-    ("<function=", "<parameter="): QwenXml(),
-    ("<arg_key>",): Glm(),
-    ("<tool_call>", "tools"): Hermes(),
-    ("[TOOL_CALLS]", "[ARGS]"): Mistral(),
-    ("[TOOL_CALLS]",): JsonList(("[TOOL_CALLS]",)),
-    ("<|tool_call_start|>",): Pythonic(),
-    ("List of tools: ",): Pythonic(),
-    ("<|start_header_id|>", "ipython"): Llama(),
-    ("<|start_of_role|>", "tools"): JsonList(("<|tool_call|>", "<tool_call>")),
-    ("<|/tool|>",): JsonList(("<|tool_call|>",), "<|/tool_call|>"),
-    (DeepSeek.openers[0], "```json"): DeepSeek(),
+    ("<|channel|>",): syntaxes.HARMONY,
+    ("<|tool_call>",): syntaxes.GEMMA,
+    ("<function=", "<parameter="): syntaxes.QWEN_XML,
+    ("<arg_key>",): syntaxes.GLM,
+    ("<tool_call>", "tools"): syntaxes.HERMES,
+    ("[TOOL_CALLS]", "[ARGS]"): syntaxes.MISTRAL,
+    ("[TOOL_CALLS]",): syntaxes.json_list("[TOOL_CALLS]"),
+    ("<|tool_call_start|>",): syntaxes.PYTHONIC,
+    ("List of tools: ",): syntaxes.PYTHONIC,
+    ("<|start_header_id|>", "ipython"): syntaxes.LLAMA,
+    ("<|start_of_role|>", "tools"): syntaxes.json_list("<|tool_call|>", "<tool_call>"),
+    ("<|/tool|>",): syntaxes.json_list("<|tool_call|>", closer="<|/tool_call|>"),
+    (syntaxes.DEEPSEEK.openers[0], "```json"): syntaxes.DEEPSEEK,
 }
 _REASONING = {
     "<|channel|>": Reasoning(
-        "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", before_content=FINAL
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant",
+        before_content=syntaxes.HARMONY_FINAL,
     ),
     "<|channel>": Reasoning("<|channel>thought", "<channel|>", markers=("<|channel>",)),
     "[THINK]": Reasoning("[THINK]", "[/THINK]"),
@@ -83,4 +76,6 @@ def format_of(mentions: Callable[[str], bool], added_tokens: Collection[str]) ->
     reasoning = next((markers for word, markers in _REASONING.items() if mentions(word)), None)
     if not reasoning and "[THINK]" in added_tokens:
         reasoning = _REASONING["[THINK]"]
-    return ChatFormat(calls or Hermes(), reasoning or Reasoning(), bool(calls), bool(reasoning))
+    return ChatFormat(
+        calls or syntaxes.HERMES, reasoning or Reasoning(), bool(calls), bool(reasoning)
+    )

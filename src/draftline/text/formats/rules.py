@@ -1,55 +1,46 @@
 """Builds a Lark grammar, as llguidance reads them, a rule at a time."""
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Iterable
 
-from draftline.logger import log
-
-Schema = Mapping[str, Any]
+from draftline.text.formats import schemas
+from draftline.text.formats.schemas import Schema
 
 ANY_TEXT = r"/(.|\n)*/"
-_ANNOTATIONS = {"type", "title", "description", "default", "examples", "anyOf", "$ref"}
+
+JsonRule = Callable[[Schema, set[str]], str]
+"""Gives the rule for a schema's values as JSON, and adds to the set what it cannot enforce."""
+
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_STRING_KEYWORDS = {"type", "enum", "minLength", "maxLength", "pattern"}
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|(?<!\\)(?:\\\\)*\\[1-9bBk]")
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def resolved(schema: object, root: Schema) -> Schema:
-    if not isinstance(schema, Mapping):
-        return {}
-    *_, group, name = ["", "", *str(schema.get("$ref")).split("/")]
-    known = root.get(group)
-    target = known.get(name) if isinstance(known, Mapping) else None
-    return target if isinstance(target, Mapping) else schema
+def regex(pattern: str) -> str:
+    escaped = re.sub(r"(\\.)|[/\n]", lambda found: found[1] or rf"\x{ord(found[0]):02x}", pattern)
+    return f"/{escaped}/"
 
 
-def _branches(schema: object, root: Schema) -> list[Schema]:
-    schema = resolved(schema, root)
-    options = schema.get("anyOf") or schema.get("oneOf")
-    return [resolved(option, root) for option in options] if isinstance(options, list) else [schema]
+def is_regular(pattern: object) -> bool:
+    """Whether it has no lookaround, word boundary or backreference, which llguidance lacks."""
+    return isinstance(pattern, str) and not _NOT_REGULAR.search(pattern)
 
 
-def types_of(schema: object, root: Schema) -> list[str]:
-    types = list[str]()
-    for branch in _branches(schema, root):
-        given = branch.get("type", [])
-        types += given if isinstance(given, list) else [given]
-        types += ["string"] * any(isinstance(value, str) for value in _choices(branch))
-    return types
-
-
-def _choices(schema: Schema) -> list[Any]:
-    choices = [schema["const"]] if "const" in schema else schema.get("enum")
-    return choices if isinstance(choices, list) else []
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
 
 
 class Rules:
-    def __init__(self, json_rule: Callable[[Schema], str], *, warns: bool = True) -> None:
-        """If it `warns`, it logs what it cannot enforce."""
-        self._warns = warns
+    def __init__(self, json_rule: JsonRule) -> None:
         self._json_rule, self._names = json_rule, dict[tuple[str, str], str]()
+        self._recursive: dict[str, str] = {}
+        self.unenforced: set[str] = set()
+        """The keywords that the rules so far leave out."""
 
     def grammar(self, start: str) -> str:
         rules = (f"{name}{flag}: {body}" for (body, flag), name in self._names.items())
@@ -59,57 +50,85 @@ class Rules:
         """Returns the rule's name."""
         return self._names.setdefault((body, flag), f"rule{len(self._names)}")
 
+    def terminal(self, body: str) -> str:
+        """The same for a body that may use `&` and `~`."""
+        return self._names.setdefault((body, ""), f"TERMINAL{len(self._names)}")
+
+    def recursive(self, key: str, body: Callable[[], str]) -> str:
+        """The same for a body that may ask for its own `key` again."""
+        if key not in self._recursive:
+            self._recursive[key] = name = f"recursive{len(self._recursive)}"
+            self._names[f"{body()} // {name}", ""] = name  # the comment keeps equal bodies apart
+        return self._recursive[key]
+
     def json(self, schema: Schema) -> str:
-        return self.add(self._json_rule(schema))
+        return self.add(self._json_rule(schema, self.unenforced))
+
+    def json_value(self, schema: object, root: Schema) -> str:
+        """For a part of `root`, whose references must still lead to the same places."""
+        text = json.dumps({"part": schema if isinstance(schema, dict) else {}, "root": root})
+        both = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        has_references = '"$ref"' in json.dumps(schema)
+        return self.json(
+            both["part"] | ({"$defs": {"root": both["root"]}} if has_references else {})
+        )
 
     def until(self, end: str) -> str:
         """Any text, up to and including the first `end`."""
         return self.add(f"{ANY_TEXT} {literal(end)}", "[lazy]")
 
-    def arguments(
-        self, schema: Schema, entry: Callable[[str, object], str], separator: str = ""
+    def raw_string(self, schema: Schema, end: str) -> str:
+        """A string with nothing escaped, and then `end`."""
+        self.leave_out(schema, _STRING_KEYWORDS)
+        if values := schemas.choices(schema):
+            return either(literal(value + end) for value in values)
+        low, high, limits = schema.get("minLength", 0), schema.get("maxLength", ""), []
+        if (low, high) != (0, ""):
+            limits.append(regex(rf"(.|\n){{{low},{high}}}"))
+        if is_regular(pattern := schema.get("pattern")):
+            limits.append(_whole_string(str(pattern)))
+        elif pattern is not None:
+            self.unenforced.add("pattern")
+        if not limits:
+            return self.until(end)
+        text = self.terminal(" & ".join([*limits, f"~({ANY_TEXT} {literal(end)} {ANY_TEXT})"]))
+        return self.add(f"{text} {literal(end)}", "[lazy]")
+
+    def members(
+        self,
+        schema: Schema,
+        key_form: tuple[str, str],
+        value: Callable[[object], str],
+        separator: str = "",
+        order: Callable[[Iterable[str]], Iterable[str]] = list,
     ) -> str:
-        """The properties in order, with any that are not required left out at will. `entry` gives
-        the expression for one, from its name and its schema."""
-        properties, required = schema.get("properties"), schema.get("required")
+        """An object's properties in order, with any that are not required left out at will. A key
+        stands between the two texts of `key_form`, and `value` gives the rule that follows it."""
+        self.leave_out(schema, _OBJECT_KEYWORDS)
+        known, (before, after) = schemas.properties(schema), key_form
         gap = literal(separator) if separator else ""
-        first = later = '""'  # the rest, with no entry before it and with one
-        for key, value in reversed(
-            properties.items() if isinstance(properties, dict) else {}.items()
-        ):
-            own, is_required = (
-                self.add(entry(key, value)),
-                isinstance(required, list) and key in required,
-            )
+        first = later = '""'  # the rest, with no member before it and with one
+        if (others := schema.get("additionalProperties", not known)) is not False:
+            unlisted = "".join(f" & ~{literal(key)}" for key in known)
+            key = self.terminal(rf"/[\w$@.-]+/{unlisted}")
+            opening = self.terminal(f"{literal(before)} {key} {literal(after)}")
+            own = self.add(f"{opening} {value(others)}")
+            later = self.add(f"({gap} {own})*")
+            first = self.add(f"({own} {later})?")
+        for key in reversed([*order(known)]):
+            own = self.add(f"{literal(before + key + after)} {value(known[key])}")
+            is_required = key in schemas.required(schema)
             first = self.add(f"{own} {later}" + ("" if is_required else f" | {first}"))
             later = self.add(f"({gap} {own}){'' if is_required else '?'} {later}")
         return first
 
-    def json_value(self, schema: object, root: Schema) -> str:
-        shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        return self.json(shared | dict(schema) if isinstance(schema, Mapping) else {})
+    def leave_out(self, schema: Schema, enforced: set[str]) -> None:
+        """Notes the keywords of `schema` that would constrain its type, and are not `enforced`."""
+        self.unenforced |= schemas.constraints(schema) - enforced
 
-    def plain_value(self, schema: object, root: Schema, end: str, quote: str = "") -> str:
-        """A value and then `end`. A string is its own text, within `quote` if there is one."""
-        if "string" not in types_of(schema, root):
-            return f"{self.json_value(schema, root)} {literal(end)}"
-        options = []
-        for branch in _branches(schema, root):
-            if "string" in types_of(branch, root):
-                options.append(f"{literal(quote)} {self._string(branch, quote + end)}")
-            else:
-                options.append(f"{self.json_value(branch, root)} {literal(end)}")
-        return f"({' | '.join(options)})"
 
-    def _string(self, schema: Schema, end: str) -> str:
-        if choices := [value for value in _choices(schema) if isinstance(value, str)]:
-            return f"({' | '.join(literal(choice + end) for choice in choices)})"
-        low, high = schema.get("minLength", 0), schema.get("maxLength")
-        if self._warns and (others := schema.keys() - _ANNOTATIONS - {"minLength", "maxLength"}):
-            names = ", ".join(sorted(others))
-            log.warning("a call's strings are enforced except for: %.300s; validate them", names)
-        if isinstance(low, int) and isinstance(high, int):
-            return self.add(f"/[^<]{{{low},{high}}}/ {literal(end)}", "[lazy]")
-        if isinstance(low, int) and low:
-            return self.add(rf"/(.|\n){{{low},}}/ {literal(end)}", "[lazy]")
-        return self.until(end)
+def _whole_string(pattern: str) -> str:
+    """A schema's pattern may match anywhere. This allows no more, even if it has alternatives."""
+    start, rest = ("", pattern[1:]) if pattern.startswith("^") else (r"(.|\n)*", pattern)
+    is_anchored = re.search(r"(?<!\\)(\\\\)*\$\Z", rest)
+    return regex(f"{start}({rest[:-1]})" if is_anchored else rf"{start}({rest})(.|\n)*")

@@ -1,29 +1,27 @@
-"""What a family's syntax for tool calls provides."""
+"""A family's syntax for tool calls. One definition gives its rendering, reader and grammar."""
 
-import ast
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from draftline.text.formats.rules import Rules, Schema, types_of
+from draftline.text.conversation import Function
+from draftline.text.formats.forms import Form, JsonCall
+from draftline.text.formats.reader import Call, Reader, Reading
+from draftline.text.formats.rules import Rules, literal
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class CallSyntax:
+    """A block is an opener, one call or a list of them, and the closer."""
+
     name: str
-    arguments: Any
-
-
-class CallSyntax(ABC):
-    """A block is an opener, a body that holds one or more calls, and the closer."""
-
     openers: tuple[str, ...]
     """The first is the usual one."""
-    closer = ""
-    """With none, a block ends at the next opener, or with the answer."""
-    separator = ""
-    """Between blocks."""
+    call: tuple[Form, ...]
+    closer: str = ""
+    list_form: tuple[str, str, str] | None = None
+    """If a block is a list: what stands before its calls, between them, and after them."""
+    separator: str | None = ""
+    """Between blocks, or None if an answer has only one."""
     around: tuple[str, str] = ("", "")
     """Before the first block, and after the last."""
     markers: tuple[str, ...] = ()
@@ -32,52 +30,44 @@ class CallSyntax(ABC):
     """Markup outside blocks, which is no part of the content."""
     ends: tuple[str, ...] = ()
     """Tokens that end an answer that has calls."""
-    bare = False
-    """An answer that begins with `{` is a block's body, and no opener is written."""
-    repeats = True
-    """Whether an answer may have more than one block."""
-
-    @abstractmethod
-    def parse(self, body: str, schemas: Mapping[str, Schema]) -> list[Call]:
-        """It may raise anything that bad JSON does. `schemas` are by function."""
-
-    @abstractmethod
-    def body(self, call: Call) -> str: ...
-
-    @abstractmethod
-    def rule(self, name: str, schema: Schema, rules: Rules) -> str:
-        """A Lark expression for `body`, where it calls this function."""
-
-    def block_rule(self, call: str, several: bool) -> str:
-        """The expression for a block's body, from that for one call."""
-        return call
+    bare: bool = False
+    """An answer that begins with `{` is a block, and no opener is written."""
+    lapses_into_json: bool = False
+    """Whether its models sometimes write a call as a JSON object instead."""
 
     def write(self, calls: Sequence[Call]) -> str:
+        bodies = ["".join(form.write(call) for form in self.call) for call in calls]
+        if self.list_form:
+            before, between, after = self.list_form
+            bodies = [before + between.join(bodies) + after]
         opener = "" if self.bare else self.openers[0]
-        blocks = (opener + self.body(call) + self.closer for call in calls)
-        return self.separator.join(blocks).join(self.around)
+        blocks = (opener + body + self.closer for body in bodies)
+        return (self.separator or "").join(blocks).join(self.around)
 
+    def read_block(self, reader: Reader) -> Reading[None]:
+        """Reads what follows an opener. The last call ends only with its block, since an unescaped
+        quote could otherwise pass off half of an argument as the whole."""
+        before, between, after = self.list_form or ("", "", "")
+        is_listed = not before or (yield from reader.accept(before))
+        while True:
+            yield from reader.spaces()
+            is_json = self.lapses_into_json and (yield from reader.is_at("{"))
+            for form in (JsonCall(),) if is_json else self.call:
+                yield from form.read(reader)
+            if not between or not (yield from reader.accept(between.strip())):
+                break
+            reader.end_call()
+        yield from reader.expect(after if is_listed else "")
+        if self.closer:  # which an answer may end without
+            yield from reader.spaces()
+            yield from reader.expect(self.closer if reader.text else "")
+        reader.end_call()
 
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    def call_rule(self, function: Function, rules: Rules) -> str:
+        return rules.add(" ".join(form.rule(function, rules) for form in self.call))
 
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else to_json(value)
-
-
-def call_of(value: Any) -> Call:
-    """From an object with a name and arguments."""
-    arguments = value.get("arguments", value.get("parameters", {}))
-    return Call(value["name"], json.loads(arguments) if isinstance(arguments, str) else arguments)
-
-
-def typed(text: str, schema: Schema, key: str) -> Any:
-    """An argument that is written with no quotes, as the type that its function's schema gives."""
-    types = types_of(schema.get("properties", {}).get(key), schema)
-    if "null" in types and text in ("null", "None"):
-        return None
-    for read in (json.loads, ast.literal_eval) if "string" not in types else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return read(text.strip())
-    return text
+    def block_rule(self, call: str, several: bool) -> str:
+        """What follows an opener, from the rule for one call."""
+        before, between, after = self.list_form or ("", "", "")
+        more = f"({literal(between)} {call})*" if between and several else ""
+        return f"{literal(before)} {call} {more} {literal(after + self.closer)}"
