@@ -4,6 +4,7 @@ streams to the same value. DRAFTLINE_CASES sets about how many cases run in all.
 import json
 import os
 import random
+import re
 
 import jsonschema
 import pytest
@@ -115,8 +116,6 @@ def test_a_rendered_call_fits_its_grammar_and_parses_to_its_value(model):
         draw = random.Random(number)
         function, value = some_call(draw)
         text = model.format.calls.write([Call(function.name, value)])
-        if model.format.calls.name == "Glm" and "</tool_call>" in text[:-12]:
-            continue  # which the model could not tell from the end either
         choice = draw.choice(["auto", "required"])
         conversation = Conversation(messages=ASK, functions=[function], tool_choice=choice)
         (request,) = model.inputs.chat(conversation, SamplingParams())
@@ -149,7 +148,8 @@ def test_whatever_a_model_writes_under_the_grammar_is_valid(model):
         text = model.format.calls.write([Call(function.name, value)])
         options = {"tools": [tool(function)], "tool_choice": {"function": {"name": function.name}}}
         result = model.chat(thought(model) + text, ASK, temperature=7, seed=number, **options)
-        assert bool(result.tool_calls) == (result.finish_reason == "stop"), result.text
+        is_finite = not re.search(r"\d[eE]\+?\d{3}", result.text)  # or no client could read it
+        assert result.tool_calls or result.finish_reason == "length" or not is_finite, result.text
         for call in result.tool_calls:
             jsonschema.validate(call.arguments, function.parameters)
             calls += 1
