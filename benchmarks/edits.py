@@ -1,10 +1,11 @@
 """What drafts gain where a model rewrites a file: as text, and escaped inside a call's JSON.
 
 Plain decoding, the server's default drafters, and those with a `lookup` that matches only the
-prompt's own tokens take turns a pass at a time.
+prompt's own tokens take turns a pass at a time, in all the cases at once.
 """
 
 import argparse
+from itertools import islice
 from pathlib import Path
 
 from draftline.bench.comparison import interleave
@@ -24,15 +25,12 @@ IN_A_CALL = {"tools": [{"function": WRITE_FILE}], "tool_choice": "required"}
 def cases(path, change):
     text = path.read_text()
     numbered = "".join(f"{at:6}\t{line}" for at, line in enumerate(text.splitlines(True), 1))
+    whole = "Give the complete new file, every line of it, with no line numbers"
+    as_content = f"{whole}, as the content of write_file."
     for name, shown, ending, options in (
-        ("as text", text, "Give the whole file back, and nothing else.", {}),
-        ("in a call", text, "Write the whole file with write_file.", IN_A_CALL),
-        (
-            "in a call, from numbered lines",
-            numbered,
-            "Write the whole file with write_file, without the line numbers.",
-            IN_A_CALL,
-        ),
+        ("as text", text, f"{whole}, and nothing else.", {}),
+        ("in a call", text, as_content, IN_A_CALL),
+        ("in a call, from numbered lines", numbered, as_content, IN_A_CALL),
     ):
         question = f"This is {path.name}:\n```\n{shown}```\n{change} {ending}"
         yield name, [{"role": "user", "content": question}], options
@@ -50,21 +48,21 @@ def main():
         for drafter in runtime.engine.drafters
     ]
     literal = runtime.with_drafters(drafters)
+    runs = [(runtime, False), (runtime, True), (literal, True)]
+    names, streams = [], []
     for name, messages, options in cases(arguments.file, arguments.change):
-        options = options | {"max_tokens": 1200}
-        streams = [
-            runtime.stream(messages, **options, speculate=False),
-            runtime.stream(messages, **options),
-            literal.stream(messages, **options),
-        ]
-        plain, *drafted = map(collect, interleave(streams, lambda: None))
-        same = all(result == plain for result in drafted)
-        print(f"{name}: {len(plain.token_ids)} tokens, {plain.finish_reason}, identical: {same}")
-        for label, stats in zip(
-            ("default", "literal lookup"), (r.stats for r in drafted), strict=True
-        ):
+        names.append(name)
+        streams += (
+            own.stream(messages, **options, max_tokens=1200, speculate=speculate)
+            for own, speculate in runs
+        )
+    results = map(collect, interleave(streams, lambda: None))
+    for name in names:
+        plain, default, unaided = islice(results, len(runs))
+        print(f"{name}: {len(plain.token_ids)} tokens, identical: {plain == default == unaided}")
+        for label, stats in ("default", default.stats), ("literal lookup", unaided.stats):
             gain = plain.stats.decode_seconds / stats.decode_seconds
-            print(f"  {label}: {gain:.2f}x, {stats.tokens_per_pass:.1f} tokens a pass", flush=True)
+            print(f"  {label}: {gain:.2f}x, {stats.tokens_per_pass:.1f} tokens a pass")
 
 
 if __name__ == "__main__":

@@ -51,17 +51,37 @@ class Lookup {
 public:
     explicit Lookup(std::vector<int> prompt) : text_(std::move(prompt)) {}
 
-    void extend(const Path& tokens) { text_.insert(text_.end(), tokens.begin(), tokens.end()); }
-    void add_source(const Path& tokens) { text_.insert(text_.begin(), tokens.begin(), tokens.end()); }
+    // Only a step's last token can have left the draft, so the place of a copy is found without it.
+    void extend(const Path& tokens) {
+        if (tokens.empty()) return;
+        text_.insert(text_.end(), tokens.begin(), tokens.end() - 1);
+        Path tail = tail_with({});
+        Matches matches(text_.data(), tail);
+        matches.scan(int(text_.size()) - 1, 0, -1);
+        since_copy_ = std::min(since_copy_ + int(tokens.size()), kEditReach);
+        if (!matches.best().empty() && matches.best()[0].second >= kCopy) copy_place_ = matches.best()[0].first, since_copy_ = 0;
+        text_.push_back(tokens.back());
+    }
+
+    void add_source(const Path& tokens) {
+        text_.insert(text_.begin(), tokens.begin(), tokens.end());
+        copy_place_ += int(tokens.size());
+    }
 
     // Each match votes for the token that followed it. Each further one for the same token counts half as much.
     Picks picks_after(const Path& path) const {
-        Path tail(text_.end() - std::min<size_t>(text_.size(), kLongestMatch), text_.end());
-        tail.insert(tail.end(), path.begin(), path.end());
+        Path tail = tail_with(path);
         Matches matches(text_.data(), tail);
         matches.scan(int(text_.size()) - 1, 0, -1);
+        std::vector<Matches::Match> votes = matches.best();
+        if (since_copy_ < kEditReach && !votes.empty() && votes[0].second < kCopy) {
+            // After a small edit a copy usually goes on from nearby, so a short match there counts as a longer one.
+            Matches near(text_.data(), tail);
+            near.scan(copy_place_, std::min(copy_place_ + kEditReach + int(path.size()), int(text_.size())), 1);
+            if (!near.best().empty()) votes.insert(votes.begin(), {near.best()[0].first, 4 * near.best()[0].second});
+        }
         Picks picks;
-        for (auto match = matches.best().rbegin(); match != matches.best().rend(); ++match) {
+        for (auto match = votes.rbegin(); match != votes.rend(); ++match) {
             Pick vote{text_[match->first], match_odds(match->second)};
             auto same = std::find_if(picks.begin(), picks.end(), [&](Pick pick) { return pick.first == vote.first; });
             if (same != picks.end()) vote.second += same->second / 2, picks.erase(same);
@@ -74,7 +94,18 @@ public:
     }
 
 private:
+    static constexpr int kCopy = 8;        // tokens; a match as long as this is taken for a copy
+    static constexpr int kEditReach = 24;  // the most tokens that an edit adds or skips
+
+    Path tail_with(const Path& path) const {
+        Path tail(text_.end() - std::min<size_t>(text_.size(), kLongestMatch), text_.end());
+        tail.insert(tail.end(), path.begin(), path.end());
+        return tail;
+    }
+
     std::vector<int> text_;
+    int copy_place_ = 0;           // where in the text the last copy had got to
+    int since_copy_ = kEditReach;  // tokens
 };
 
 }  // namespace draftline

@@ -95,3 +95,11 @@ def test_a_copy_is_followed_through_line_numbers_and_escapes(number, is_escaped,
     model.say(answer)
     result = model.llm.chat([{"role": "user", "content": f"\n{shown}"}], max_tokens=2000)
     assert result.text == answer and result.stats.tokens_per_pass > 8
+
+
+def test_a_copy_is_found_again_just_after_an_edit():
+    source = [*range(100, 120), 1, 1, 2, 50, *range(130, 160), 1, 2, 60]
+    session = Probe(LookupDrafter(), [*source, 9])
+    assert session.best([1, 2]) == 60  # the latest, where nothing is being copied
+    session.observe([*range(100, 120), 1, 2])
+    assert session.best() == 50
