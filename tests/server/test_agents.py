@@ -6,6 +6,7 @@ import time
 
 import anthropic
 import openai
+import pydantic_core
 import pytest
 from support.serving import HELLO
 from support.templates import BY_SYNTAX, scripted, source_of
@@ -94,8 +95,9 @@ def test_the_arguments_of_a_call_that_is_cut_off_are_never_valid(model, http):
     pieces, endings = zip(*streamed_arguments(model, http, text, limit=90), strict=True)
     assert endings == ("length", "incomplete", "max_tokens")
     for own in pieces:
-        with pytest.raises(ValueError, match="Unterminated"):
+        with pytest.raises(ValueError, match="Expecting"):
             json.loads("".join(own))
+        assert pydantic_core.from_json("".join(own), allow_partial=True) == {"text": None}
     body = {"input": HELLO, "tools": [{"type": "function", "name": "f"}], "max_output_tokens": 90}
     model.say(text)
     (item,) = http.post("/v1/responses", json=body).json()["output"]
@@ -106,7 +108,7 @@ def test_the_arguments_of_a_call_that_is_cut_off_are_never_valid(model, http):
 def test_a_custom_tool_s_grammar_is_enforced_and_its_input_streams(name, tmp_path):
     model, patch = (
         scripted(tmp_path, source_of(name)),
-        '*** Begin\n@@ f\n-a = "1"\n+a = \\2\n*** End',
+        '*** Begin\n@@ f\n-a = "1"\r\n+a = \\2\n*** End',
     )
     grammar = {"type": "grammar", "syntax": "lark", "definition": PATCH}
     options = {"input": HELLO, "tools": [{"type": "custom", "name": "patch", "format": grammar}]}
@@ -178,6 +180,38 @@ def test_items_of_other_kinds_and_a_failed_result_are_shown(model, http):
     assert "tools.web_search" in reply.json()["ignored_fields"]
     for text in "[web_search_call:", "main.py", "Error: no file", "listed", "[compaction:":
         assert text in last_prompt(model)
+
+
+def test_text_is_shown_whatever_holds_it(model, http):
+    def text(words):
+        return [{"type": "text", "text": words}]
+
+    blocks = [
+        {"type": "compaction", "content": "one"},
+        {"type": "search_result", "content": text("two")},
+        {"type": "document", "source": {"type": "content", "content": text("three")}},
+    ]
+    calls = [
+        {"type": "custom", "custom": {"name": "f", "input": "two"}},
+        {"function": {"name": None}},
+    ]
+    messages = [
+        {"role": "assistant", "content": "one ends with `</think>`", "tool_calls": calls},
+        {"role": "tool", "content": {"three": 3}},
+    ]
+    items = [
+        {"type": "mcp_call", "name": "f", "output": "one"},
+        {"type": "tool_search_output", "tools": [{"name": "two"}]},
+        {"type": "agent_message", "content": text("three")},
+    ]
+    for route, body in {
+        "/v1/messages": {"messages": [{"role": "user", "content": blocks}]},
+        "/v1/chat/completions": {"messages": [*HELLO, *messages]},
+        "/v1/responses": {"input": [*HELLO, *items]},
+    }.items():
+        model.say("")
+        assert http.post(route, json=body).status_code == 200
+        assert all(word in last_prompt(model) for word in ("one", "two", "three"))
 
 
 def test_a_thinking_budget_on_every_route(model, http):

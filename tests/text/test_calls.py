@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -13,13 +14,15 @@ from support.templates import BY_SYNTAX, scripted, source_of
 from draftline import UsageError
 from draftline.sampling.params import SamplingParams
 from draftline.text.conversation import Conversation, Function
+from draftline.text.formats import syntaxes
 from draftline.text.formats.reader import Call, Reader
+from draftline.text.formats.registry import format_of
 from draftline.text.output_parser import OutputParser
 
 CASES = int(os.environ.get("DRAFTLINE_CASES", 600)) // len(BY_SYNTAX)
 ASK = [{"role": "user", "content": "Go"}]
 PIECES = [*"a <>\"'\\\n\t{}[],:=()é😀", "if a < b", "</", "\\n", "null", "42", "</tool_call>", "  "]
-KEYS = ["path", "Name", "a", "ab", "old_str", "x-y", "name", "arguments"]
+KEYS = ["path", "Name", "a", "ab", "old_str", "x-y", "name", "arguments", "f[x]", "xml:lang"]
 
 
 def some_text(draw, low=0, high=8):
@@ -60,7 +63,9 @@ def some_case(draw, definitions, depth):
             return {"$ref": f"#/$defs/{name}"}, value
         case 12:
             schema, value = some_case(draw, definitions, depth - 1)
-            return {"type": "object", "additionalProperties": schema}, dict.fromkeys("pq", value)
+            return {"type": "object", "additionalProperties": schema}, dict.fromkeys(
+                ["p", "src/q.py"], value
+            )
     return some_object(draw, definitions, depth - 1)
 
 
@@ -225,6 +230,65 @@ def test_a_strict_call_is_held_after_every_opener(template, text, tmp_path):
     model = scripted(tmp_path, source_of(template))
     call, *_ = model.chat(text, ASK, tools=[tool(Function("f", None, schema))]).tool_calls
     assert call.arguments == {"n": 5}
+
+
+def call_in(syntax, text, schema=None):
+    format = replace(format_of(lambda word: False, ()), calls=syntax)
+    spans = spans_of(format, [Function("f", None, schema)], text, 1)
+    return [span.call.arguments for span in spans if span.kind == "call"]
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text"),
+    [
+        (syntaxes.MISTRAL, '[TOOL_CALLS]f[ARGS]{"s": "print("}")"}'),
+        (syntaxes.LLAMA, '{"name": "f", "parameters": {}} is what I would send'),
+        (syntaxes.LLAMA, '{"name": "Bob", "age": 3}'),
+        (syntaxes.GLM, "A call opens with <tool_call> tags."),
+        (syntaxes.GLM, "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value>"),
+        (
+            syntaxes.HERMES,
+            r'<tool_call>{"name": "f", "arguments": {"s": "C:\new\x64"}}</tool_call>',
+        ),
+    ],
+)
+def test_what_may_be_half_of_a_call_or_corrupt_is_no_call(syntax, text):
+    assert call_in(syntax, text) == []
+
+
+def test_other_spellings_that_models_use():
+    two = '{"name": "f", "parameters": {}}\n{"name": "f", "parameters": {"a": 1}};'
+    assert call_in(syntaxes.LLAMA, two) == [{}, {"a": 1}]
+    python = r"""<|tool_call_start|>[f(a='\033[0m', b=r'\d', c=.5, d='''it's''', e=(True, None))]"""
+    expected = {"a": "\x1b[0m", "b": r"\d", "c": 0.5, "d": "it's", "e": [True, None]}
+    assert call_in(syntaxes.PYTHONIC, python) == [expected]
+
+
+STRING = {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        ({"allOf": [{"properties": {"y": STRING}}, {"properties": {"x": STRING}}]}, "42"),
+        ({"properties": {"x": STRING}, "anyOf": [{"properties": {"y": STRING}}]}, "42"),
+        ({"properties": {"y": {"anyOf": [STRING]}, "x": {"$ref": "#/properties/y/anyOf/0"}}}, "42"),
+        ({"properties": {"x": {"type": ["string", "integer"], "pattern": "^[a-z]+$"}}}, 42),
+    ],
+)
+def test_an_argument_with_no_quotes_is_typed_through_any_schema(schema, expected):
+    text = syntaxes.QWEN_XML.write([Call("f", {"x": expected})])
+    assert call_in(syntaxes.QWEN_XML, text, schema) == [{"x": expected}]
+
+
+def test_a_call_that_is_cut_anywhere_has_only_nulls_for_a_client_that_completes_it(model):
+    value = {"a": ['x"]', {"b": 1}], "c": "text", "d": {}}
+    text = model.format.calls.write([Call("f", value)])
+    for end in range(1, len(text)):
+        spans = spans_of(model.format, [Function("f")], text[:end], 7)
+        if any(span.kind == "abandoned" for span in spans):
+            completed = json.loads("".join(span.piece for span in spans) + "}")
+            assert {*completed.values()} <= {None}
 
 
 def test_a_template_with_a_syntax_that_we_lack_is_shown_ours(tmp_path):

@@ -57,7 +57,10 @@ def refuse_unenforced(what: str, rules: Rules) -> None:
 
 def _call_rule(syntax: CallSyntax, function: Function, rules: Rules) -> str:
     rules.unenforced.clear()
-    rule = syntax.call_rule(function, rules)
+    try:
+        rule = syntax.call_rule(function, rules)
+    except RecursionError:
+        raise UsageError(f"the schema of {function.name} nests too deeply; simplify it") from None
     if function.strict:
         function.accepts({})  # so that a schema that is not valid is refused now
         refuse_unenforced(f"the tool {function.name}", rules)
@@ -76,7 +79,9 @@ def _text_with_calls(syntax: CallSyntax, body: str, rules: Rules) -> str:
     """Whatever the parser would take for the start of a call is followed by one."""
     text = _NOT_AN_OBJECT if syntax.bare else ANY_TEXT
     opened = rules.add(f"{text} {either(map(literal, syntax.openers))}", "[lazy]")
-    if syntax.separator is not None or syntax.closer:
+    if syntax.closer:
         return f"({opened} {body})* {rules.add(text)}"
+    # With no closer, text after a call would leave its end in doubt.
+    more = "" if syntax.separator is None else f"({literal(syntax.openers[0])} {body})*"
     bare = [rf"/\s+/? {body}"] if syntax.bare else []
-    return either([f"{opened} {body}", rules.add(text), *bare])
+    return either([f"{opened} {body} {more}", rules.add(text), *bare])

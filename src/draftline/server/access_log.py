@@ -63,9 +63,10 @@ class AccessLogMiddleware:
 
 
 def _reason(body: bytes) -> str:
-    """Every protocol's refusal has its message in the same place."""
+    """Every protocol's refusal has its message in the same place. What follows a bracket there
+    may quote a schema, which is part of a prompt."""
     with suppress(ValueError, LookupError, TypeError):
-        return str(json.loads(body)["error"]["message"])
+        return str(json.loads(body)["error"]["message"]).partition(" (")[0]
     return ""
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, NotRequired, TypedDict, get_args
 
 from draftline.errors import UsageError
 from draftline.text.chat import Message
+from draftline.text.formats.schemas import matcher
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
@@ -35,8 +36,12 @@ class Function:
         import jsonschema_rs
 
         try:
-            options: Any = {"validate_formats": False, "retriever": _no_retrieval}
-            return jsonschema_rs.validator_for(dict(self.schema), **options).is_valid
+            return jsonschema_rs.validator_for(
+                dict(self.schema),
+                validate_formats=False,
+                retriever=_no_retrieval,
+                keywords={"pattern": _Pattern},
+            ).is_valid
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             cause = str(error).partition("\n")[0]
             raise UsageError(
@@ -121,6 +126,18 @@ class Conversation:
     @property
     def has_one_call(self) -> bool:
         return not self.parallel_tool_calls or bool(self.required_function)
+
+
+class _Pattern:
+    """The `pattern` keyword, in the grammar's dialect. The validator's own would refuse text that
+    the grammar allows, such as a carriage return for a dot."""
+
+    def __init__(self, schema: object, pattern: object, path: object) -> None:
+        self._matches = matcher(pattern)
+
+    def validate(self, value: object) -> None:
+        if isinstance(value, str) and not self._matches(value):
+            raise ValueError("it does not match the pattern")
 
 
 def _no_retrieval(uri: str) -> NoReturn:

@@ -5,6 +5,7 @@ Each message carries its `origins`: the numbers of the client's messages that it
 
 import hashlib
 import json
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from draftline.text.conversation import Conversation
 from draftline.text.formats.reader import Call
 from draftline.text.formats.registry import ChatFormat
 from draftline.text.formats.values import as_text, to_json
+from draftline.text.tokenizer import ESCAPE
 
 Messages = list[dict[str, Any]]
 
@@ -54,9 +56,15 @@ class Rewriter:
     def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
         """Leaves the calls to `_call`, since their arguments have to be parsed first."""
         escape_content = self._escape_answer if message["role"] == "assistant" else self._escape
-        others = message.keys() - {"content", "tool_calls"}
+        others = (key for key in message if key not in ("content", "tool_calls"))
         escaped = {key: self._escape(message[key]) for key in others}
-        return message | escaped | {"content": escape_content(message["content"])}
+        content, reasoning = escape_content(message["content"]), self._format.reasoning
+        if content and message["role"] == "assistant" and reasoning.opener not in content:
+            # Templates drop all before a closer. One in the midst of a line is only quoted.
+            quoted = reasoning.closer[0] + ESCAPE + reasoning.closer[1:]
+            content = re.sub(rf"(?<=[^\n]){re.escape(reasoning.closer)}(?!\n)", quoted, content)
+        calls = {"tool_calls": message["tool_calls"]} if message.get("tool_calls") else {}
+        return escaped | calls | {"content": content}
 
     def _with_calls_mended(self, messages: Messages) -> Iterator[dict[str, Any]]:
         """Where a message may have only one call, each call goes just before its own result."""

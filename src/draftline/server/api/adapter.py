@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from draftline.server.errors import ApiError
 from draftline.server.events import AnswerEvent, ServiceRequest
+from draftline.text.formats.values import as_text
 
 MAX_ANSWERS = 128
 """In one request: `n` times its prompts."""
@@ -54,6 +55,16 @@ def server_sent(item: Json) -> str:
 def unshown(kind: str) -> str:
     """What the model reads in place of an image, or any other part of a history but text."""
     return f"[{kind:.100}: not shown, since only text can be]"
+
+
+def text_in(value: object) -> str:
+    """Returns the text in a part or an item of an unknown kind, or in a list of them."""
+    if isinstance(value, list):
+        return "\n".join(map(text_in, value))
+    if not isinstance(value, dict) or not isinstance(kind := value.get("type"), str):
+        return "" if value is None else as_text(value)
+    keys = ("text", "content", "output", *["data"] * (kind == "text"))
+    return next((text_in(value[key]) for key in keys if value.get(key)), unshown(kind))
 
 
 def refuse_media(kinds: Iterable[str], param: str) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from draftline.server.api.adapter import Json, check_schemas, refuse_media, unshown
+from draftline.server.api.adapter import Json, check_schemas, refuse_media, text_in, unshown
 from draftline.server.api.anthropic_tools import function_for
 from draftline.server.api.schema import Body, FunctionName, Items, Model, Stops
 from draftline.server.errors import ApiError
@@ -24,6 +24,7 @@ class ResultBlock(Model):
     text: str = ""
     tool_name: str = ""
     source: Any = None
+    content: Any = None
     cache_control: Any = None
 
     @property
@@ -35,21 +36,29 @@ class ResultBlock(Model):
         return unshown(f"{self.type} {self.tool_name}".strip()) if text is None else text
 
     def _own_text(self) -> str | None:
-        match self.type, self.source:
-            case "document", {"type": "text", "data": str(text)}:
-                return text
-        return self.text if self.type == "text" else None
+        match self.source:
+            case {"type": "text" | "content"}:
+                return text_in(self.source)
+        if self.type == "text" or self.text:
+            return self.text
+        return self._inner_text() or None
+
+    def _inner_text(self) -> str:
+        return text_in(self.content)
 
 
 class Block(ResultBlock):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: dict[str, Any] = {}
+    input: dict[str, Any] | str = {}
     tool_use_id: str = ""
     content: str | Items[ResultBlock] | dict[str, Any] = ""
     is_error: bool = False
     signature: Any = None
+
+    def _inner_text(self) -> str:
+        return _text(self.content)
 
 
 class AnthropicMessage(Model):
@@ -124,7 +133,8 @@ class MessagesRequest(Body):
         if self.thinking:
             effort = "none" if self.thinking.type == "disabled" else effort or "medium"
         check_schemas([self.answer_schema(), *(tool.input_schema for tool in self.tools)])
-        if (latest := self.messages[-1]).role == "user" and not isinstance(latest.content, str):
+        spoken = [message for message in self.messages if message.role != "system"]
+        if spoken and (latest := spoken[-1]).role == "user" and not isinstance(latest.content, str):
             media = (block for block in latest.content if block.type in ("image", "document"))
             refuse_media((block.type for block in media if block.is_unshown), "messages")
         system = _without_billing_header(self.system)

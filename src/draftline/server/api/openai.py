@@ -17,6 +17,7 @@ from draftline.server.api.adapter import (
     check_schemas,
     refuse_media,
 )
+from draftline.server.api.schema import media_in
 from draftline.server.errors import ApiError, unsupported
 from draftline.server.events import (
     AnswerEvent,
@@ -298,11 +299,13 @@ def conversation_of(body: schema.Messages) -> Conversation:
     choice, variables = body.tool_choice, dict(body.chat_template_kwargs)
     check_schemas([tool.function.parameters for tool in body.tools])
     check_arguments(
-        call.function.arguments for message in body.messages for call in message.tool_calls
+        call["function"]["arguments"]
+        for message in body.messages
+        for call in _earlier_calls(message)
     )
     latest = takewhile(lambda message: message.role != "assistant", reversed(body.messages))
     for message in islice((message for message in latest if message.role == "user"), 1):
-        refuse_media(schema.media_in(message.content), "messages")
+        refuse_media(media_in(message.content), "messages")
     if not body.add_generation_prompt:
         variables["add_generation_prompt"] = False
     if body.continue_final_message:
@@ -328,9 +331,21 @@ def _message(message: schema.Message) -> Json:
     more = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
     if reasoning := message.reasoning_content or message.reasoning:
         more["reasoning_content"] = reasoning
-    if message.tool_calls:
-        more["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-    return {"role": role, "content": schema.text_of(message.content)} | more
+    if calls := _earlier_calls(message):
+        more["tool_calls"] = calls
+    return {"role": role, "content": schema.text_of(message.content) or message.refusal} | more
+
+
+def _earlier_calls(message: schema.Message) -> list[Json]:
+    """Those to custom tools, and in the form from before `tool_calls`, are among them."""
+    calls = [(call.id, call.custom or call.function) for call in message.tool_calls]
+    calls += [("", message.function_call)] if message.function_call else []
+
+    def function(called: schema.Called) -> Json:
+        arguments = called.arguments if called.input is None else {"input": called.input}
+        return {"name": called.name, "arguments": arguments}
+
+    return [{"id": own, "type": "function", "function": function(called)} for own, called in calls]
 
 
 def _structure(body: schema.Generation) -> Json:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from draftline.server.api.adapter import MAX_ANSWERS, unshown
-from draftline.server.api.schema import Body, FunctionName, Items, Model, Stop, Stops
+from draftline.server.api.adapter import MAX_ANSWERS, Json, text_in
+from draftline.server.api.schema import Body, ContentPart, FunctionName, Items, Model, Stop, Stops
 from draftline.text.conversation import Effort
 
 _MAX_BIASES = 4096
@@ -42,32 +42,31 @@ class TextPart(Model):
     text: str
 
 
-class ContentPart(Model):
-    type: str
-    text: str = ""
-    refusal: str = ""
-
-
 class Called(Model):
-    name: str
+    """An interrupted call may lack any part."""
+
+    name: str = "unknown"
+    input: str | None = None
     arguments: str | dict[str, Any] = "{}"
 
 
 class ToolCall(Model):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: Called
+    type: str = "function"
+    function: Called = Called()
+    custom: Called | None = None
 
 
 class Message(Model):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[ContentPart] = ""
+    content: str | Items[ContentPart] | dict[str, Any] = ""
+    refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
-    function_call: None = None
+    function_call: Called | None = None
     audio: None = None
 
 
@@ -219,19 +218,11 @@ class Detokenize(Body):
     tokens: Annotated[Items[int], Field(max_length=300_000)]
 
 
-def text_of(content: str | Sequence[TextPart | ContentPart], separator: str = "\n") -> str:
-    return content if isinstance(content, str) else separator.join(map(_text_of_part, content))
-
-
-def _text_of_part(part: TextPart | ContentPart) -> str:
-    if isinstance(part, ContentPart) and part.type != "text":
-        return part.refusal or unshown(part.type)
-    return part.text
-
-
-def media_in(content: str | list[ContentPart]) -> list[str]:
-    return (
-        [] if isinstance(content, str) else [part.type for part in content if part.type != "text"]
+def text_of(content: str | Sequence[TextPart | ContentPart] | Json, separator: str = "\n") -> str:
+    if isinstance(content, str | dict):
+        return text_in(content)
+    return separator.join(
+        part.text if isinstance(part, TextPart) else part.shown() for part in content
     )
 
 

@@ -159,7 +159,7 @@ class ResponsesAdapter(BlockAdapter):
                 {"namespace": namespace} if namespace else {}
             )
             if tool.type == "custom":
-                given = as_text(call.arguments.get("input", ""))
+                given = as_text(call.arguments.get("input", call.arguments or ""))
                 prefix, fields = "ctc", fields | {"type": "custom_tool_call", "input": given}
             else:
                 prefix, fields = "fc", fields | {"type": "function_call", "arguments": text}

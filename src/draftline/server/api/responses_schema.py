@@ -8,8 +8,15 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from draftline.errors import UsageError
-from draftline.server.api.adapter import Json, check_arguments, check_schemas, refuse_media, unshown
-from draftline.server.api.schema import Body, FunctionName, Items, Model
+from draftline.server.api.adapter import (
+    Json,
+    check_arguments,
+    check_schemas,
+    refuse_media,
+    text_in,
+    unshown,
+)
+from draftline.server.api.schema import Body, ContentPart, FunctionName, Items, Model, media_in
 from draftline.server.errors import ApiError, unsupported
 from draftline.text.conversation import Conversation, Effort, Function
 from draftline.text.formats.lark_pattern import pattern_of
@@ -19,31 +26,20 @@ _CLIENT_TOOLS = ("shell", "local_shell", "apply_patch", "computer", "computer_us
 """The client runs these, and takes their calls only as items of their own types."""
 
 
-class InputPart(Model):
-    type: str
-    text: str = ""
-    refusal: str = ""
-    annotations: Any = None
-    logprobs: Any = None
-
-    @property
-    def is_text(self) -> bool:
-        return self.type.endswith(("text", "refusal"))
-
-
 class Item(Model):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | Items[InputPart] = ""
-    summary: Items[InputPart] = []
+    content: str | Items[ContentPart] = ""
+    summary: Items[ContentPart] = []
     call_id: str = ""
     namespace: str = ""
     name: str = ""
     arguments: str | dict[str, Any] = "{}"
     action: Any = None
     operation: Any = None
+    tools: Any = None
     input: str = ""
-    output: Annotated[str | Items[InputPart] | Any, Field(union_mode="left_to_right")] = ""
+    output: Annotated[str | Items[ContentPart] | Any, Field(union_mode="left_to_right")] = ""
     id: Any = None
     status: Any = None
 
@@ -145,8 +141,7 @@ class ResponsesRequest(Body):
             lambda item: item.type == "message" and item.role != "assistant", items[::-1]
         )
         for item in islice((item for item in latest if item.role == "user"), 1):
-            parts = () if isinstance(item.content, str) else item.content
-            refuse_media((part.type for part in parts if not part.is_text), "input")
+            refuse_media(media_in(item.content), "input")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return Conversation(
             messages=[*messages, *_messages(items)],
@@ -183,12 +178,9 @@ def _function(name: str, tool: ResponsesTool) -> Function:
 
 
 def _text(content: object) -> str:
-    if isinstance(content, list) and all(isinstance(part, InputPart) for part in content):
-        return "\n".join(
-            part.text + part.refusal if part.is_text else unshown(part.type) for part in content
-        )
-    is_image = isinstance(content, dict) and "image_url" in content
-    return unshown("image") if is_image else as_text(content)
+    if isinstance(content, list) and all(isinstance(part, ContentPart) for part in content):
+        return "\n".join(part.shown() for part in content)
+    return text_in(content)
 
 
 def _messages(items: list[Item]) -> list[Json]:
@@ -197,11 +189,14 @@ def _messages(items: list[Item]) -> list[Json]:
     for item in items:
         if item.type.endswith("_output"):
             content = ("Error: " if item.status == "failed" else "") + _text(item.output)
+            content += as_text(item.tools or "")
             messages.append({"role": "tool", "content": content, "tool_call_id": item.call_id})
             continue
         # A call that has no id was run by OpenAI's servers, and has no result in the history.
-        is_call = item.type.endswith("_call") and bool(item.call_id or item.name)
-        text = _text(item.content) if item.type in ("message", "reasoning") else unshown(item.type)
+        is_call = item.type.endswith("_call") and bool(item.call_id or item.type == "function_call")
+        text = _text(item.content) or _text(item.output)
+        if not text and item.type not in ("message", "reasoning"):
+            text = unshown(item.type)
         if (
             item.type != "reasoning"
             and not item.type.endswith("_call")
@@ -215,7 +210,8 @@ def _messages(items: list[Item]) -> list[Json]:
         if is_call:
             last.setdefault("tool_calls", []).append(_call(item))
         elif item.type == "reasoning":
-            last["reasoning_content"] = text or _text(item.summary)
+            thoughts = last.get("reasoning_content"), text or _text(item.summary)
+            last["reasoning_content"] = "\n".join(filter(None, thoughts))
         else:
             last["content"] = text
     return messages

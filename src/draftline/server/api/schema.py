@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
 from draftline.logger import log
+from draftline.server.api.adapter import unshown
 from draftline.server.errors import ApiError, unsupported
 from draftline.text.conversation import FUNCTION_NAME
 
@@ -48,6 +49,28 @@ class Model(BaseModel):
             unknown = (key for key in others if given[key] is not None)
             info.context.update(f"{prefix}{key:.100}" for key in islice(unknown, _MAX_IGNORED))
         return known
+
+
+class ContentPart(Model):
+    """A part of a message in either of OpenAI's APIs."""
+
+    type: str
+    text: str = ""
+    refusal: str = ""
+    annotations: Any = None
+    logprobs: Any = None
+
+    @property
+    def is_text(self) -> bool:
+        return self.type.endswith(("text", "refusal"))
+
+    def shown(self) -> str:
+        return self.text + self.refusal if self.is_text else unshown(self.type)
+
+
+def media_in(content: object) -> list[str]:
+    """The types of a message's parts that are not text."""
+    return [part.type for part in content if not part.is_text] if isinstance(content, list) else []
 
 
 class Body(Model):

@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from draftline.text.conversation import Function
 from draftline.text.formats import schemas
 from draftline.text.formats.reader import Call, MalformedError, Reader, Reading
-from draftline.text.formats.rules import Rules, either, literal, regex
+from draftline.text.formats.rules import Keys, Rules, either, literal, regex
 from draftline.text.formats.schemas import Schema
-from draftline.text.formats.values import ValueReader, to_json
+from draftline.text.formats.values import BARE_KEYS, ValueReader, to_json
 
 _NAME = re.compile(r"[\w.:/-]*")
+_KEYWORDS, _BARE = Keys("", "=", BARE_KEYS["="]), Keys("", ":", BARE_KEYS[":"])
 _LONGEST_HEADER = 100
 _ARRAY_KEYWORDS = {"items", "minItems", "maxItems"}
 
@@ -161,16 +162,17 @@ class KeywordArguments(Form):
     """`(key=value, ...)`, with values in JSON or in Python's notation."""
 
     def write(self, call: Call) -> str:
-        return f"({', '.join(f'{key}={to_json(value)}' for key, value in call.arguments.items())})"
+        pairs = (_KEYWORDS.spell(key) + to_json(value) for key, value in call.arguments.items())
+        return f"({', '.join(pairs)})"
 
     def read(self, reader: Reader) -> Reading[None]:
         yield from reader.expect("(")
-        yield from ValueReader(reader, reader.add_arguments).members(")", "=")
+        yield from ValueReader(reader, reader.add_arguments, is_python=True).members(")", "=")
 
     def rule(self, function: Function, rules: Rules) -> str:
         root = function.schema
         objects = (
-            rules.members(own, ("", "="), lambda value: rules.json_value(value, root), ", ")
+            rules.members(own, _KEYWORDS, lambda value: rules.json_value(value, root), ", ")
             for own in schemas.branches(root, root)
         )
         return f'"(" {either(objects)} ")"'
@@ -187,7 +189,8 @@ class QuotedArguments(Form):
 
     def _written(self, value: object) -> str:
         if isinstance(value, dict):
-            return f"{{{','.join(f'{key}:{self._written(value[key])}' for key in _sorted(value))}}}"
+            pairs = (_BARE.spell(key) + self._written(value[key]) for key in _sorted(value))
+            return f"{{{','.join(pairs)}}}"
         if isinstance(value, list):
             return f"[{','.join(map(self._written, value))}]"
         return f"{self.quote}{value}{self.quote}" if isinstance(value, str) else to_json(value)
@@ -212,7 +215,7 @@ class QuotedArguments(Form):
             if kind == "string":
                 return f"{literal(self.quote)} {rules.raw_string(schema, self.quote)}"
             if kind == "object" and keywords <= {"properties", "required", "additionalProperties"}:
-                return f'"{{" {rules.members(schema, ("", ":"), value, ",", _sorted)} "}}"'
+                return f'"{{" {rules.members(schema, _BARE, value, ",", _sorted)} "}}"'
             if kind == "array" and keywords - {"uniqueItems"} <= _ARRAY_KEYWORDS:
                 rules.leave_out(schema, _ARRAY_KEYWORDS)
                 return _array_rule(schema, value(schema.get("items")))

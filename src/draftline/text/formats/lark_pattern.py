@@ -30,7 +30,7 @@ def pattern_of(grammar: str) -> str:
     """Raises UsageError with the part that a pattern cannot express."""
     if found := re.search(r"^\s*%(?!import common\.)\w+", grammar, re.MULTILINE):
         raise UsageError(found[0].strip())
-    rules = dict(_RULE.findall(grammar))
+    rules = dict(_RULE.findall(re.sub(r"(?m)^[ \t]*//.*\n", "", grammar)))
     done = {name: pattern for name, pattern in _COMMON.items() if name not in rules}
 
     def expanded(name: str) -> str:

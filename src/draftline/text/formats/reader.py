@@ -15,7 +15,8 @@ _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
 Sink = Callable[[str], object]
 
-_SPACES = re.compile(r"\s*")
+_SPACES, _STRUCTURE = re.compile(r"\s*"), re.compile(r'\\.|["\[\]{}]')
+_CLOSERS = {"[": "]", "{": "}"}
 
 
 class Call(NamedTuple):
@@ -60,10 +61,12 @@ class Reader:
             yield
         return self.text[:size]
 
-    def is_at(self, word: str) -> Reading[bool]:
-        while len(self.text) < len(word) and word.startswith(self.text) and not self.is_last:
+    def is_at(self, *words: str) -> Reading[bool]:
+        while not self.text.startswith(words):
+            if self.is_last or not any(word.startswith(self.text) for word in words):
+                return False
             yield
-        return self.text.startswith(word)
+        return True
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
         """Takes as many as there are. The pattern is a class of characters, with a star."""
@@ -126,12 +129,29 @@ class Reader:
     def abandon(self) -> None:
         """What has been read since the last call becomes content."""
         if self._arguments:
-            self.spans.append(Span("abandoned"))
+            self.spans += (
+                Span("arguments", piece=_voiding("".join(self._arguments))),
+                Span("abandoned"),
+            )
         self.spans.append(Span("content", self._take_read()))
 
     def _take_read(self) -> str:
         text, self._read = "".join(self._read), []
         return text
+
+
+def _voiding(arguments: str) -> str:
+    """Returns JSON that goes on from these arguments and sets each again, to null. Some clients
+    complete what is cut off, and would otherwise run a call with half of a value."""
+    closers, is_in_string = list[str](), False
+    for token in _STRUCTURE.findall(arguments):
+        is_in_string ^= token == '"'
+        if not is_in_string and token in ("[", "{", "]", "}"):
+            closers.append(_CLOSERS[token]) if token in _CLOSERS else closers.pop()
+    ending = '"' if is_in_string else "null" if arguments.endswith(" ") else ""
+    ending += "".join(reversed(closers[1:]))
+    keys = json.loads(f"{arguments}{ending}}}")
+    return ending + "".join(f", {json.dumps(key, ensure_ascii=False)}: null" for key in keys)
 
 
 def begun(text: str, markers: Collection[str]) -> int:

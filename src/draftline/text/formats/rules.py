@@ -3,7 +3,9 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+from draftline.errors import UsageError
 from draftline.text.formats import schemas
 from draftline.text.formats.schemas import Schema
 
@@ -12,6 +14,8 @@ ANY_TEXT = r"/(.|\n)*/"
 JsonRule = Callable[[Schema, set[str]], str]
 """Gives the rule for a schema's values as JSON, and adds to the set what it cannot enforce."""
 
+_MAX_JSON_BYTES = 4 << 20  # each argument's rule holds all that the argument refers to
+_BEGINS_BARE = r"""/[^\s'"](.|\n)*/"""
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _STRING_KEYWORDS = {"type", "enum", "minLength", "maxLength", "pattern"}
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|(?<!\\)(?:\\\\)*\\[1-9bBk]")
@@ -35,10 +39,24 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
+class Keys(NamedTuple):
+    """How a syntax writes the keys of an object."""
+
+    before: str
+    after: str
+    character: str
+    """A regex for one character of a key that needs no quotes."""
+
+    def spell(self, key: str) -> str:
+        is_bare = re.fullmatch(f"{self.character}+", key) and key == key.strip(" \t\n'\"")
+        return self.before + (key if is_bare or self.before else literal(key)) + self.after
+
+
 class Rules:
     def __init__(self, json_rule: JsonRule) -> None:
         self._json_rule, self._names = json_rule, dict[tuple[str, str], str]()
         self._recursive: dict[str, str] = {}
+        self._json_bytes = 0
         self.unenforced: set[str] = set()
         """The keywords that the rules so far leave out."""
 
@@ -62,16 +80,15 @@ class Rules:
         return self._recursive[key]
 
     def json(self, schema: Schema) -> str:
-        return self.add(self._json_rule(schema, self.unenforced))
+        rule = self._json_rule(schema, self.unenforced)
+        self._json_bytes += len(rule)
+        if self._json_bytes > _MAX_JSON_BYTES:
+            raise UsageError("the schema is too large to be enforced; simplify it")
+        return self.add(rule)
 
     def json_value(self, schema: object, root: Schema) -> str:
-        """For a part of `root`, whose references must still lead to the same places."""
-        text = json.dumps({"part": schema if isinstance(schema, dict) else {}, "root": root})
-        both = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-        has_references = '"$ref"' in json.dumps(schema)
-        return self.json(
-            both["part"] | ({"$defs": {"root": both["root"]}} if has_references else {})
-        )
+        """For a part of `root`."""
+        return self.json(schemas.standalone(schema, root))
 
     def until(self, end: str) -> str:
         """Any text, up to and including the first `end`."""
@@ -80,7 +97,7 @@ class Rules:
     def raw_string(self, schema: Schema, end: str) -> str:
         """A string with nothing escaped, and then `end`."""
         self.leave_out(schema, _STRING_KEYWORDS)
-        if values := schemas.choices(schema):
+        if values := [value for value in schemas.choices(schema) if isinstance(value, str)]:
             return either(literal(value + end) for value in values)
         low, high, limits = schema.get("minLength", 0), schema.get("maxLength", ""), []
         if (low, high) != (0, ""):
@@ -97,27 +114,27 @@ class Rules:
     def members(
         self,
         schema: Schema,
-        key_form: tuple[str, str],
+        keys: Keys,
         value: Callable[[object], str],
         separator: str = "",
         order: Callable[[Iterable[str]], Iterable[str]] = list,
     ) -> str:
-        """An object's properties in order, with any that are not required left out at will. A key
-        stands between the two texts of `key_form`, and `value` gives the rule that follows it."""
+        """An object's properties in order, with any that are not required left out at will.
+        `value` gives the rule for what follows a key."""
         self.leave_out(schema, _OBJECT_KEYWORDS)
-        known, (before, after) = schemas.properties(schema), key_form
+        known, required = schemas.properties(schema), set(schemas.required(schema))
         gap = literal(separator) if separator else ""
         first = later = '""'  # the rest, with no member before it and with one
         if (others := schema.get("additionalProperties", not known)) is not False:
             unlisted = "".join(f" & ~{literal(key)}" for key in known)
-            key = self.terminal(rf"/[\w$@.-]+/{unlisted}")
-            opening = self.terminal(f"{literal(before)} {key} {literal(after)}")
+            key = self.terminal(f"{regex(keys.character + '+')} & {_BEGINS_BARE}{unlisted}")
+            opening = self.terminal(f"{literal(keys.before)} {key} {literal(keys.after)}")
             own = self.add(f"{opening} {value(others)}")
             later = self.add(f"({gap} {own})*")
             first = self.add(f"({own} {later})?")
         for key in reversed([*order(known)]):
-            own = self.add(f"{literal(before + key + after)} {value(known[key])}")
-            is_required = key in schemas.required(schema)
+            own = self.add(f"{literal(keys.spell(key))} {value(known[key])}")
+            is_required = key in required
             first = self.add(f"{own} {later}" + ("" if is_required else f" | {first}"))
             later = self.add(f"({gap} {own}){'' if is_required else '?'} {later}")
         return first

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from draftline.text.conversation import Function
 from draftline.text.formats.forms import Form, JsonCall
-from draftline.text.formats.reader import Call, Reader, Reading
+from draftline.text.formats.reader import Call, MalformedError, Reader, Reading
 from draftline.text.formats.rules import Rules, literal
 
 
@@ -18,6 +18,8 @@ class CallSyntax:
     """The first is the usual one."""
     call: tuple[Form, ...]
     closer: str = ""
+    needs_closer: bool = False
+    """If not, an answer may end just before it, since a call's own end shows that it is whole."""
     list_form: tuple[str, str, str] | None = None
     """If a block is a list: what stands before its calls, between them, and after them."""
     separator: str | None = ""
@@ -54,14 +56,22 @@ class CallSyntax:
             is_json = self.lapses_into_json and (yield from reader.is_at("{"))
             for form in (JsonCall(),) if is_json else self.call:
                 yield from form.read(reader)
-            if not between or not (yield from reader.accept(between.strip())):
+            if not between or not (yield from self._has_next(reader, between.strip())):
                 break
             reader.end_call()
         yield from reader.expect(after if is_listed else "")
-        if self.closer:  # which an answer may end without
-            yield from reader.spaces()
-            yield from reader.expect(self.closer if reader.text else "")
+        yield from reader.spaces()
+        if self.closer:
+            yield from reader.expect(self.closer if reader.text or self.needs_closer else "")
+        elif reader.text and not (yield from reader.is_at(*self.openers, *self.ignored)):
+            raise MalformedError
         reader.end_call()
+
+    def _has_next(self, reader: Reader, between: str) -> Reading[bool]:
+        """Bare calls may also follow one another with nothing between, or end with a separator."""
+        is_separated = yield from reader.accept(between)
+        yield from reader.spaces()
+        return (yield from reader.is_at("{")) if self.bare else is_separated
 
     def call_rule(self, function: Function, rules: Rules) -> str:
         return rules.add(" ".join(form.rule(function, rules) for form in self.call))

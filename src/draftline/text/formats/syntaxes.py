@@ -48,6 +48,7 @@ GLM = CallSyntax(
         ),
     ),
     closer="</tool_call>",
+    needs_closer=True,
     markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     ends=("<|observation|>",),
 )

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,11 +12,12 @@ from draftline.text.conversation import Function
 from draftline.text.formats import schemas
 from draftline.text.formats.forms import Form
 from draftline.text.formats.reader import Call, Reader, Reading, Sink
-from draftline.text.formats.rules import Rules, either, literal
+from draftline.text.formats.rules import Keys, Rules, either, literal
 from draftline.text.formats.schemas import Schema
 from draftline.text.formats.values import ValueReader, as_text, in_string, scalar, to_json
 
-_KEY = re.compile(r"[^<>\n]*")
+_KEY_CHARACTER = r"[^<>\n]"
+_KEY = re.compile(_KEY_CHARACTER + "*")
 _LONGEST_WORD = 64  # of the values that may be a number, a boolean or null
 
 
@@ -38,8 +40,7 @@ class TaggedArguments(Form):
 
         def options(schema: object) -> Iterator[str]:
             for branch in schemas.branches(schema, root):
-                is_free = "type" not in branch and not schemas.constraints(branch)
-                if is_free or branch.get("type") == "string":
+                if _is_raw(branch):
                     yield rules.raw_string(branch, end)
                 else:
                     yield f"{rules.json_value(branch, root)} {literal(end)}"
@@ -47,7 +48,8 @@ class TaggedArguments(Form):
         def value(schema: object) -> str:
             return f"{self.gap} {literal(opening)} {either(options(schema))} {self.gap}"
 
-        objects = (rules.members(own, self.key, value) for own in schemas.branches(root, root))
+        keys = Keys(*self.key, _KEY_CHARACTER)
+        objects = (rules.members(own, keys, value) for own in schemas.branches(root, root))
         return f"{self.gap} {either(objects)}"
 
     def read(self, reader: Reader) -> Reading[None]:
@@ -66,19 +68,21 @@ class TaggedArguments(Form):
     def _read_value(self, reader: Reader, branches: list[Schema]) -> Reading[None]:
         types = {branch.get("type") for branch in branches if isinstance(branch.get("type"), str)}
         may_nest = not types or not types.isdisjoint({"array", "object"})
-        is_nested = may_nest and (yield from reader.peek()) in ("[", "{", "(", " ", "\n")
-        if is_nested and types and "string" not in types:
+        first = yield from reader.peek()
+        is_nested = may_nest and first in ("[", "{", "(", " ", "\n")
+        if is_nested and first.strip() and types and "string" not in types:
             yield from ValueReader(reader, reader.add_arguments).value()
             return (yield from reader.expect(self.value[1]))
         held: list[str] = []
         is_string, length = False, 0
+        longest = _LONGEST_WORD if any(map(_is_raw, branches)) else math.inf
 
         def take(text: str) -> None:
             """Holds the text back for as long as it could be anything but a string."""
             nonlocal is_string, length
             held.append(text)
             length += len(text)
-            if not is_string and not is_nested and (types == {"string"} or length > _LONGEST_WORD):
+            if not is_string and not is_nested and (types == {"string"} or length > longest):
                 is_string = True
                 reader.add_arguments('"')
             if is_string:
@@ -94,9 +98,8 @@ class TaggedArguments(Form):
         while True:
             end = yield from reader.until(ends, sink)
             end += yield from reader.spaces()
-            for follower in self.key[0], self.then:
-                if (yield from reader.is_at(follower)) or not reader.text:
-                    return
+            if (yield from reader.is_at(self.key[0], self.then)) or not reader.text:
+                return
             sink(end)
 
 
@@ -105,14 +108,18 @@ def _typed(text: str, branches: list[Schema]) -> str:
     as_json = scalar(text.strip()) if text.strip()[:1] not in ('"', "[", "{") else _nested(text)
     kind = schemas.type_of(json.loads(as_json)) if as_json else "string"
     types = [branch.get("type") for branch in branches]
-    may_be_string = any(
-        branch.get("type") == "string" and text in (schemas.choices(branch) or [text])
-        for branch in branches
-    )
+    if (
+        as_json and kind == "string"
+    ):  # it is in quotes, as the grammar has any value that is not raw
+        return to_json(text) if any(map(_is_raw, branches)) else as_json
+    may_be_string = any(schemas.takes_string(branch, text) for branch in branches)
     is_preferred = kind in ("null", "array", "object") and kind in types
-    if as_json and kind != "string" and (is_preferred or not may_be_string):
-        return as_json
-    return to_json(text)
+    return as_json if as_json and (is_preferred or not may_be_string) else to_json(text)
+
+
+def _is_raw(branch: Schema) -> bool:
+    """Whether a value of this branch may be written as a string with no quotes."""
+    return branch.get("type") == "string" or not ("type" in branch or schemas.constraints(branch))
 
 
 def _nested(text: str) -> str | None:

@@ -1,18 +1,21 @@
 """Reads a value in JSON, in Python's notation or in Gemma's, and passes it on as JSON."""
 
+import ast
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from draftline.text.formats.reader import MalformedError, Reader, Reading, Sink
 
 _MAX_DEPTH = 60  # a client must be able to send the call back
-_WORD, _BARE_KEY = re.compile(r"[\w.+-]*"), re.compile(r"""[^"'<{}\[\](),:=]*""")
+_WORD = re.compile(r"[\w.+-]*")
+BARE_KEYS = {":": r'[^"<{},:]', "=": r"[^\s=(),]"}
+"""The characters of a key that has no quotes, by the sign that follows it."""
 _CLOSERS = {"[": "]", "(": ")"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_ESCAPE = re.compile(
-    r"""\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u[0-9a-fA-F]{4}|["\\/bfnrt])|\\x([0-9a-fA-F]{2})"""
-)
+_JSON_WORDS = ("true", "false", "null")
+_JSON_ESCAPE = re.compile(r'u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u[0-9a-fA-F]{4}|["\\/bfnrt]')
+_PYTHON_ESCAPE = re.compile(r"x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|[0-3]?[0-7]{1,2}|['av\n]")
+_ESCAPE_LENGTHS = {"u": 5, "x": 3, "U": 9, **dict.fromkeys("01234567", 3)}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -31,12 +34,14 @@ def in_string(text: str) -> str:
 
 def scalar(word: str) -> str | None:
     """Returns the JSON of a number, a boolean or null, if `word` is one."""
-    word = _PYTHON_WORDS.get(word, word)
-    try:
-        json.dumps(json.loads(word), allow_nan=False)
-    except ValueError:
+    if word in _JSON_WORDS:
+        return word
+    if not _WORD.fullmatch(word):
         return None
-    return word
+    try:
+        return json.dumps(ast.literal_eval(word), allow_nan=False)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class ValueReader:
     sink: Sink
     raw_quote: str = ""
     """A quote within which nothing is escaped."""
+    is_python: bool = False
+    """Whether strings are as in Python. Those in single quotes always are."""
 
     def value(self, depth: int = 0) -> Reading[None]:
         reader = self.reader
@@ -67,18 +74,18 @@ class ValueReader:
         reader, gap = self.reader, ""
         self.sink("{")
         while not (yield from reader.accept(closer)):
-            self.sink(f"{gap}{to_json((yield from self.key()))}: ")
+            self.sink(f"{gap}{to_json((yield from self.key(assign)))}: ")
             yield from reader.expect(assign)
             yield from self.value(depth + 1)
             gap = ", "
             if not (yield from reader.accept(",")):
                 return (yield from reader.expect(closer))
 
-    def key(self) -> Reading[str]:
+    def key(self, assign: str = ":") -> Reading[str]:
         pieces: list[str] = []
-        if (yield from ValueReader(self.reader, pieces.append, self.raw_quote).string()):
+        if (yield from replace(self, sink=pieces.append).string()):
             return str(json.loads("".join(pieces)))
-        if not (key := (yield from self.reader.run(_BARE_KEY)).strip()):
+        if not (key := (yield from self.reader.run(re.compile(BARE_KEYS[assign] + "*"))).strip()):
             raise MalformedError
         return key
 
@@ -97,12 +104,17 @@ class ValueReader:
     def string(self) -> Reading[bool]:
         """Returns whether there was one."""
         reader = self.reader
-        for quote in filter(None, (self.raw_quote, '"', "'")):
-            if (yield from reader.accept(quote)):
-                ends = (quote,) if quote == self.raw_quote else (quote, "\\")
+        python = ('"""', "'''", 'r"', "r'") if self.is_python else ()
+        for opening in filter(None, (self.raw_quote, *python, '"', "'")):
+            if (yield from reader.accept(opening)):
+                quote = opening.removeprefix("r")
+                ends = (quote,) if opening == self.raw_quote else (quote, "\\")
                 self.sink('"')
                 while (yield from reader.until(ends, self._text)) != quote:
-                    self._text((yield from self._escaped()))
+                    if opening != quote:  # in a raw string a backslash keeps the next character
+                        self._text("\\" + reader.take(len((yield from reader.peek()))))
+                    else:
+                        self._text((yield from self._escaped(self.is_python or quote == "'")))
                 self.sink('"')
                 return True
         return False
@@ -110,17 +122,22 @@ class ValueReader:
     def _text(self, text: str) -> None:
         self.sink(in_string(text))
 
-    def _escaped(self) -> Reading[str]:
-        """Returns what follows a backslash. An unknown escape stands for itself, as in Python."""
+    def _escaped(self, is_python: bool) -> Reading[str]:
+        """Returns what an escape stands for. In JSON an unknown one shows that the model was not
+        escaping, so that its other backslashes cannot be trusted either."""
         reader = self.reader
-        size = {"u": 5, "x": 3}.get((yield from reader.peek()), 1)
+        size = _ESCAPE_LENGTHS.get((yield from reader.peek()), 1)
         if re.match(r"u[dD][89abAB]", (yield from reader.peek(size))):  # the first of a pair
             yield from reader.peek(11)
-        if not (found := _ESCAPE.match("\\" + reader.text[:11])):
-            return reader.take(1) if reader.text[:1] == "'" else "\\"
-        reader.take(found.end() - 1)
         try:
-            text = chr(int(found[1], 16)) if found[1] else json.loads(f'"{found[0]}"')
-        except ValueError:
+            if found := _JSON_ESCAPE.match(reader.text):
+                text = json.loads(f'"\\{reader.take(found.end())}"')
+            elif not is_python:
+                raise MalformedError
+            elif found := _PYTHON_ESCAPE.match(reader.text):
+                text = ast.literal_eval(f'"\\{reader.take(found.end())}"')
+            else:
+                text = "\\"
+        except (ValueError, SyntaxError):
             raise MalformedError from None
         return _SURROGATE.sub("\ufffd", text)
