@@ -12,8 +12,8 @@ import json
 import time
 from pathlib import Path
 
+from draftline.engine.handles import RequestHandle
 from draftline.engine.results import Chunk
-from draftline.engine.scheduler import RequestHandle
 from draftline.prompts.rows import read_prompts
 from draftline.runtime import EngineArgs, Runtime
 from draftline.sampling.params import SamplingParams

@@ -22,9 +22,9 @@ from draftline import LLM, Pick
 from draftline.backends.cache.prefix_cache import PrefixCache, Requester
 from draftline.backends.native import prefix_store
 from draftline.checkpoint.tensors import BLOCK_TYPES
+from draftline.engine.handles import RequestHandle
 from draftline.engine.idle_prefill import Guess
 from draftline.engine.results import collect
-from draftline.engine.scheduler import RequestHandle
 from draftline.runtime import split_options
 from draftline.text.conversation import Conversation
 

@@ -17,13 +17,14 @@ from draftline.backends.model import Model
 from draftline.backends.selection import BackendSelector, Target
 from draftline.engine import streams
 from draftline.engine.engine import Engine
+from draftline.engine.handles import MAX_RUNNING
 from draftline.engine.idle_prefill import IdlePrefill
 from draftline.engine.input_processor import InputProcessor
 from draftline.engine.kv_budget import KvBudget
 from draftline.engine.progress import OnProgress
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, Result, collect
-from draftline.engine.scheduler import MAX_RUNNING, Scheduler
+from draftline.engine.scheduler import Scheduler
 from draftline.errors import UsageError
 from draftline.prompts.layouts import as_messages
 from draftline.prompts.rows import Prompt

@@ -16,8 +16,8 @@ from draftline.backends.cache.hashed_text import PAGE_TOKENS, shared_length, who
 from draftline.backends.native.model import NativeModel
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.engine import input_processor
+from draftline.engine.handles import MAX_RUNNING, RequestHandle
 from draftline.engine.input_processor import PIECE_LENGTH, InputProcessor
-from draftline.engine.scheduler import MAX_RUNNING, RequestHandle
 from draftline.errors import ContextError, UsageError
 from draftline.sampling import grammar
 from draftline.sampling.grammar import Grammar

@@ -8,7 +8,7 @@ from support.drafters import Oracle
 
 from draftline import LLM, ModelError, UsageError
 from draftline.backends.native.model import NativeModel
-from draftline.engine.scheduler import RequestHandle
+from draftline.engine.handles import RequestHandle
 from draftline.engine.streams import as_completed
 from draftline.sampling.params import SamplingParams
 

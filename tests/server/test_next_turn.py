@@ -9,8 +9,8 @@ from support.agent import MODELS, TOOLS, Agent
 from draftline import LLM, UsageError
 from draftline.backends.cache import prefix_cache
 from draftline.backends.cache.prefix_cache import Requester
+from draftline.engine.handles import RequestHandle
 from draftline.engine.idle_prefill import Guess
-from draftline.engine.scheduler import RequestHandle
 from draftline.sampling.params import SamplingParams
 from draftline.server import service
 from draftline.text.conversation import Conversation

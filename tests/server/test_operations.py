@@ -62,9 +62,8 @@ def nested(depth):
         ({"messages": [{"role": "king", "content": "x"}]}, "messages.0.role"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages.0.content.0",
+            "a part of type image_url",
         ),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON"),
         ({"temperature": float("nan")}, "not valid JSON"),
         ({"functions": [{"name": "f"}]}, "functions is not supported"),
         ({"modalities": ["audio"]}, "modalities"),

@@ -8,8 +8,6 @@ from support.serving import HELLO, Server
 from support.tiny import write_model
 from tokenizers import Tokenizer
 
-from draftline.server.api.adapter import KEEP_ALIVE
-
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
@@ -71,7 +69,7 @@ def test_markup_stays_text_and_a_key_is_asked_for(browser, tmp_path):
 def test_a_keep_alive_comment_is_skipped(browser, server):
     def after_a_comment(route):
         response = route.fetch()
-        route.fulfill(response=response, body=KEEP_ALIVE + response.text())
+        route.fulfill(response=response, body=": keep-alive\n\n" + response.text())
 
     page = browser.new_page()
     page.route("**/completions", after_a_comment)

@@ -5,43 +5,28 @@ It has no thread. Whichever caller is waiting for output runs the next step, for
 
 import os
 import threading
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakSet
 
 from draftline.backends.cache.hashed_text import PAGE_TOKENS
 from draftline.engine.engine import Engine
+from draftline.engine.handles import (
+    MAX_RUNNING,
+    RequestHandle,
+    is_crowded_out,
+    largest_group,
+    places_taken,
+)
 from draftline.engine.kv_budget import KvBudget
-from draftline.engine.progress import OnProgress, PrefillProgress, ProgressLog
-from draftline.engine.request import Request
 from draftline.engine.results import Chunk
 from draftline.engine.sequence import Sequence
 from draftline.errors import DraftlineError
 
-MAX_RUNNING = 64
 _STEPS_PER_CHECK = 16  # of the memory, while every request is decoding and there is room
 
 _schedulers: "WeakSet[Scheduler]" = WeakSet()
-
-
-@dataclass(eq=False)
-class RequestHandle:
-    request: Request
-    deliver: Callable[[Chunk | Exception], None]
-    """Called in the thread that runs the step. An error or a finish reason comes last."""
-    is_active: Callable[[], bool] = lambda: True
-    """Whether to advance it now."""
-    group: object = None
-    """The same for all the answers to one client's request."""
-    on_progress: OnProgress = field(default_factory=ProgressLog)
-    """Called as `deliver` is: when prefill starts, and after each of its passes."""
-    sequence: Sequence | None = None
-    delivered: int = 0
-    done: bool = False
-    may_displace: bool = True
-    """It is cleared once displacing other answers has failed to make room for this one."""
 
 
 class Load(NamedTuple):
@@ -193,7 +178,7 @@ class Scheduler:
         stalled = [handle for handle in held if handle not in handles]
         if not stalled and len(held) < 2:
             return False
-        self._release(stalled[-1] if stalled else _largest_group(held)[-1])
+        self._release(stalled[-1] if stalled else largest_group(held)[-1])
         self._preemptions += 1
         return True
 
@@ -204,10 +189,10 @@ class Scheduler:
         long one, and the rest go to the oldest."""
         scheduled: dict[RequestHandle, int] = {}
         if len(prefills) > 1 and self._engine.target.info.supports_rollback:
-            shortest = min(prefills, key=_uncomputed)
+            shortest = min(prefills, key=lambda handle: handle.uncomputed)
             earlier = prefills[: prefills.index(shortest)]
             is_in_turn = all(other.sequence or not self._full for other in earlier)
-            if earlier and (is_in_turn or _is_crowded_out(handles, shortest)):
+            if earlier and (is_in_turn or is_crowded_out(handles, shortest)):
                 self._schedule_prefill(handles, shortest, earlier[:1], tokens // 2, scheduled)
         for handle in prefills:
             if (left := tokens - sum(scheduled.values())) > 0:
@@ -227,12 +212,12 @@ class Scheduler:
             not any(_shares_prefix(other, handle) for other in prefilling)
             and self._admit(handles, handle)
         ):
-            scheduled[handle] = min(scheduled.get(handle, 0) + tokens, _uncomputed(handle))
+            scheduled[handle] = min(scheduled.get(handle, 0) + tokens, handle.uncomputed)
 
     def _admit(self, handles: list[RequestHandle], handle: RequestHandle) -> bool:
         others = [other for other in handles if other.sequence]
-        must_wait = self._full and not _is_crowded_out(others, handle)
-        if handle.done or (others and (must_wait or _places_taken(others, handle) >= MAX_RUNNING)):
+        must_wait = self._full and not is_crowded_out(others, handle)
+        if handle.done or (others and (must_wait or places_taken(others, handle) >= MAX_RUNNING)):
             return False
         displaces = False
         try:
@@ -243,7 +228,7 @@ class Scheduler:
         while not self._has_room(handles):
             if any(other.sequence and other not in handles for other in self._handles):
                 self._preempt_one(handles)
-            elif _is_crowded_out(others, handle):
+            elif is_crowded_out(others, handle):
                 displaces = self._preempt_one(handles)
             elif others:
                 handle.sequence, self._full = None, True
@@ -252,7 +237,7 @@ class Scheduler:
             else:
                 break
         self._full = displaces
-        _report_progress(handle)
+        handle.report_progress()
         return True
 
     def _run(self, batch: dict[RequestHandle, int]) -> None:
@@ -265,7 +250,7 @@ class Scheduler:
             return
         for handle, result in zip(batch, results, strict=True):
             if not handle.delivered:
-                _report_progress(handle)
+                handle.report_progress()
             if result is not None:
                 self._deliver(handle, result)
 
@@ -283,7 +268,7 @@ class Scheduler:
             raise error
         for handle, tokens in batch.items():
             if self._admit([handle], handle):
-                self._run({handle: min(tokens, _uncomputed(handle))})
+                self._run({handle: min(tokens, handle.uncomputed)})
 
     def _deliver(self, handle: RequestHandle, result: Chunk | Exception) -> None:
         handle.delivered = handle.request.generated
@@ -292,45 +277,11 @@ class Scheduler:
             handle.deliver(result)
 
 
-def _report_progress(handle: RequestHandle) -> None:
-    if (seq := handle.sequence) and not handle.delivered and not handle.done:
-        total, stats = len(seq.request.prompt), seq.request.stats
-        processed, seconds = min(seq.cache.length, total), stats.first_token_seconds
-        handle.on_progress(PrefillProgress(total, stats.cached_tokens, processed, seconds))
-
-
-def _largest_group(handles: list[RequestHandle]) -> list[RequestHandle]:
-    """Those of them that are running and are in the largest group; of equal ones, the newest."""
-    groups = defaultdict[object, list[RequestHandle]](list)
-    for handle in handles:
-        if handle.sequence:
-            groups[handle if handle.group is None else handle.group].append(handle)
-    return max(reversed(groups.values()), key=len, default=[])
-
-
-def _is_crowded_out(handles: list[RequestHandle], handle: RequestHandle) -> bool:
-    """Whether another group could give up an answer's memory, and still run as many as this one."""
-    running = [other for other in handles if other.sequence and other is not handle]
-    own = 0 if handle.group is None else sum(other.group == handle.group for other in running)
-    return handle.may_displace and len(_largest_group(running)) >= own + 2
-
-
-def _places_taken(running: list[RequestHandle], handle: RequestHandle) -> int:
-    """As `handle` sees them. The largest other group counts for at most half of the places, so
-    that one request with many answers cannot keep everyone else waiting."""
-    sizes = Counter(other.group for other in running if other.group not in (None, handle.group))
-    return len(running) - max(max(sizes.values(), default=0) - MAX_RUNNING // 2, 0)
-
-
-def _uncomputed(handle: RequestHandle) -> int:
-    return handle.sequence.uncomputed if handle.sequence else len(handle.request.tokens)
-
-
 def _shares_prefix(earlier: RequestHandle, handle: RequestHandle) -> bool:
     """Whether `earlier` has yet to prefill much of `handle`'s prompt, so that waiting pays.
     A wait can be timed, so it compares only whole pages or a whole prompt, as the cache does."""
     length = len(earlier.request.tokens)
-    end = length - _uncomputed(earlier) + 16
+    end = length - earlier.uncomputed + 16
     if end >= len(handle.request.tokens) or end > length:
         return False
     shared = earlier.request.text.shared_length(handle.request.text)

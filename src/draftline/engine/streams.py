@@ -7,10 +7,11 @@ from contextlib import closing
 from itertools import islice
 from typing import TypeVar
 
+from draftline.engine.handles import RequestHandle
 from draftline.engine.progress import OnProgress, ProgressLog
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, Result, collect
-from draftline.engine.scheduler import RequestHandle, Scheduler
+from draftline.engine.scheduler import Scheduler
 
 Key = TypeVar("Key")
 

@@ -8,9 +8,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
+from draftline.engine.handles import RequestHandle
 from draftline.engine.progress import OnProgress, PrefillProgress
 from draftline.engine.results import Chunk, Part, message_of
-from draftline.engine.scheduler import Load, RequestHandle
+from draftline.engine.scheduler import Load
 from draftline.logger import log
 from draftline.runtime import Runtime
 from draftline.server.errors import ApiError

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from draftline.batch.results import ResultsFile
 from draftline.batch.rows import answer
-from draftline.engine.scheduler import MAX_RUNNING
+from draftline.engine.handles import MAX_RUNNING
 from draftline.logger import log
 from draftline.prompts.rows import Prompt
 from draftline.runtime import Runtime

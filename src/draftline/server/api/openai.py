@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import islice, takewhile
 from typing import Any, Generic, TypeVar
 
 from draftline.engine.results import ToolCall, total
@@ -13,11 +12,13 @@ from draftline.server import events
 from draftline.server.api import openai_schema as schema
 from draftline.server.api.adapter import (
     Json,
-    check_arguments,
-    check_schemas,
-    refuse_media,
 )
-from draftline.server.api.schema import media_in
+from draftline.server.api.openai_input import conversation_of, structure_of
+from draftline.server.api.openai_logprobs import (
+    as_vllm_scores_prompts,
+    logprob_entry,
+    text_logprobs,
+)
 from draftline.server.errors import ApiError, unsupported
 from draftline.server.events import (
     AnswerEvent,
@@ -25,15 +26,12 @@ from draftline.server.events import (
     Finished,
     Opened,
     Prefilling,
-    Scored,
-    ScoredToken,
     ServiceRequest,
 )
 from draftline.spec_decode.drafters.prediction import PredictionDrafter
-from draftline.text.conversation import Conversation, Function
+from draftline.text.conversation import Conversation
 from draftline.text.formats.values import to_json
 
-_MIN_LOGPROB = -9999.0  # JSON has no infinity
 _AS_GIVEN = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "speculate", "cache_salt"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "max_tokens"),
@@ -82,7 +80,7 @@ class _Adapter(ABC, Generic[Body]):
                 return [self._progress_chunk(event)]
             case Opened():
                 if self.body.prompt_logprobs is not None:
-                    self._prompt_logprobs[event.index] = _as_vllm_scores_prompts(event)
+                    self._prompt_logprobs[event.index] = as_vllm_scores_prompts(event)
                 piece = self._opening(event)
             case Delta():
                 piece = self._piece(event)
@@ -139,7 +137,7 @@ class _Adapter(ABC, Generic[Body]):
             options |= {"top_p": 1, "temperature": 0}
         options["stop"] = [*filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)]
         options["prediction"] = body.prediction and schema.text_of(body.prediction.content, "")
-        options |= _structure(body)
+        options |= structure_of(body)
         if body.stream and body.prompt_logprobs is not None:
             raise unsupported("prompt_logprobs", "it cannot be streamed, so leave out stream")
         return ServiceRequest(
@@ -217,7 +215,7 @@ class ChatAdapter(_Adapter[schema.Chat]):
         if not delta.logprobs:
             return {"delta": message} if message else {}
         entries = [
-            _logprob_entry(token.token) | {"top_logprobs": [*map(_logprob_entry, token.top)]}
+            logprob_entry(token.token) | {"top_logprobs": [*map(logprob_entry, token.top)]}
             for token in delta.logprobs
         ]
         return {"delta": message, "logprobs": {"content": entries, "refusal": None}}
@@ -279,7 +277,7 @@ class CompletionAdapter(_Adapter[schema.Completion]):
     def _opening(self, event: Opened) -> Json:
         if self.body.logprobs is None:
             return {"text": event.echo} if event.echo else {}
-        logprobs = _text_logprobs(event.prompt_logprobs if self.body.echo else ())
+        logprobs = text_logprobs(event.prompt_logprobs if self.body.echo else ())
         if logprobs["tokens"]:
             logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         is_empty = self.stream and not self.body.echo
@@ -289,128 +287,15 @@ class CompletionAdapter(_Adapter[schema.Completion]):
         text = "".join(part.text for part in delta.parts)
         if not delta.logprobs:
             return {"text": text} if text else {}
-        return {"text": text, "logprobs": _text_logprobs(delta.logprobs)}
+        return {"text": text, "logprobs": text_logprobs(delta.logprobs)}
 
     def _whole(self, pieces: Sequence[Json]) -> Json:
         return {"text": "".join(piece["text"] for piece in pieces)}
 
 
-def conversation_of(body: schema.Messages) -> Conversation:
-    choice, variables = body.tool_choice, dict(body.chat_template_kwargs)
-    check_schemas([tool.function.parameters for tool in body.tools])
-    check_arguments(
-        call["function"]["arguments"]
-        for message in body.messages
-        for call in _earlier_calls(message)
-    )
-    latest = takewhile(lambda message: message.role != "assistant", reversed(body.messages))
-    for message in islice((message for message in latest if message.role == "user"), 1):
-        refuse_media(media_in(message.content), "messages")
-    if not body.add_generation_prompt:
-        variables["add_generation_prompt"] = False
-    if body.continue_final_message:
-        variables["continue_final_message"] = True
-    return Conversation(
-        messages=list(map(_message, body.messages)),
-        functions=[Function(**tool.function.model_dump()) for tool in body.tools],
-        tool_choice="required" if isinstance(choice, schema.Tool) else choice,
-        required_function=choice.function.name if isinstance(choice, schema.Tool) else None,
-        parallel_tool_calls=body.parallel_tool_calls,
-        reasoning_effort=body.reasoning_effort,
-        template_variables=variables,
-    )
-
-
 def _call(call: ToolCall, arguments: str) -> Json:
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
-
-
-def _message(message: schema.Message) -> Json:
-    role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
-    more = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-    if reasoning := message.reasoning_content or message.reasoning:
-        more["reasoning_content"] = reasoning
-    if calls := _earlier_calls(message):
-        more["tool_calls"] = calls
-    return {"role": role, "content": schema.text_of(message.content) or message.refusal} | more
-
-
-def _earlier_calls(message: schema.Message) -> list[Json]:
-    """Those to custom tools, and in the form from before `tool_calls`, are among them."""
-    calls = [(call.id, call.custom or call.function) for call in message.tool_calls]
-    calls += [("", message.function_call)] if message.function_call else []
-
-    def function(called: schema.Called) -> Json:
-        arguments = called.arguments if called.input is None else {"input": called.input}
-        return {"name": called.name, "arguments": arguments}
-
-    return [{"id": own, "type": "function", "function": function(called)} for own, called in calls]
-
-
-def _structure(body: schema.Generation) -> Json:
-    """The options that fix an answer's form, however they are spelled."""
-    given = body.structured_outputs
-    schemas = [
-        given.json_schema,
-        body.guided_json,
-        {"type": "object"} if given.json_object else None,
-    ]
-    formats = [
-        {"type": "json_schema", "json_schema": {"schema": entry}}
-        for entry in schemas
-        if entry is not None
-    ]
-    if body.response_format not in (None, {"type": "text"}):
-        formats.append(body.response_format or {})
-    regexes = [regex for regex in (given.regex, body.guided_regex) if regex is not None]
-    choices = [*filter(None, (given.choice, body.guided_choice))]
-    if len(formats) + len(regexes) + len(choices) > 1:
-        message = "several fields fix the answer's form; give only one"
-        raise ApiError(400, message, "structured_outputs")
-    tools = body.tools if isinstance(body, schema.Chat) else ()
-    check_schemas([formats, *(tool.function.parameters for tool in tools)])
-    found: Json = {"response_format": formats, "regex": regexes, "choices": choices}
-    return {name: values[0] for name, values in found.items() if values}
-
-
-def _logprob_entry(token: Scored) -> Json:
-    logprob = max(token.logprob, _MIN_LOGPROB)
-    return {"token": _shown(token.data), "logprob": logprob, "bytes": list(token.data)}
-
-
-def _text_logprobs(tokens: Sequence[ScoredToken]) -> Json:
-    def by_text(token: ScoredToken) -> Json:
-        entries = (*token.top, token.token)
-        return {_shown(data): max(logprob, _MIN_LOGPROB) for _, data, logprob in entries}
-
-    return {
-        "tokens": [_shown(token.token.data) for token in tokens],
-        "token_logprobs": [max(token.token.logprob, _MIN_LOGPROB) for token in tokens],
-        "top_logprobs": list(map(by_text, tokens)),
-        "text_offset": [token.offset for token in tokens],
-    }
-
-
-def _as_vllm_scores_prompts(event: Opened) -> Json:
-    """A token's rank is known only if it is among the top."""
-
-    def by_id(token: ScoredToken) -> Json:
-        ranked = [(None, token.token), *enumerate(token.top, 1)]
-        return {
-            str(token_id): {
-                "logprob": max(logprob, _MIN_LOGPROB),
-                "rank": rank,
-                "decoded_token": _shown(data),
-            }
-            for rank, (token_id, data, logprob) in ranked
-        }
-
-    return {"prompt_logprobs": [None, *map(by_id, event.prompt_logprobs[1:])]}
-
-
-def _shown(data: bytes) -> str:
-    return data.decode(errors="backslashreplace")
 
 
 def _joined(pieces: Iterable[Json]) -> Json:

@@ -9,7 +9,8 @@ from fastapi.responses import JSONResponse
 from draftline.server.api import anthropic_schema, responses_schema
 from draftline.server.api import openai_schema as schema
 from draftline.server.api.anthropic import MessagesAdapter
-from draftline.server.api.openai import ChatAdapter, CompletionAdapter, conversation_of
+from draftline.server.api.openai import ChatAdapter, CompletionAdapter
+from draftline.server.api.openai_input import conversation_of
 from draftline.server.api.responses import ResponsesAdapter
 from draftline.server.body import JsonRoute
 from draftline.server.errors import ApiError
