@@ -101,6 +101,10 @@ INPUTS = {
     "prediction bytes, n=64": (130_000, lambda size: predicted(size, prompt="a", n=64)),
     "prediction bytes, 128 prompts": (800_000, lambda size: predicted(size, prompt=["a"] * 128)),
     "lookup prompt bytes, n=64": (130_000, lambda size: {"prompt": text(size), "n": 64}),
+    "numbered lines for lookup, n=64": (
+        3_000,
+        lambda size: {"prompt": "".join(f"{at}\t{text(20)}\n" for at in range(size)), "n": 64},
+    ),
     "answer tokens, n=128": (16, lambda size: {"prompt": "a", "n": 128, "max_tokens": size}),
     FILLS_MEMORY: (400, lambda size: repeating(LONG_WORD, size) | {"n": 32}),
     "tokens that 128 prompts share": (

@@ -10,6 +10,7 @@ from support.tiny import TEMPLATE
 
 from draftline import LLM
 from draftline._loops import LONGEST_MATCH, matches
+from draftline.spec_decode.drafters import lookup
 from draftline.spec_decode.drafters.lookup import LookupDrafter
 from draftline.spec_decode.drafters.prediction import PredictionDrafter
 from draftline.spec_decode.planner.policy import FixedChain
@@ -85,7 +86,10 @@ PROGRAM = "".join(f'def f{at}():\n    return "{at * 7919}"\n\n' for at in range(
 
 @pytest.mark.parametrize("number", ["", "{:6}\t", "{:6}\u2192", "{}: ", "{}:", "L{}: ", "{:05}| "])
 @pytest.mark.parametrize("is_escaped", [False, True])
-def test_a_copy_is_followed_through_line_numbers_and_escapes(number, is_escaped, tmp_path):
+def test_a_copy_is_followed_through_line_numbers_and_escapes(
+    number, is_escaped, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(lookup, "_REST", 0)
     model = Scripted(tmp_path, TEMPLATE)
     real = model.llm._runtime
     drafters = load_drafters("lookup", real.target)

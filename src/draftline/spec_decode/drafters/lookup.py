@@ -7,7 +7,8 @@ those spellings. The search is in `csrc/step/lookup.h`.
 
 import json
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from draftline._loops import Lookup
 from draftline.sampling.logits import Array
@@ -15,6 +16,7 @@ from draftline.spec_decode.base import BaseDrafter, BaseSession, Nodes, SessionC
 from draftline.text.tokenizer import Tokenizer
 
 _RESPELLED_TOKENS = 16_000  # at the prompt's end. Each spelling of so many takes about 40 ms
+_REST = 3  # after respelling one prompt, as a multiple of the time that it took
 _FEWEST_NUMBERED_LINES = 4
 # A template may have escaped a tool's result, so a line may also begin after a backslash and an n.
 _NUMBERED_LINE = re.compile(r"(?m)(^|\\n) *L?\d+(?:\t|\\t|\u2192|( ?[|:]))")
@@ -25,31 +27,45 @@ class LookupDrafter(BaseDrafter):
 
     def __init__(self, tokenizer: Tokenizer | None = None) -> None:
         """With no `tokenizer` it matches only the prompt's own tokens."""
-        self._tokenizer = tokenizer
+        self.tokenizer, self._rests_until = tokenizer, 0.0
 
     def start(self, context: SessionContext) -> "LookupSession":
-        return LookupSession(context, self._tokenizer)
+        return LookupSession(self, context)
+
+    def respell_if_rested(self, work: Callable[[Tokenizer], None]) -> None:
+        """Many long prompts that start together must not hold up a step, so they take turns."""
+        if self.tokenizer and (start := time.monotonic()) >= self._rests_until:
+            work(self.tokenizer)
+            end = time.monotonic()
+            self._rests_until = end + _REST * (end - start)
 
 
 class LookupSession(BaseSession):
-    def __init__(self, context: SessionContext, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, drafter: LookupDrafter, context: SessionContext) -> None:
         super().__init__(context)
-        self._text, self._tokenizer = Lookup(context.prompt), tokenizer
-        self._to_escape = ""  # until the answer shows an escape, which most never do
-        if tokenizer:
-            prompt = tokenizer.decode(context.prompt[-_RESPELLED_TOKENS:])
-            self._to_escape = without_line_numbers(prompt)
-            if self._to_escape != prompt:
-                self._text.add_source(tokenizer.encode(self._to_escape))
+        self._drafter, self._text = drafter, Lookup(context.prompt)
+        self._unread = context.prompt[-_RESPELLED_TOKENS:]
+        self._to_escape, self._has_escapes = "", False  # most answers never show one
 
     def propose(self, nodes: Nodes) -> None:
         self._text.propose(self._tree, self._source, nodes)
 
     def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
         self._text.extend(tokens)
-        if self._to_escape and self._tokenizer and "\\" in self._tokenizer.decode(tokens):
+        if (tokenizer := self._drafter.tokenizer) and (self._unread or self._to_escape):
+            self._has_escapes = self._has_escapes or "\\" in tokenizer.decode(tokens)
+            if self._unread or self._has_escapes:
+                self._drafter.respell_if_rested(self._respell)
+
+    def _respell(self, tokenizer: Tokenizer) -> None:
+        if self._unread:
+            prompt, self._unread = tokenizer.decode(self._unread), ()
+            self._to_escape = without_line_numbers(prompt)
+            if self._to_escape != prompt:
+                self._text.add_source(tokenizer.encode(self._to_escape))
+        if self._has_escapes:
             escaped, self._to_escape = json.dumps(self._to_escape, ensure_ascii=False), ""
-            self._text.add_source(self._tokenizer.encode(escaped))
+            self._text.add_source(tokenizer.encode(escaped))
 
 
 def without_line_numbers(text: str) -> str:
