@@ -96,7 +96,13 @@ Logits Sampler::processed(Logits row, const Path& path) const {
 float Sampler::floor_of(const Peaks& peaks, float negligible) const {
     double temperature = options_.temperature;
     float floor = -INFINITY;
-    if (size_t count = options_.top_k; count && count < size_t(peaks.row().size)) {
+    size_t count = options_.top_k;
+    // A sparse row ends with all its other tokens together, which must not take a place among the top k.
+    if (Logits row = peaks.row(); count && row.tokens) {
+        float others = row.values[row.size - 1];
+        count += size_t(std::count_if(row.values, row.values + row.size, [&](float logit) { return logit > others; })) < count;
+    }
+    if (count && count < size_t(peaks.row().size)) {
         if (std::vector<float> runs = peaks.runs(); count <= runs.size()) {  // so many runs each have such a token
             std::nth_element(runs.begin(), runs.begin() + count - 1, runs.end(), std::greater<>());
             floor = runs[count - 1];
