@@ -13,6 +13,7 @@ from draftline.text.chat import ChatTemplate, Message, plain_conversation
 from draftline.text.control_tokens import Escaper, control_tokens
 from draftline.text.conversation import Conversation
 from draftline.text.formats.registry import format_of
+from draftline.text.formats.values import without_surrogates
 from draftline.text.output_parser import State
 from draftline.text.rewriting import Messages, Rewriter
 from draftline.text.tokenizer import Tokenizer
@@ -20,7 +21,6 @@ from draftline.text.tokenizer import Tokenizer
 _Result = TypeVar("_Result")
 
 _CUT = "\ue000continued\ue000"
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _MARK = re.compile(r"\[\[mark (\d+)\]\]")
 
 
@@ -145,7 +145,7 @@ class PromptBuilder:
 
     def _render(self, messages: Messages, variables: dict[str, Any]) -> str:
         """A client that cuts a text short may leave half of a surrogate pair."""
-        return _SURROGATE.sub("\ufffd", self._template.render(messages, variables))
+        return without_surrogates(self._template.render(messages, variables))
 
     def _check_all_shown(
         self, messages: Messages, origins: Sequence[Sequence[int]], variables: dict[str, Any]

@@ -27,6 +27,11 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else to_json(value)
 
 
+def without_surrogates(text: str) -> str:
+    """Replaces each half of a surrogate pair, which UTF-8 cannot spell."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
 def in_string(text: str) -> str:
     """As it stands between JSON's quotes."""
     return to_json(text)[1:-1]
@@ -140,4 +145,4 @@ class ValueReader:
                 text = "\\"
         except (ValueError, SyntaxError):
             raise MalformedError from None
-        return _SURROGATE.sub("\ufffd", text)
+        return without_surrogates(text)
