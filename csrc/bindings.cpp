@@ -10,6 +10,7 @@
 
 #include "kernels/dispatch.h"
 #include "layers/attention.h"
+#include "layers/convolved.h"
 #include "layers/delta_net.h"
 #include "layers/mlp.h"
 #include "layers/moe.h"
@@ -75,7 +76,7 @@ std::tuple<Array, Array, Array> forward(Model& model, std::vector<SequenceTuple>
         out = model.forward(batch, hidden_layers, skipped_blocks);
     }
     // A head's one hidden layer is the state for each row's children.
-    size_t rows = out.logits_rows, runs = out.logits_stride / kBand, width = model.state_size();
+    size_t rows = out.logits_rows, runs = out.logits_stride / kBand, width = model.state_size() ? model.given_state_size() : 0;
     float *hidden = out.hidden.get(), *states = out.states.get();
     return {rows_of(out.logits, rows, model.vocab_size(), out.logits_stride),
             width ? Array(states, {1, rows, width}, owner_of(out.states),
@@ -116,8 +117,10 @@ NB_MODULE(_kernels, module) {
         .def(
             "__init__",
             [](Matrix* self, Arena& arena, const std::string& kernels, const std::string& format, int outputs, int inputs,
-               int experts) { new (self) Matrix(arena, gemm_named(kernels_named(kernels), format), outputs, inputs, experts); },
-            "arena"_a, "instruction_set"_a, "format"_a, "outputs"_a, "inputs"_a, "experts"_a = 1)
+               int experts, const Vector& factors) {
+                new (self) Matrix(arena, gemm_named(kernels_named(kernels), format), outputs, inputs, experts, factors);
+            },
+            "arena"_a, "instruction_set"_a, "format"_a, "outputs"_a, "inputs"_a, "experts"_a = 1, "factors"_a = Vector())
         .def_static(
             "bytes_for",
             [](const std::string& format, int outputs, int inputs, int experts) {
@@ -144,14 +147,14 @@ NB_MODULE(_kernels, module) {
             [](Attention* self, const Linear& qkv, const Linear& output, int heads, int kv_heads, int head_dim, float scale,
                int window, std::shared_ptr<Rope> rope, const Norm& query_norm, const Norm& key_norm, const Norm& value_norm,
                const Vector& sinks, bool gated, bool keys_as_values, int kv_layer, float scale_growth, int scale_period,
-               bool bidirectional) {
+               bool bidirectional, bool head_gates) {
                 new (self) Attention(qkv, output,
                                      {heads, kv_heads, head_dim, scale, window, rope, query_norm, key_norm, value_norm, sinks,
-                                      gated, keys_as_values, kv_layer, scale_growth, scale_period, bidirectional});
+                                      gated, keys_as_values, kv_layer, scale_growth, scale_period, bidirectional, head_gates});
             },
             "qkv"_a, "output"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "window"_a, "rope"_a.none(), "query_norm"_a,
             "key_norm"_a, "value_norm"_a = Norm(), "sinks"_a = Vector(), "gated"_a = false, "keys_as_values"_a = false,
-            "kv_layer"_a = -1, "scale_growth"_a = 0, "scale_period"_a = 1, "bidirectional"_a = false);
+            "kv_layer"_a = -1, "scale_growth"_a = 0, "scale_period"_a = 1, "bidirectional"_a = false, "head_gates"_a = false);
 
     nb::class_<Convolution>(module, "Convolution").def(nb::init<Vector, Vector, int>(), "weights"_a, "bias"_a, "taps"_a);
 
@@ -191,6 +194,9 @@ NB_MODULE(_kernels, module) {
              "scale"_a = 1, "residual_scale"_a = 1);
 
     nb::class_<Sum, Sublayer>(module, "Sum").def(nb::init<std::vector<Block>>(), "terms"_a);
+
+    nb::class_<Convolved, Sublayer>(module, "Convolved")
+        .def(nb::init<std::shared_ptr<Sublayer>, Linear, Vector, int>(), "inner"_a, "projection"_a, "base"_a, "taps"_a);
 
     nb::class_<Layer>(module, "Layer").def(nb::init<Block, std::vector<Block>>(), "mixer"_a, "feed_forward"_a);
 

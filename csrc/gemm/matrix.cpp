@@ -18,6 +18,10 @@ size_t block_count(const Gemm& gemm, int outputs, int inputs) {
 // The odd number of spare cache lines keeps the planes in different cache sets.
 size_t plane_bytes(const Gemm& gemm, size_t blocks) { return blocks * gemm.slice_bytes + 17 * 64; }
 
+void scale(float* values, int count, float factor) {
+    for (int i = 0; i < count; i++) values[i] *= factor;
+}
+
 }  // namespace
 
 size_t Matrix::bytes_for(const Gemm& gemm, int outputs, int inputs, int experts) {
@@ -26,9 +30,10 @@ size_t Matrix::bytes_for(const Gemm& gemm, int outputs, int inputs, int experts)
     return gemm.planes * plane_bytes(gemm, blocks) + blocks * kBlock / gemm.span * gemm.scale_bytes;
 }
 
-Matrix::Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs, int experts)
-    : gemm_(gemm), outputs_(outputs), inputs_(inputs), experts_(experts),
+Matrix::Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs, int experts, std::vector<float> factors)
+    : gemm_(gemm), outputs_(outputs), inputs_(inputs), experts_(experts), factors_(std::move(factors)),
       storage_(arena.allocate(bytes_for(gemm, outputs, inputs, experts))) {
+    require(factors_.empty() || int(factors_.size()) == experts, "each expert needs one factor");
     size_t plane = plane_bytes(gemm, experts * block_count(gemm, outputs, inputs));
     view_ = {int(round_up(inputs, gemm.span)), plane, storage_.get(), storage_.get() + gemm.planes * plane};
 }
@@ -37,6 +42,17 @@ MatrixView Matrix::view(int expert) const {
     size_t blocks = size_t(expert) * bands() * (kBand / kPanel) * (view_.inputs / kBlock);
     return {view_.inputs, view_.plane_bytes, view_.planes + blocks * gemm_.slice_bytes,
             view_.scales + blocks * kBlock / gemm_.span * gemm_.scale_bytes};
+}
+
+void Matrix::read(int output, float* out) const {
+    gemm_.unpack(view_, output, out, inputs_);
+    if (!factors_.empty()) scale(out, inputs_, factors_[0]);
+}
+
+void Matrix::multiply(int expert, int first, int last, const Inputs& inputs, float* out, size_t out_stride) const {
+    gemm_.multiply(view(expert), first, last, inputs, out, out_stride);
+    for (int row = 0; !factors_.empty() && row < inputs.rows; row++)
+        scale(out + row * out_stride + first * kBand, (last - first) * kBand, factors_[expert]);
 }
 
 size_t Matrix::row_bytes(Dtype dtype) const {

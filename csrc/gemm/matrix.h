@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "kernels/kernels.h"
 #include "runtime/memory.h"
@@ -10,8 +11,8 @@ namespace draftline {
 
 class Matrix {
 public:
-    // Starts as zeros.
-    Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs, int experts = 1);
+    // Starts as zeros. With `factors`, each expert's weights are its factor times those that are packed.
+    Matrix(Arena& arena, const Gemm& gemm, int outputs, int inputs, int experts = 1, std::vector<float> factors = {});
 
     static size_t bytes_for(const Gemm& gemm, int outputs, int inputs, int experts = 1);
 
@@ -21,7 +22,9 @@ public:
     size_t row_bytes(Dtype dtype) const;
 
     // Reads one output's weights back.
-    void read(int output, float* out) const { gemm_.unpack(view_, output, out, inputs_); }
+    void read(int output, float* out) const;
+    // As in Gemm, for the bands [first, last) of one expert.
+    void multiply(int expert, int first, int last, const Inputs& inputs, float* out, size_t out_stride) const;
 
     const Gemm& gemm() const { return gemm_; }
     MatrixView view(int expert = 0) const;
@@ -33,6 +36,7 @@ public:
 private:
     const Gemm& gemm_;
     int outputs_, inputs_, experts_;
+    std::vector<float> factors_;
     std::shared_ptr<uint8_t> storage_;
     MatrixView view_;
 };

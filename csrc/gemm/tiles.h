@@ -83,6 +83,17 @@ template <class F, int R, bool Wide> struct TileCode {
         }
     }
 
+    // Each half of a block has a float scale.
+    INLINE void add_split_block() {
+        Quads dots[R];
+        for_counts(kUpTo<2>, [&](auto group) INLINE_LAMBDA {
+            start(dots, group.value);
+            add_quads<group.value * kQuads / 2, kQuads / 2>(dots, 0);
+            FOR_ROWS tile.sums[r] = fma(from_biased(dots[r], row(r).step, row(r).bias), scale(group.value), tile.sums[r]);
+        });
+        next_block();
+    }
+
     INLINE void add_groups() {
         constexpr int kTogether = kBlock / F::kGroup;
         Quads totals[R] = {}, dots[R];
@@ -118,6 +129,8 @@ template <class F, int R, bool Wide> struct TileCode {
                 header += F::kScaleBytes, scales = own_scales;
             }
             if constexpr (Span::kInputs == kLongestSpan) add_groups();
+            else if constexpr (Span::kInputs > kBlock) add_whole_span();
+            else if constexpr (F::kGroup < kBlock) add_split_block();
             else add_whole_span();
         }
     }

@@ -25,7 +25,8 @@ Attention::Attention(Linear qkv, Linear output, Config config)
     int64_t heads = config_.heads, kv_heads = config_.kv_heads, dim = config_.head_dim;
     require(kv_heads > 0 && heads > 0 && heads <= 1 << 16 && heads % kv_heads == 0, "heads must be a multiple of kv_heads");
     int64_t stored = config_.kv_layer >= 0 ? 0 : config_.keys_as_values ? kv_heads : 2 * kv_heads;
-    require(input_.outputs() == ((1 + config_.gated) * heads + stored) * dim && output_.inputs() == heads * dim,
+    require(input_.outputs() == ((1 + config_.gated) * heads + stored) * dim + config_.head_gates * heads &&
+                output_.inputs() == heads * dim,
             "the attention weights do not fit the heads");
     require(config_.query_norm.fits(int(dim)) && config_.key_norm.fits(int(dim)) && config_.value_norm.fits(int(dim)),
             "a head's norm must have its size");
@@ -63,6 +64,13 @@ void Attention::transform(Pass& pass, int layer) const {
             float *gate = biased(pass, token, head * query_stride() + dim), *result = pass.scratch(token) + head * dim;
             pass.kernels().activate(Activation::sigmoid, gate, result, dim);
             std::copy_n(gate, dim, result);
+        }
+        if (config_.head_gates) {
+            int first = input_.outputs() - config_.heads;
+            float* gates = pass.projected(token) + first;
+            input_.add_bias(pass.kernels(), pass.projected(token), first, config_.heads);
+            for (int head = 0; head < config_.heads; head++)
+                pass.kernels().scale(pass.scratch(token) + head * dim, sigmoid(gates[head]), dim);
         }
         pass.prepare(output_, pass.scratch(token), row);
     });

@@ -26,6 +26,7 @@ public:
         float scale_growth = 0;       // queries grow by this times log(1 + floor(position / scale_period))
         int scale_period = 1;
         bool bidirectional = false;  // a token sees all that its sequence's last token in the pass does
+        bool head_gates = false;     // `qkv` ends with one sigmoid gate for each head's result
     };
 
     // `qkv` gives the queries, then the keys, then the values.

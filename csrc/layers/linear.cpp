@@ -81,8 +81,8 @@ void Linear::multiply(Pool& pool, uint8_t* prepared, const RowGroup* groups, int
         Inputs inputs = inputs_of(prepared, group, segment->activation_format, first);
         inputs.rows = group.first + group.rows * (part + 1) / split.row_parts - first;
         int first_band = task * split.bands, last_band = std::min(matrix.bands(), first_band + split.bands);
-        matrix.gemm().multiply(matrix.view(group.expert), first_band, last_band, inputs,
-                               out + first * out_stride + segment->padded_first_output, out_stride);
+        matrix.multiply(group.expert, first_band, last_band, inputs, out + first * out_stride + segment->padded_first_output,
+                        out_stride);
         if (epilogue) epilogue({group.expert, first, inputs.rows}, first_band, last_band);
     });
     // A segment that ends inside a band leaves a gap before the next. In real models only small ones follow.
@@ -99,8 +99,7 @@ void Linear::multiply_bands(Pool& pool, uint8_t* prepared, int rows, const std::
                             size_t out_stride) const {
     const Matrix& matrix = *segments_[0].matrix;
     pool.run(rows ? int(bands.size()) : 0, [&](int task, int) {
-        matrix.gemm().multiply(matrix.view(), bands[task], bands[task] + 1, inputs_of(prepared, {0, 0, rows}, 0, 0), out,
-                               out_stride);
+        matrix.multiply(0, bands[task], bands[task] + 1, inputs_of(prepared, {0, 0, rows}, 0, 0), out, out_stride);
     });
 }
 

@@ -55,9 +55,9 @@ struct HalfSums {
     int first, second;
 };
 
-INLINE HalfSums half_sums(const int32_t* levels) {
+INLINE HalfSums half_sums(const int32_t* levels, int count = kBlock) {
     int32_t sums[4] = {};
-    for (int j = 0; j < kBlock; j += 4)
+    for (int j = 0; j < count; j += 4)
         for (int k = 0; k < 4; k++) sums[k] += levels[j + k];
     return {sums[0] + sums[1], sums[2] + sums[3]};
 }
@@ -65,9 +65,11 @@ INLINE HalfSums half_sums(const int32_t* levels) {
 // Values with a whole step for each block, and then the row's scale: an input is value * step * scale.
 // Levels of up to 5 bits always fit halves, whose step is two 16-bit numbers. Levels of 8 bits are summed
 // in words, and 255 times the sum of a pair of their inputs fits 16 bits.
+// The words are the start and the sum of the inputs or, if the block `is_split`, a start for each 16 inputs.
 using InputBlock = InputSpan<kBlock, 2>;
 
-NOINLINE void prepare_blocks(const float* row, int width, int padded, uint8_t* out, size_t stripe_stride, int zero, bool halves) {
+NOINLINE void prepare_blocks(const float* row, int width, int padded, uint8_t* out, size_t stripe_stride, int zero, bool halves,
+                             bool is_split) {
     constexpr int kLargestStep = 32767;
     // A row's largest input, in units of its scale. A pair of such inputs then needs a step of
     // 2 * 44 / 127 of the largest, and nothing needs more.
@@ -99,17 +101,21 @@ NOINLINE void prepare_blocks(const float* row, int width, int padded, uint8_t* o
         else block.set_step(float(step));
         block.words[0] = start_of(halves, zero, sums.first, sums.second);
         write(&block.words[1], float((sums.first + sums.second) * step));
+        for (int group = 0; is_split && group < 2; group++) {
+            sums = half_sums(levels + group * kBlock / 2, kBlock / 2);
+            block.words[group] = start_of(halves, zero, sums.first, sums.second);
+        }
     }
     // NaN if the row is not finite, which rounding would hide.
     write(out + (padded + kLongestSpan - 1) / kLongestSpan * stripe_stride, scale + sum_of(poison));
 }
 
-template <int Zero, bool Halves> struct BlockActivations : Int8Activations {
+template <int Zero, bool Halves, bool IsSplit = false> struct BlockActivations : Int8Activations {
     using Span = InputBlock;
     static constexpr bool kHasRowScale = true;
 
     static void prepare(const float* row, int width, int padded, uint8_t* out, size_t stripe_stride) {
-        prepare_blocks(row, width, padded, out, stripe_stride, Zero, Halves);
+        prepare_blocks(row, width, padded, out, stripe_stride, Zero, Halves, IsSplit);
     }
 };
 

@@ -27,6 +27,8 @@
 #include "k_quants.h"
 #include "rotated.h"
 
+#include "codebooks.h"
+
 template <class Set, class... Formats> constexpr Gemm kGemmsOf[] = {GemmOf<Formats, Set>::gemm()...};
 
 // `Set` gives the tiles, and says whether they sum in halves.
@@ -34,4 +36,5 @@ template <class Set, bool H = Set::kHalves> constexpr auto& kGemms =
     kGemmsOf<Set, F32, F16, Bf16, RotatedFormat<8, H>, RotatedFormat<6, H>, RotatedFormat<5, H>, RotatedFormat<4, H>,
              BlockFormat<Q8_0, H>, BlockFormat<Q4_0, H>, BlockFormat<Q4_1, H>, BlockFormat<Q5_0, H>, BlockFormat<Q5_1, H>,
              BlockFormat<Iq4Nl, H>, BlockFormat<Iq4Xs, H>, BlockFormat<Mxfp4, H>, SpanFormat<Q2K, H>, SpanFormat<Q3K, H>,
-             SpanFormat<Q4K, H>, SpanFormat<Q5K, H>, SpanFormat<Q6K, H>>;
+             SpanFormat<Q4K, H>, SpanFormat<Q5K, H>, SpanFormat<Q6K, H>, SpanFormat<Iq3SCodes, H>, SpanFormat<Iq3XxsCodes, H>,
+             SpanFormat<Iq2Codes, H>, SpanFormat<Iq1Codes, H>, SplitBlockFormat<Nvfp4Codes, H>>;

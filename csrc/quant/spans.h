@@ -4,7 +4,7 @@
 template <class T, bool Halves> struct SpanFormat : GgufStorage<T, Halves> {
     using Storage = GgufStorage<T, Halves>;
     using Storage::kPairs;
-    using Activations = SpanActivations<T::kGroup, T::kZero, Storage::kHighest, Halves>;
+    using Activations = SpanActivations<T::kGroup, T::kZero, Storage::kDecodes ? 2 * T::kZero : Storage::kHighest, Halves>;
 
     // Each run's scale, as 16-bit numbers, and the span's. Then any pairs of minimums, and their scale.
     static constexpr int kScaleAt = Halves ? kPairs : 2 * kPairs, kSpanScales = kScaleAt + 1 + T::kMinimums * (kPairs + 1);

@@ -13,9 +13,8 @@ Model::Model(ModelSpec spec, const Kernels& kernels, std::shared_ptr<Pool> pool)
             "the output must have the hidden size");
     const HeadSpec& head = spec_.head;
     require(!head.fusion || head.fusion->outputs() == state_size(), "the fusion must give the input stage's states");
-    require(head.state_projection
-                ? head.state_projection->inputs() == hidden_size() && head.state_projection->outputs() == state_size()
-                : state_size() == 0 || state_size() == hidden_size(),
+    require(!head.state_projection || head.state_projection->inputs() == hidden_size(), "the states' projection does not fit");
+    require(state_size() == 0 || given_state_size() == state_size() || (head.state_projection && spec_.input->takes_context()),
             "a head must give the states that it takes");
     if (head.target_cache) *cache_layout_ = *head.target_cache;
     sizes_.hidden = hidden_size();

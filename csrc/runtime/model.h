@@ -47,6 +47,7 @@ public:
     int vocab_size() const { return spec_.output.vocab_size(); }
     // Both are 0 for a model that is no head.
     int state_size() const { return spec_.input->state_size(); }
+    int given_state_size() const { return spec_.head.state_projection ? spec_.head.state_projection->outputs() : hidden_size(); }
     int feature_size() const { return spec_.head.fusion ? spec_.head.fusion->inputs() : state_size(); }
     std::shared_ptr<const CacheLayout> cache_layout() const { return cache_layout_; }
     std::unique_ptr<KvCache> new_cache() const { return std::make_unique<KvCache>(cache_layout_, meter_); }

@@ -48,7 +48,7 @@ struct Route {
 };
 
 // The parts of a token's scratch. The first is any one sublayer's, and the others outlast it.
-enum ScratchPart { kOwnScratch, kSumScratch, kLayerInputs, kScratchParts };
+enum ScratchPart { kOwnScratch, kSumScratch, kConvolvedScratch, kLayerInputs, kScratchParts };
 
 // The most working memory that any part of a model asks for. Sizes are in floats, unless named.
 struct PassSizes {

@@ -121,11 +121,13 @@ void bind_trees(nb::module_& module) {
         .def("start", &DraftTree::start)
         .def("propose", &DraftTree::propose)
         .def("propose_logits",
-             [](DraftTree& tree, int source, const Tree::Nodes& nodes, nb::handle given) {
+             [](DraftTree& tree, int source, const Tree::Nodes& nodes, nb::handle given, float trust) {
                  Rows rows(given);
-                 for (size_t index = 0; index < nodes.size(); index++)
-                     tree.propose(source, nodes[index],
-                                  tree.sampler().likeliest(rows[index], tree.path(nodes[index]), DraftTree::kAlternatives));
+                 for (size_t index = 0; index < nodes.size(); index++) {
+                     Picks picks = tree.sampler().likeliest(rows[index], tree.path(nodes[index]), DraftTree::kAlternatives);
+                     for (Pick& pick : picks) pick.second *= trust;
+                     tree.propose(source, nodes[index], std::move(picks));
+                 }
              })
         .def("picks",
              [](const DraftTree& tree, int source, int node) {

@@ -8,7 +8,7 @@ import gguf
 import gguf_export
 import numpy as np
 
-from draftline.checkpoint.tensors import BLOCK_TYPES
+from draftline.checkpoint.tensors import BLOCK_TYPES, as_f32
 from support.tiny import write_model
 
 WHOLE_SPANS = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
@@ -17,6 +17,8 @@ WHOLE_SPANS = {"hidden_size": 256, "intermediate_size": 256, "num_attention_head
 
 def dequantised(blocks, type_name):
     with np.errstate(all="ignore"):
+        if type_name == "Q1_0":  # the package cannot read it; llama.cpp's logits check ours
+            return as_f32(blocks, type_name)
         return gguf.dequantize(blocks, gguf.GGMLQuantizationType[type_name])
 
 

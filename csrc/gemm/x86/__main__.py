@@ -1,7 +1,7 @@
 """Writes the tiles of x86-64 in assembly, for avx2.cpp or avx512.cpp to include. CMake runs it.
 
 `gemm/tiles.h` is the same arithmetic in C++, and `gemm/tile.h` says what a tile is given. There
-are over 800 tiles, of which most use every register. A compiler takes minutes over them.
+are over 1,000 tiles, of which most use every register. A compiler takes minutes over them.
 """
 
 import re
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from block_tiles import BlockTile, ScaledBlockTile
+from block_tiles import BlockTile, ScaledBlockTile, SplitBlockTile
 from float_tile import FloatTile
 from run_tiles import KQuantTile, RotatedTile
 from tile import Tile
@@ -19,6 +19,7 @@ FAMILIES = {
     "floats": FloatTile,
     "blocks": BlockTile,
     "scaled_blocks": ScaledBlockTile,
+    "split_blocks": SplitBlockTile,
     "k_quants": KQuantTile,
     "rotated": RotatedTile,
 }

@@ -86,6 +86,29 @@ class BlockTile(IntegerTile):
             self.move(sums[vector], held)
 
 
+class SplitBlockTile(BlockTile):
+    """NVFP4, which has a scale for each half of a block."""
+
+    span_scales, header_bytes = 2, LINE
+
+    def add_block(self, sums: list[list[str]], is_unpacked: bool) -> None:
+        for group in range(2):
+            start = BLOCK + 8 + 4 * group, INPUTS
+            if not self.has_halves:
+                self.start_words(start)
+            self.add_quads(range(4 * group, 4 * group + 4), start)
+            if is_unpacked:
+                self.load_scales(group)
+            else:
+                for vector, scale in enumerate(self.weights):
+                    self.emit("vcvtph2ps", scale, self.header(vector, 32 * group, 2))
+            for row in self.rows:
+                self.finish_row(row, sums[row])
+        self.next_block()
+        if is_unpacked:
+            self.emit("add", SCALES, self.span_scales * LINE)
+
+
 class ScaledBlockTile(BlockTile):
     """IQ4_XS, whose header is for eight blocks."""
 

@@ -69,4 +69,9 @@ FORMATS = [
     Format("Q4_K", "k_quants", 4, has_minimums=True, group_bits=6),
     Format("Q5_K", "k_quants", 5, has_minimums=True, group_bits=6),
     Format("Q6_K", "k_quants", 6, has_zero=True, group=16, group_bits=8),
+    Format("iq3_s_codes", "k_quants", 4, has_zero=True, group_bits=8, table="kIq3SLevels"),
+    Format("iq3_xxs_codes", "k_quants", 4, has_zero=True, group_bits=8, table="kIq3XxsLevels"),
+    Format("iq2_codes", "k_quants", 3, has_zero=True, group=16, group_bits=8, table="kIq2Levels"),
+    Format("iq1_codes", "k_quants", 3, has_zero=True, group=16, group_bits=8, table="kIq1Levels"),
+    Format("nvfp4_codes", "split_blocks", 4, has_zero=True, table="kFp4Levels"),
 ]

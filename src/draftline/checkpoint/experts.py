@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.checkpoint.tensors import StoredTensor, Tensor, Transposed
+from draftline.checkpoint.tensors import Rows, StoredTensor, Tensor, Transposed, Widened
 
 _MODULE = r"(?:block_sparse_moe|feed_forward|mlp)"
 _RENAMES = {
@@ -32,7 +32,7 @@ class _Stack(Tensor):
     def of(cls, parts: Iterable[Tensor]) -> "_Stack":
         parts = tuple(parts)
         if len({part.dtype for part in parts}) > 1:  # as when an adapter changes only some
-            parts = tuple(_Widened("F32", part.shape, part) for part in parts)
+            parts = tuple(map(Widened.of, parts))
         return cls(parts[0].dtype, (len(parts), *parts[0].shape), parts)
 
     @property
@@ -47,34 +47,6 @@ class _Stack(Tensor):
 
     def identity(self) -> list[object]:
         return [part.identity() for part in self.parts]
-
-
-@dataclass(frozen=True)
-class _Widened(Tensor):
-    stored: Tensor
-
-    @property
-    def precision(self) -> str:
-        return self.stored.precision
-
-    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
-        return self.stored.read_f32(first, last)
-
-
-@dataclass(frozen=True)
-class _Rows(Tensor):
-    stored: Tensor
-    start: int
-    step: int
-
-    @property
-    def is_read_whole(self) -> bool:
-        return self.stored.is_read_whole
-
-    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
-        final = (self.shape[0] if last is None else last) - 1
-        rows = self.stored.read(self.start + first * self.step, self.start + final * self.step + 1)
-        return np.ascontiguousarray(rows[:: self.step])
 
 
 @dataclass(frozen=True)
@@ -166,9 +138,9 @@ def _split_gate_up(stacks: dict[str, Tensor]) -> dict[str, Tensor]:
         both = stacks.get(f"gate_up_proj.{kind}")
         if isinstance(both, _Stack) and both.shape[1] % 2 == 0:
             del stacks[f"gate_up_proj.{kind}"]
-            shape = (half := both.shape[1] // 2, *both.shape[2:])
+            half = both.shape[1] // 2
             for name, start in (("gate", 0), ("up", 1 if alternate else half)):
                 stacks[f"{name}_proj.{kind}"] = _Stack.of(
-                    _Rows(part.dtype, shape, part, start, 1 + alternate) for part in both.parts
+                    Rows.of(part, start, half, 1 + alternate) for part in both.parts
                 )
     return stacks

@@ -7,6 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from draftline.errors import DraftlineError, ModelError, one_line
 from draftline.logger import log
 from draftline.storage import cache_path, replacing
@@ -45,6 +48,10 @@ class WeightFile:
         if self.at(self.path).identity[:3] != self.identity[:3]:
             raise ModelError(f"{self.path} changed while it was in use; load the model again")
 
+    def read_into(self, values: NDArray[np.uint8], start: int) -> None:
+        with self.reading() as path:
+            read_into(values, path, start)
+
     def sha256(self) -> str:
         """Hashes a large file only once, and keeps the result by the file's identity."""
         kept = cache_path("digests", "-".join(map(str, self.identity)))
@@ -58,6 +65,14 @@ class WeightFile:
             with suppress(DraftlineError), replacing(kept) as partial:
                 partial.write_text(digest)
         return digest
+
+
+def read_into(values: NDArray[np.uint8], path: Path, start: int) -> None:
+    """Mapped pages would count towards the process's memory, beside the packed copy."""
+    with open(path, "rb") as file:
+        file.seek(start)
+        if file.readinto(values.data) < values.nbytes:
+            raise OSError("it was cut short while being read")
 
 
 def digest_of(files: Iterable[WeightFile], sampled: bool) -> str:

@@ -1,18 +1,15 @@
 """A checkpoint's tensors by name, whichever file format holds them."""
 
 import math
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Container
-from dataclasses import dataclass, field, fields
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.checkpoint.identity import WeightFile
 from draftline.errors import USE_ORIGINAL, ModelError
 
 
@@ -35,11 +32,50 @@ BLOCK_TYPES = {
     "IQ4_NL": Block(32, 18),
     "IQ4_XS": Block(256, 136),
     "MXFP4": Block(32, 17),
+    "NVFP4": Block(64, 36),
+    "IQ3_S": Block(256, 110),
+    "IQ3_XXS": Block(256, 98),
+    "IQ2_S": Block(256, 82),
+    "IQ2_XS": Block(256, 74),
+    "IQ2_XXS": Block(256, 66),
+    "IQ1_M": Block(256, 56),
+    "IQ1_S": Block(256, 50),
+    "TQ2_0": Block(256, 66),
+    "TQ1_0": Block(256, 54),
+    "Q1_0": Block(128, 18),
 }
 """GGUF's quantised types. A row is whole blocks."""
 
-_NUMPY_TYPES = {"F32": "f4", "F16": "f2", "BF16": "u2", "I64": "i8", "I32": "i4", "U8": "u1"}
-_MAX_READ = 1 << 30  # bytes; at 2 GiB Linux reads less than was asked for, and macOS refuses
+_NUMPY_TYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "u2", "U8": "u1"}
+_NUMPY_TYPES |= {"I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1"}
+
+
+class File(Protocol):
+    """What tensors are stored in, here or on the Hub."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """It changes when the contents may have."""
+
+    def read_into(self, values: NDArray[np.uint8], start: int) -> None: ...
+
+
+def as_f32(values: NDArray[np.generic], dtype: str) -> NDArray[np.float32]:
+    """Converts rows as `Tensor.read` gives them."""
+    if dtype == "BF16":
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    if dtype == "Q1_0":  # which the gguf package names, and cannot read
+        blocks = values.reshape(-1, BLOCK_TYPES[dtype].nbytes).view(np.uint8)
+        signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32) * 2 - 1
+        values = (blocks[:, :2].view(np.float16) * signs).reshape(*values.shape[:-1], -1)
+    elif dtype in BLOCK_TYPES:
+        import gguf
+
+        values = gguf.dequantize(values, gguf.GGMLQuantizationType[dtype])
+    return values.astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)
@@ -54,14 +90,13 @@ class Tensor(ABC):
         """Rows [first, last) in `dtype`. bf16 comes as its bits, and blocks as their bytes."""
 
     def read_f32(self, first: int = 0, last: int | None = None) -> NDArray[np.float32]:
-        values = self.read(first, last)
-        if self.dtype == "BF16":
-            return (values.astype(np.uint32) << 16).view(np.float32)
-        if self.dtype in BLOCK_TYPES:
-            import gguf
+        values = as_f32(self.read(first, last), self.dtype)
+        return values * self.factor.read_f32() if self.factor else values
 
-            values = gguf.dequantize(values, gguf.GGMLQuantizationType[self.dtype])
-        return values.astype(np.float32, copy=False)
+    @property
+    def factor(self) -> "Tensor | None":
+        """One number that multiplies all that `read` gives, as NVFP4's matrices have."""
+        return None
 
     @property
     def precision(self) -> str:
@@ -84,9 +119,53 @@ class Tensor(ABC):
 
 
 @dataclass(frozen=True)
-class Transposed(Tensor):
+class View(Tensor):
+    """Some or all of another tensor's values, in the same type."""
+
     stored: Tensor
 
+    @property
+    def factor(self) -> Tensor | None:
+        return self.stored.factor
+
+    @property
+    def is_read_whole(self) -> bool:
+        return self.stored.is_read_whole
+
+
+@dataclass(frozen=True)
+class Rows(View):
+    start: int
+    step: int = 1
+
+    @classmethod
+    def of(cls, stored: Tensor, start: int, count: int, step: int = 1) -> "Rows":
+        return cls(stored.dtype, (count, *stored.shape[1:]), stored, start, step)
+
+    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
+        final = (self.shape[0] if last is None else last) - 1
+        rows = self.stored.read(self.start + first * self.step, self.start + final * self.step + 1)
+        return np.ascontiguousarray(rows[:: self.step])
+
+
+@dataclass(frozen=True)
+class Widened(Tensor):
+    stored: Tensor
+
+    @classmethod
+    def of(cls, stored: Tensor) -> "Widened":
+        return cls("F32", stored.shape, stored)
+
+    @property
+    def precision(self) -> str:
+        return self.stored.precision if self.stored.precision in ("F16", "BF16") else "F32"
+
+    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
+        return self.stored.read_f32(first, last)
+
+
+@dataclass(frozen=True)
+class Transposed(View):
     @classmethod
     def of(cls, stored: Tensor) -> "Transposed":
         return cls(stored.dtype, stored.shape[::-1], stored)
@@ -100,8 +179,7 @@ class Transposed(Tensor):
 
 
 @dataclass(frozen=True)
-class Reordered(Tensor):
-    stored: Tensor
+class Reordered(View):
     order: NDArray[np.int64] = field(compare=False)
     """The stored row for each of its own. It comes from the same file."""
 
@@ -115,11 +193,10 @@ class Reordered(Tensor):
 
 @dataclass(frozen=True)
 class StoredTensor(Tensor):
-    """It is read with `pread`, because mapped pages would count towards the process's memory beside
-    the packed copy."""
-
-    file: WeightFile
+    file: File
     offset: int
+    factor: "StoredTensor | None" = None
+    """For a stack, it has one number for each expert."""
 
     @property
     def is_readable(self) -> bool:
@@ -133,15 +210,18 @@ class StoredTensor(Tensor):
     def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
         (count, *row), numpy_type = self._as_array
         rows = np.empty(((count if last is None else last) - first, *row), numpy_type)
-        with self.file.reading() as path:
-            read_into(rows.reshape(-1).view(np.uint8), path, self.offset + first * rows.strides[0])
+        start = self.offset + first * math.prod(row) * rows.itemsize
+        self.file.read_into(rows.reshape(-1).view(np.uint8), start)
         return rows
 
     def unstacked(self) -> list["StoredTensor"]:
         size = self.nbytes // self.shape[0]
+        factors = self.factor.unstacked() if self.factor else [None] * self.shape[0]
         return [
-            StoredTensor(self.dtype, self.shape[1:], self.file, self.offset + index * size)
-            for index in range(self.shape[0])
+            replace(
+                self, shape=self.shape[1:] or (1,), offset=self.offset + index * size, factor=factor
+            )
+            for index, factor in enumerate(factors)
         ]
 
     def identity(self) -> list[object]:
@@ -152,15 +232,6 @@ class StoredTensor(Tensor):
         if block := BLOCK_TYPES.get(self.dtype):
             return (*self.shape[:-1], self.shape[-1] // block.weights * block.nbytes), "u1"
         return self.shape, _NUMPY_TYPES[self.dtype]
-
-
-def read_into(values: NDArray[np.uint8], path: Path, start: int) -> None:
-    unread = values.data
-    with open(path, "rb") as file:
-        while unread:
-            if not (size := os.preadv(file.fileno(), [unread[:_MAX_READ]], start)):
-                raise OSError("it was cut short while being read")
-            unread, start = unread[size:], start + size
 
 
 class Tensors:

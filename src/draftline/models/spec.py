@@ -61,6 +61,8 @@ class Attention:
     """For each head, a score that joins the softmax and has no value."""
     gated: bool = False
     """Each head's query is followed by a sigmoid gate for its result."""
+    head_gates: bool = False
+    """`qkv` ends with one sigmoid gate for each head's result."""
     keys_as_values: bool = False
     """`qkv` gives no values: they are the keys before their norm."""
     kv_layer: int | None = None
@@ -154,7 +156,17 @@ class PerLayerGate:
     index: int
 
 
-Sublayer = Attention | ShortConvolution | DeltaNet | Mlp | Moe | Sum | PerLayerGate
+@dataclass(frozen=True)
+class Convolved:
+    """DFlash 2's: a causal convolution along the block before `inner`, and another after it. A
+    tap's weight is `base` plus what `projection` of the token's input gives a channel's group."""
+
+    inner: "Sublayer"
+    projection: Linear  # to [2, taps, groups]
+    base: Weight  # [2, taps, channels]
+
+
+Sublayer = Attention | ShortConvolution | DeltaNet | Mlp | Moe | Sum | PerLayerGate | Convolved
 
 
 @dataclass(frozen=True)

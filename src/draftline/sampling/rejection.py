@@ -33,14 +33,17 @@ class RejectionSampler(Sampler):
         self._random = random
         self._draws: dict[tuple[int, ...], dict[int, Draw]] = {}  # by path, then by drafter
 
-    def propose(self, tree: DraftTree, source: int, nodes: Sequence[int], rows: Rows) -> None:
+    def propose(
+        self, tree: DraftTree, source: int, nodes: Sequence[int], rows: Rows, trust: float = 1
+    ) -> None:
         for row, node in enumerate(nodes):
             draws = self._draws.setdefault(path := tree.path(node), {})
             if source not in draws and len(draft := self.distribution(rows, row, path)):
                 draws[source] = self._draw(draft)
             if draw := draws.get(source):
                 # Even an unlikely draw is accepted about half of the time.
-                tree.propose(source, node, [(draw.token, 0.5 + 0.49 * draw.draft[draw.token])])
+                chance = trust * (0.5 + 0.49 * draw.draft[draw.token])
+                tree.propose(source, node, [(draw.token, chance)])
 
     def commit(self, token: int) -> None:
         super().commit(token)

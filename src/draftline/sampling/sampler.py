@@ -5,7 +5,8 @@ noise that the drafters see too. It never looks at the draft. Greedy decoding is
 noise. The loops are in `csrc/step/sampler.cpp`.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,7 @@ class Sampler:
         grammar: Grammar | None = None,
         eos_ids: Sequence[int] = (),
         penalised: Sequence[int] = (),
+        suppressed: Iterable[int] = (),
     ) -> None:
         """With no `seed` there is no noise. `penalised` is the prompt's sorted set of tokens."""
         self.params, self.grammar = params, grammar
@@ -38,7 +40,7 @@ class Sampler:
             choice,
             eos_ids,
             penalised,
-            list((params.logit_bias or {}).items()),
+            [*(params.logit_bias or {}).items(), *((token, -math.inf) for token in suppressed)],
             grammar.allowed if grammar else None,
         )
 
@@ -51,9 +53,12 @@ class Sampler:
             self.grammar.check()
         return token
 
-    def propose(self, tree: DraftTree, source: int, nodes: Sequence[int], rows: Rows) -> None:
-        """Adds a drafter's likeliest tokens under each node, from its logits there."""
-        tree.propose_logits(source, nodes, rows)
+    def propose(
+        self, tree: DraftTree, source: int, nodes: Sequence[int], rows: Rows, trust: float = 1
+    ) -> None:
+        """Adds a drafter's likeliest tokens under each node, from its logits there. Their
+        probabilities are multiplied by `trust`."""
+        tree.propose_logits(source, nodes, rows, trust)
 
     def commit(self, token: int) -> None:
         self.native.commit(token)

@@ -1,5 +1,7 @@
 """GGUF's block types against the `gguf` package."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -13,15 +15,27 @@ from support.matrices import read_back
 from support.tiny import load
 
 from draftline.backends.native import _kernels
-from draftline.checkpoint.tensors import BLOCK_TYPES
+from draftline.backends.native.layout import segment_of
+from draftline.backends.native.packing import pack
+from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor
 
 OUTPUTS, INPUTS = 75, 768
+HELD_BITS = {"IQ3_S": 4.32, "IQ3_XXS": 4.32, "NVFP4": 5, "TQ1_0": 2.63, "TQ2_0": 2.63, "Q1_0": 4.5}
+HELD_BITS |= {name: 3.57 for name in BLOCK_TYPES if name.startswith(("IQ1", "IQ2"))}
+"""As docs/models.md gives them, for the types that are not held as they are stored."""
 
 
-def matrix_of(rows, format, instruction_set):
-    matrix = _kernels.Matrix(_kernels.Arena(), instruction_set, format, OUTPUTS, INPUTS)
-    matrix.fill(0, rows.view(np.uint8), _kernels.Dtype.BLOCKS)
-    return matrix
+@dataclass(frozen=True, eq=False)
+class Held(Tensor):
+    rows: np.ndarray
+
+    def read(self, first=0, last=None):
+        return self.rows[first:last]
+
+
+def matrix_of(rows, type_name, instruction_set):
+    segment = segment_of(Held(type_name, (OUTPUTS, INPUTS), rows), "stored")
+    return pack("rows", [segment], instruction_set, 1)[segment]
 
 
 @pytest.mark.parametrize("type_name", BLOCK_TYPES)
@@ -50,9 +64,10 @@ def test_products_differ_only_by_the_rounding_of_inputs(type_name, instruction_s
 
 
 @pytest.mark.parametrize("type_name", BLOCK_TYPES)
-def test_memory_is_the_files_size(type_name):
+def test_memory_is_as_documented(type_name):
     weights, nbytes = BLOCK_TYPES[type_name]
-    assert _kernels.Matrix.bytes_for(type_name, 2048, 2048) < 1.02 * 2048**2 / weights * nbytes
+    held = segment_of(Held(type_name, (2048, 2048), None), "stored").nbytes
+    assert 8 * held / 2048**2 < 1.02 * HELD_BITS.get(type_name, 8 * nbytes / weights)
 
 
 def test_a_quantised_draft_keeps_its_own_values(tmp_path):

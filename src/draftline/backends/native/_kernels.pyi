@@ -40,6 +40,7 @@ class Matrix:
         outputs: int,
         inputs: int,
         experts: int = 1,
+        factors: Sequence[float] = (),
     ) -> None: ...
     @staticmethod
     def bytes_for(format: str, outputs: int, inputs: int, experts: int = 1) -> int: ...
@@ -80,6 +81,7 @@ class Attention(Sublayer):
         scale_growth: float = 0,
         scale_period: int = 1,
         bidirectional: bool = False,
+        head_gates: bool = False,
     ) -> None: ...
 
 class Convolution:
@@ -132,6 +134,11 @@ class Moe(Sublayer):
 class PerLayerGate(Sublayer):
     def __init__(
         self, gate: Linear, output: Linear, activation: Activation, index: int
+    ) -> None: ...
+
+class Convolved(Sublayer):
+    def __init__(
+        self, inner: Sublayer, projection: Linear, base: Sequence[float], taps: int
     ) -> None: ...
 
 class Sum(Sublayer):

@@ -110,6 +110,11 @@ class Assembler:
                 return self._moe(part)
             case spec.Sum():
                 return _kernels.Sum([*map(self._block, part.terms)])
+            case spec.Convolved():
+                inner, base = self._sublayer(part.inner), self._values(part.base)
+                return _kernels.Convolved(
+                    inner, linear(part.projection), base.ravel().tolist(), base.shape[1]
+                )
             case spec.PerLayerGate():
                 activation = _kernels.Activation[part.activation]
                 return _kernels.PerLayerGate(
@@ -133,6 +138,7 @@ class Assembler:
             value_norm=_kernels.Norm([1] * attention.head_dim if epsilon else [], epsilon or 0),
             sinks=self._vector(attention.sinks),
             gated=attention.gated,
+            head_gates=attention.head_gates,
             keys_as_values=attention.keys_as_values,
             kv_layer=-1 if attention.kv_layer is None else attention.kv_layer,
             scale_growth=attention.scale_growth,

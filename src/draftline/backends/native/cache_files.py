@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.backends.native import _kernels
-from draftline.checkpoint.tensors import read_into
+from draftline.checkpoint.identity import read_into
 
 CHECKSUM_BYTES = 4
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.backends.native import _kernels
+from draftline.backends.native.recoding import RECODINGS, recoded
 from draftline.checkpoint.tensors import BLOCK_TYPES, Tensor
 from draftline.models.heads.spec import HeadSpec
 from draftline.models.spec import (
@@ -68,7 +69,15 @@ class Segment:
 
     @property
     def is_quantised_here(self) -> bool:
-        return self.format not in (*_FLOAT_FORMATS, self.tensors[0].dtype)
+        return self.format not in _FLOAT_FORMATS and self.tensors[0].dtype not in BLOCK_TYPES
+
+    def factors(self) -> list[float]:
+        """What multiplies each expert's packed weights. It is empty if all are 1."""
+        tensor = self.tensors[0]
+        of_format = RECODINGS[tensor.dtype].factor if tensor.dtype in RECODINGS else 1
+        stored = (tensor.expert(index).factor for index in range(self.experts))
+        factors = [of_format * (factor.read_f32().item() if factor else 1) for factor in stored]
+        return [] if set(factors) == {1} else factors
 
     def read(self, first: int, last: int, expert: int) -> tuple[NDArray[np.uint8], _kernels.Dtype]:
         """The bytes of rows [first, last), and their type."""
@@ -80,12 +89,15 @@ class Segment:
                 pieces.append(values.view(np.uint8))
             first, last = first - rows, last - rows
         joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        dtype = self.tensors[0].dtype
+        if (dtype := self.tensors[0].dtype) in RECODINGS:
+            joined = recoded(joined, dtype)
         return joined, _kernels.Dtype["BLOCKS" if dtype in BLOCK_TYPES else dtype]
 
 
 def segment_of(tensor: Tensor, weights: str, role: Role = Role.USUAL) -> Segment:
-    """Blocks stay as they are, whatever `weights` says."""
+    """Blocks keep their values, whatever `weights` says."""
+    if tensor.dtype in RECODINGS:
+        return Segment((tensor,), RECODINGS[tensor.dtype].format)
     if tensor.dtype in BLOCK_TYPES:
         return Segment((tensor,), tensor.dtype)
     if role is Role.GATE and weights not in _FLOAT_FORMATS:
@@ -97,21 +109,24 @@ def segment_of(tensor: Tensor, weights: str, role: Role = Role.USUAL) -> Segment
 
 
 def _joined(segments: Iterable[Segment]) -> list[Segment]:
-    """Neighbours of one dtype and format become one."""
-    runs = groupby(segments, lambda segment: (segment.tensors[0].dtype, segment.format))
+    """Neighbours of one format, dtype and factor become one."""
+
+    def kind(segment: Segment) -> tuple[str, str, Tensor | None]:
+        return segment.format, segment.tensors[0].dtype, segment.tensors[0].expert(0).factor
+
     return [
         Segment(tuple(tensor for segment in run for tensor in segment.tensors), format)
-        for (_, format), run in runs
+        for (format, *_), run in groupby(segments, kind)
     ]
 
 
 def _roles(spec: ModelSpec, outside_layers: object) -> dict[Weight, Role]:
     """Of the matrices that are not usual."""
-    sensitive = [
-        part.qkv.weights[-1] for part in parts_of(spec, Attention) if part.kv_layer is None
-    ]
+    attentions = [part for part in parts_of(spec, Attention) if part.kv_layer is None]
+    sensitive = [part.qkv.weights[-1 - part.head_gates] for part in attentions]
     sensitive += [mlp.down.weights[0] for mlp in parts_of(spec, Mlp)]
     gates = [moe.router.weights[0] for moe in parts_of(spec, Moe)]
+    gates += [part.qkv.weights[-1] for part in attentions if part.head_gates]
     gates += [mlp.gate_up.weights[-1] for mlp in parts_of(spec, Mlp) if mlp.gated]
     gates += [weight for net in parts_of(spec, DeltaNet) for weight in net.input.weights[-2:]]
     inputs = [weight for linear in parts_of(outside_layers, Linear) for weight in linear.weights]

@@ -17,7 +17,13 @@ def pack(name: str, segments: Sequence[Segment], instruction_set: str, threads: 
     arena = _kernels.Arena()
     matrices = {
         segment: _kernels.Matrix(
-            arena, instruction_set, segment.format, segment.outputs, segment.inputs, segment.experts
+            arena,
+            instruction_set,
+            segment.format,
+            segment.outputs,
+            segment.inputs,
+            segment.experts,
+            segment.factors(),
         )
         for segment in segments
     }

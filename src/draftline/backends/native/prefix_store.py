@@ -32,7 +32,7 @@ from draftline.backends.native.cache_files import (
     touch,
 )
 from draftline.backends.native.model import NativeModel
-from draftline.checkpoint.tensors import read_into
+from draftline.checkpoint.identity import read_into
 from draftline.errors import DraftlineError
 from draftline.logger import log
 from draftline.storage import replacing, writing
