@@ -59,6 +59,8 @@ $(BIN)/pip:
 	@touch $@
 
 # draftline is installed by now, so pip adds only the extra's packages, and compiles nothing.
+# speculators is the reference for DSpark and DFlash 2. Its own requirements would downgrade transformers.
 .venv/with-%: .venv/installed
 	$(BIN)/pip install 'draftline[$*]'
+	$(BIN)/pip install --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	touch $@ $(if $(filter lint,$*),.venv/with-test)

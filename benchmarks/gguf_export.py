@@ -48,6 +48,9 @@ OWN_NAMES = {
     "layer_scalar": "layer_output_scale.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
+    "self_attn.g_proj": "attn_gate",
+    "post_operator_norm": "post_attention_norm",
+    "post_ffn_norm": "post_ffw_norm",
     "mtp.fc": "nextn.eh_proj",
     "mtp.pre_fc_norm_embedding": "nextn.enorm",
     "mtp.pre_fc_norm_hidden": "nextn.hnorm",
@@ -92,7 +95,8 @@ def write(model, path, encode, edit=None, **writer_options):
     add_config(writer, config, spec)
     add_vocabulary(writer, checkpoint, PATTERNS.get(architecture, "smollm"))
 
-    key = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = architecture.replace("lfm3", "lfm2")  # which the gguf package has yet to learn
+    key = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(key, len(spec.layers) + 1)
     tensors = bind(spec, checkpoint.tensors())
     if has_mtp(checkpoint):
@@ -107,6 +111,8 @@ def write(model, path, encode, edit=None, **writer_options):
         del tensors[spec.output.name]
     for name, tensor in tensors.items():
         name = name_in_gguf(name, names)
+        if architecture == "lfm3":
+            name = name.replace("token_embd_norm", "output_norm")
         values = converted(name, tensor.read_f32(), architecture, spec)
         is_matrix = values.ndim > 1 and not NEVER_QUANTISED.search(name)
         data, type_name = encode(name, values) if is_matrix else (values, "F32")

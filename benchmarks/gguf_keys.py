@@ -17,18 +17,22 @@ def add_config(writer, config, spec):
     writer.add_feed_forward_length(widths if writer.arch == "gemma4" else widths[0])
     writer.add_head_count(attention.heads)
     writer.add_head_count_kv(
-        kv_heads if writer.arch.startswith(("gemma4", "lfm2")) else attention.kv_heads
+        kv_heads if writer.arch.startswith(("gemma4", "lfm")) else attention.kv_heads
     )
     writer.add_key_length(attention.head_dim)
     writer.add_value_length(attention.head_dim)
     writer.add_layer_norm_rms_eps(spec.final_norm.epsilon)
-    rope = next(mixer.rope for mixer in mixers[::-1] if getattr(mixer, "rope", None))
+    rotating = [mixer for mixer in mixers[::-1] if getattr(mixer, "rope", None)]
+    rope = min(rotating, key=lambda mixer: mixer.window).rope
     writer.add_rope_dimension_count(2 * len(rope.frequencies))
     parameters = config.get("rope_parameters") or {"rope_theta": config.get("rope_theta", 1e4)}
     parameters = parameters | config.get("rope_scaling", {})
     if writer.arch in ("gemma3", "gemma4", "phi3", "gpt-oss"):
         writer.add_sliding_window(mixers[0].window)
-    if writer.arch in ("gemma3", "gemma4"):
+    if writer.arch == "lfm3":
+        writer.add_sliding_window(config.get("sliding_window"))
+        writer.add_sliding_window_pattern([bool(getattr(mixer, "window", 0)) for mixer in mixers])
+    if writer.arch in ("gemma3", "gemma4", "lfm3"):
         writer.add_rope_freq_base_swa(parameters["sliding_attention"]["rope_theta"])
         parameters = parameters["full_attention"]
     if writer.arch == "gemma4":

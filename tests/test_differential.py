@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from support import heads, shipped_heads
+from support import block_heads, heads, shipped_heads
 from support.drafters import Oracle
 from support.families import CASES, MIXTURES_AND_HYBRIDS
 from support.gguf_files import WHOLE_SPANS, convert, write_quantised
@@ -25,7 +25,6 @@ from draftline.checkpoint.tensors import BLOCK_TYPES
 from draftline.engine.handles import RequestHandle
 from draftline.engine.idle_prefill import Guess
 from draftline.engine.results import collect
-from draftline.runtime import split_options
 from draftline.text.conversation import Conversation
 
 CASES_FOR_A_MODEL = 20
@@ -138,7 +137,9 @@ def check_case(draw, llm, plain, texts, longest=85, chats=()):
         if draw.random() < 0.2:
             options["prediction"] = [token for token in expected.token_ids if draw.random() < 0.9]
         options["speculate"], chunks = draw.random() < 0.9, []
-        handle = RequestHandle(llm._runtime.request(prompt, *split_options(options)), chunks.append)
+        handle = RequestHandle(
+            llm._runtime.request(prompt, *llm._runtime.split_options(options)), chunks.append
+        )
         work.append((handle, chunks, expected))
 
     scheduler, waiting, cancelled = llm._runtime.scheduler, [entry[0] for entry in work], set()
@@ -196,6 +197,9 @@ HEADS = [
     ("gemma4-moe", "assistant"),
     ("qwen3", "dflash"),
     ("qwen3.5", "dflash"),
+    ("lfm3", "dspark"),
+    ("qwen3", "dspark"),
+    ("qwen3.5", "dflash2"),
     ("gemma4-small", "exit"),
     ("qwen3-moe", "exit"),
     ("lfm2", "exit"),
@@ -215,6 +219,11 @@ def target_and_head(draw, number, family, kind, folder):
             )
         case "dflash":
             shipped_heads.dflash(head, draw.choice(["authors", "speculators"]))
+        case "dspark":
+            kinds = {"markov_head_type": draw.choice(["vanilla", "gated", "rnn"])}
+            block_heads.write(head, kind, sample_from_anchor=draw.random() < 0.5, **kinds)
+        case "dflash2":
+            block_heads.write(head, kind, conv_kernel_size=draw.randint(1, 3))
         case "exit":
             heads.exit_adapter(head, layer=1)
     return target, head if head.exists() else kind

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, Concatenate, ParamSpec, cast
 
 from draftline.engine.results import Chunk, Result
-from draftline.runtime import EngineArgs, Input, Runtime, split_options
+from draftline.runtime import EngineArgs, Input, Runtime
 from draftline.text.chat import Message
 
 _Fields = ParamSpec("_Fields")
@@ -62,7 +62,8 @@ class LLM:
         `stop`; `response_format`, `regex` or `choices` for structured output; `prediction`; and
         `speculate=False` to decode plainly. The default is greedy. `docs/api.md` has them all.
         """
-        return self._runtime.run(self._runtime.request(prompt, *split_options(options), chat=False))
+        runtime = self._runtime
+        return runtime.run(runtime.request(prompt, *runtime.split_options(options), chat=False))
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Result:
         """Answers a conversation through the model's chat template.
@@ -70,9 +71,8 @@ class LLM:
         `chat_template_kwargs` are variables for the template. `tools`, `tool_choice` and
         `reasoning_effort` are as in OpenAI's API. The other options are `generate`'s.
         """
-        return self._runtime.run(
-            self._runtime.request(messages, *split_options(options), chat=True)
-        )
+        runtime = self._runtime
+        return runtime.run(runtime.request(messages, *runtime.split_options(options), chat=True))
 
     def generate_batch(self, prompts: Sequence[Input], **options: Any) -> list[Result]:
         """Answers many prompts together, each as `stream` would alone. Results are in order."""

@@ -82,9 +82,7 @@ class Runtime:
         cls, args: EngineArgs, *, learns: bool = True, saves: bool = True, fastest: bool = False
     ) -> "Runtime":
         """`learns` and `saves` are as in `load_drafters`, and `fastest` as in `load_target`."""
-        kv_memory, max_context = args.kv_memory, args.max_context
-        kv_memory = None if kv_memory is None else checks.size("kv_memory", kv_memory)
-        max_context = None if max_context is None else checks.whole("max_context", max_context, 2)
+        kv_memory = None if args.kv_memory is None else checks.size("kv_memory", args.kv_memory)
         policy = _fixed_policy(args.draft_tokens, args.tree_nodes)
         checks.choice("verifier", args.verifier, ("auto", "coupled", "rejection"))
         memory = memory_path(args.memory, args.draft)
@@ -104,7 +102,7 @@ class Runtime:
         )
         drafters = load_drafters(args.draft, target, memory=memory, learns=learns, saves=saves)
         engine = _engine(target.model, drafters, policy, time.perf_counter)
-        budget = KvBudget(engine, kv_memory, max_context)
+        budget = KvBudget(engine, kv_memory, args.max_context and selector.max_context)
         template = None
         if source is not None:
             if source.rstrip().endswith("%}"):  # an editor's blank lines would end every prompt
@@ -115,7 +113,7 @@ class Runtime:
         inputs = InputProcessor(
             target.checkpoint,
             target.model.info,
-            budget.context_length,
+            min(budget.context_length, selector.max_context or budget.context_length),
             args.verifier,
             template,
             args.thinking,
@@ -193,13 +191,13 @@ class Runtime:
         self, prompt: Input, on_progress: OnProgress | None = None, /, **options: Any
     ) -> Generator[Chunk, None, None]:
         """By default the progress of a long prefill is logged."""
-        request = self.request(prompt, *split_options(options))
+        request = self.request(prompt, *self.split_options(options))
         return streams.stream(self.scheduler, request, on_progress)
 
     def generate_batch(self, prompts: Sequence[Input], /, **options: Any) -> list[Result]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise UsageError("prompts must be a list of prompts; for one, use generate")
-        (params, chat_options), requests, results = split_options(options), [], {}
+        (params, chat_options), requests, results = self.split_options(options), [], {}
         for index, prompt in enumerate(prompts):
             try:
                 requests.append((index, self.request(prompt, params, chat_options)))
@@ -215,13 +213,14 @@ class Runtime:
     def clear_cache(self) -> None:
         self.scheduler.clear_cache()
 
-
-def split_options(options: dict[str, Any]) -> tuple[SamplingParams, ChatOptions]:
-    known = SamplingParams.__annotations__ | ChatOptions.__annotations__
-    if unknown := sorted(options.keys() - known.keys()):
-        raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
-    chat = {name: options.pop(name) for name in ChatOptions.__annotations__ if name in options}
-    return SamplingParams(**options), cast(ChatOptions, chat)
+    def split_options(self, options: dict[str, Any]) -> tuple[SamplingParams, ChatOptions]:
+        """A Modelfile's parameters stand in for those that are left out."""
+        known = SamplingParams.__annotations__ | ChatOptions.__annotations__
+        if unknown := sorted(options.keys() - known.keys()):
+            raise UsageError(f"there is no option {unknown[0]}; the options are {', '.join(known)}")
+        chat = {name: options.pop(name) for name in ChatOptions.__annotations__ if name in options}
+        options = {**self.target.checkpoint.modelfile.options, **options}
+        return SamplingParams(**options), cast(ChatOptions, chat)
 
 
 def _path(name: str, given: object) -> Path:

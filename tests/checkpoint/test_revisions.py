@@ -1,19 +1,17 @@
 """One model is one commit. The Hub's own client talks to a stand-in on the loopback address."""
 
-import hashlib
 import json
 import shutil
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import Mock
-from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
 import transformers
 from huggingface_hub import constants
 from support.heads import TARGET_LAYERS, medusa
+from support.hub import serving_hub
 from support.reference import reference
 from support.tiny import edit_json, write_model, write_tokenizer
 
@@ -26,66 +24,17 @@ from draftline.runtime import EngineArgs, Runtime
 ID, OLD, NEW, HEAD = "owner/model", "a" * 40, "b" * 40, "c" * 40
 
 
-class Repository(BaseHTTPRequestHandler):
-    """Serves the files of ID. Each commit is a folder under `server.root`."""
-
-    def do_GET(self):
-        self.server.requests += 1
-        path, refs = urlsplit(self.path).path, self.server.refs
-        if path.startswith(f"/api/models/{ID}/tree/"):
-            revision, *inside = map(unquote, path.partition("/tree/")[2].split("/"))
-            files = self.server.root.joinpath(refs.get(revision, revision), *inside).glob("*")
-            listing = [{"type": "file", "path": file.name, "size": 0, "oid": ""} for file in files]
-            return self.reply(200, {}, json.dumps(listing).encode())
-        if not path.startswith(f"/{ID}/resolve/"):
-            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        revision, name = map(unquote, path.removeprefix(f"/{ID}/resolve/").split("/", 1))
-        folder = self.server.root / refs.get(revision, revision)
-        if not folder.is_dir():
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        if not (folder / name).is_file():
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": folder.name})
-        body = (folder / name).read_bytes()
-        etag = hashlib.sha256(body).hexdigest()
-        return self.reply(200, {"X-Repo-Commit": folder.name, "ETag": etag}, body)
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Repository)
-    server.root, server.requests = tmp_path / "hub", 0
-    server.refs = {"main": NEW, "v1": OLD, "refs/pr/1": OLD}
     for seed, commit in enumerate((OLD, NEW)):
-        write_model(server.root / commit, seed=seed)
-        edit_json(server.root / commit / "config.json", eos_token_id=None)
-    write_tokenizer(server.root / NEW, reverse=True)
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    for client in (huggingface_hub.hf_api.api, transformers.utils.hub.hf_api()):
-        monkeypatch.setattr(client, "endpoint", endpoint)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+        edit_json(
+            write_model(tmp_path / "hub" / commit, seed=seed) / "config.json", eos_token_id=None
+        )
+    write_tokenizer(tmp_path / "hub" / NEW, reverse=True)
+    refs = {"main": NEW, "v1": OLD, "refs/pr/1": OLD}
+    with serving_hub(ID, tmp_path / "hub", refs, tmp_path / "cache", monkeypatch) as server:
+        monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", constants.ENDPOINT)
+        yield server
 
 
 def answer(model, **arguments):

@@ -40,6 +40,8 @@ QWEN3_5 |= {
 }
 LFM2 = {"model_type": "lfm2", "num_hidden_layers": 3, "block_multiple_of": 24}
 LFM2 |= {"layer_types": ["conv", "full_attention", "conv"]}
+LFM3 = {"model_type": "lfm3", "num_hidden_layers": 5, "head_dim": 16, "sliding_window": 9}
+LFM3 |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
 GEMMA4 = {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 24, "sliding_window": 9}
 GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 4.0}
 GEMMA4 |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 258}
@@ -60,6 +62,9 @@ MIXTURES_AND_HYBRIDS = {
     "lfm2-moe": LFM2
     | EXPERTS
     | {"model_type": "lfm2_moe", "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "lfm3": LFM3,
+    "lfm3-plain": LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False},
+    "lfm3-biases": LFM3 | {"attention_bias": True, "conv_bias": True, "tie_word_embeddings": False},
     "gemma4": GEMMA4 | GEMMA4_WIDE_KEYS,
     "gemma4-small": GEMMA4
     | {"num_hidden_layers": 6, "layer_types": GEMMA4["layer_types"] * 3, "num_kv_shared_layers": 2}

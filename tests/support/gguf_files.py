@@ -8,6 +8,9 @@ import gguf
 import gguf_export
 import numpy as np
 
+from draftline.checkpoint.gguf.header import read_header
+from draftline.checkpoint.gguf.tensors import stored_tensors
+from draftline.checkpoint.identity import WeightFile
 from draftline.checkpoint.tensors import BLOCK_TYPES, as_f32
 from support.tiny import write_model
 
@@ -80,3 +83,26 @@ def setting(values):
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     return edit
+
+
+def contents_of(path):
+    """The keys, and the tensors as f32."""
+    header = read_header(WeightFile.at(path))
+    tensors = stored_tensors(path.name, header)
+    return header.metadata, {name: tensor.read_f32() for name, tensor in tensors.items()}
+
+
+def write_gguf(path, keys, tensors):
+    """A key that is None is left out. A tensor is an array, or its bytes and its type."""
+    writer = gguf.GGUFWriter(path, keys["general.architecture"])
+    for key, value in keys.items():
+        if value is not None and key != "general.architecture":
+            is_count = type(value) is int and value >= 0  # llama.cpp wants those unsigned
+            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, tensor in tensors.items():
+        data, type_name = tensor if isinstance(tensor, tuple) else (tensor, None)
+        raw_dtype = type_name and gguf.GGMLQuantizationType[type_name]
+        writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=raw_dtype)
+    gguf_export.finish(writer)
+    return path

@@ -56,6 +56,7 @@ class BackendSelector:
     draft_weights: str
     threads: int | None
     trust_remote_code: bool
+    max_context: int | None
 
     def __post_init__(self) -> None:
         checks.choice("backend", self.backend, ("auto", "native", "torch"))
@@ -65,6 +66,8 @@ class BackendSelector:
         self.device = str(self.device)
         if self.threads is not None:
             self.threads = checks.whole("threads", self.threads, 1, 1024)
+        if self.max_context is not None:
+            self.max_context = checks.whole("max_context", self.max_context, 2)
         if not isinstance(self.trust_remote_code, bool):
             raise UsageError("trust_remote_code must be True or False")
         if self.dtype != "auto" and self.weights != "stored":
@@ -112,6 +115,7 @@ class BackendSelector:
         if tokenizer is not None:
             raise UsageError("tokenizer is for a model that is already loaded; leave it out")
         checkpoint = self.open(*split_revision(model, revision), lora)  # its name is the id alone
+        self.max_context = self.max_context or checkpoint.modelfile.max_context
         if checkpoint.is_quantised and self.weights != "stored":
             raise UsageError(
                 f"{checkpoint.name} is quantised already, and runs as it is; leave out "
@@ -206,7 +210,7 @@ class BackendSelector:
 
     @cached_property
     def _native(self) -> NativeBackend:
-        return NativeBackend(self.threads)
+        return NativeBackend(self.threads, self.max_context)
 
     @cached_property
     def _torch(self) -> "TorchBackend":

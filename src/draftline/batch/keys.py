@@ -5,8 +5,10 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
+from draftline.checkpoint.modelfile import Modelfile
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.prompts.rows import Prompt
 from draftline.text.encoding import read_text
@@ -55,7 +57,9 @@ def by_contents(
     """The model counts by its files, whatever it is called."""
     files = [hashlib.sha256(path.read_bytes()).hexdigest() for path in checkpoint.tokenizer_files()]
     config = dict(checkpoint.config.values), sorted(checkpoint.eos_token_ids)
-    model = [checkpoint.weights_digest(sampled=sampled), config, files]
+    model: list[object] = [checkpoint.weights_digest(sampled=sampled), config, files]
+    if checkpoint.modelfile != Modelfile():
+        model.append(asdict(checkpoint.modelfile))
     return fingerprint({**settings, "model": model, "max_context": max_context})
 
 

@@ -41,10 +41,12 @@ class DrafterProbe(Sampler):
         self.speculation = Speculation(dict(enumerate(drafters)), own_context)
         self._tree.start(context.prompt[-1], 0, 1 << 20, False)
 
-    def propose(self, tree: DraftTree, source: int, nodes: Sequence[int], rows: Rows) -> None:
+    def propose(
+        self, tree: DraftTree, source: int, nodes: Sequence[int], rows: Rows, trust: float = 1
+    ) -> None:
         logits = rows[0] if isinstance(rows, tuple) else rows
         self._logits |= {(source, node): logits[row : row + 1] for row, node in enumerate(nodes)}
-        super().propose(tree, source, nodes, rows)
+        super().propose(tree, source, nodes, rows, trust)
 
     def proposals(self, paths: Sequence[Sequence[int]]) -> list[list[Proposal]]:
         """Returns each drafter's proposal after each path."""

@@ -23,11 +23,23 @@ class AdaptedCheckpoint:
 
     def __init__(self, name: str, base: Checkpoint, adapter: Adapter) -> None:
         self.name, self.adapter, self._base = name, adapter, base
-        self.source, self.revision, self.location = base.source, base.revision, base.location
+        self.modelfile, self.own_draft = base.modelfile, base.own_draft
         self.is_native_only = base.is_native_only
         # Training may have added tokens or changed the template, and then saved them beside it.
         has_tokenizer = adapter.files.find("tokenizer.json")
         self._text = FolderCheckpoint(adapter.files) if has_tokenizer else base
+
+    @property
+    def source(self) -> str:
+        return self._base.source
+
+    @property
+    def revision(self) -> str | None:
+        return self._base.revision
+
+    @property
+    def location(self) -> Path:
+        return self._base.location
 
     @cached_property
     def config(self) -> Config:
@@ -54,6 +66,9 @@ class AdaptedCheckpoint:
     @property
     def is_pickled(self) -> bool:
         return self._base.is_pickled
+
+    def remote_tensors(self) -> Tensors | None:
+        return None if self.adapter.vocab_size else self._base.remote_tensors()
 
     def tensors(self) -> Tensors:
         tensors = self._base.tensors()

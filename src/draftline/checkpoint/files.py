@@ -4,7 +4,8 @@ import errno
 import json
 import os
 import re
-from collections.abc import Collection
+import shutil
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from draftline.checkpoint.reachability import LONG_WAIT, SHORT_WAIT, hub_answers
+from draftline.checkpoint.remote import RemoteFile
 from draftline.errors import ModelError, UsageError, one_line
 from draftline.logger import log
 
@@ -108,6 +110,23 @@ class ModelFiles:
 
     def require(self, name: str) -> Path:
         return self.find(name) or self._refuse_packaging(name)
+
+    def remote(self, names: Sequence[str]) -> list[RemoteFile]:
+        """Those files on the Hub, if any of them has yet to be downloaded and can be."""
+        missing = [name for name in names if not self.is_cached(name)]
+        if self._folder or not missing or not self._can_ask_for(missing[0]):
+            return []
+        files = [RemoteFile.at(self.source, name, self._pinned) for name in names]
+        needed = sum(file.size for file in files if file.name in missing)
+        cache = Path(hub.constants.HF_HUB_CACHE).absolute()
+        free = shutil.disk_usage(next(filter(os.path.exists, (cache, *cache.parents)))).free
+        begun = cache.glob(f"models--{self.source.replace('/', '--')}/blobs/*.incomplete")
+        if needed > free + sum(path.stat().st_size for path in begun):
+            raise ModelError(
+                f"{self.name} needs {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB is free "
+                f"in {cache}; free some space, or set HF_HOME to another folder"
+            )
+        return files
 
     def read_text(self, name: str) -> str | None:
         path = self.find(name)

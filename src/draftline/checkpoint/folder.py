@@ -11,6 +11,7 @@ import tokenizers
 from draftline.checkpoint.config import Config
 from draftline.checkpoint.files import ModelFiles
 from draftline.checkpoint.identity import WeightFile, digest_of
+from draftline.checkpoint.modelfile import Modelfile
 from draftline.checkpoint.pickles import as_safetensors
 from draftline.checkpoint.safetensors import read_tensors
 from draftline.checkpoint.tensors import Tensors
@@ -36,6 +37,7 @@ class FolderCheckpoint:
     trust_remote_code: bool = False
 
     is_native_only, is_quantised, adapter = False, False, None
+    modelfile, own_draft = Modelfile(), None
 
     @property
     def name(self) -> str:
@@ -106,6 +108,9 @@ class FolderCheckpoint:
     @property
     def is_pickled(self) -> bool:
         return self.files.is_pickled
+
+    def remote_tensors(self) -> None:
+        return None
 
     def tensors(self) -> Tensors:
         self.files.weights()  # which refuses pickled ones

@@ -35,6 +35,10 @@ class WeightFile:
         return cls(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
     def identity(self) -> tuple[int, ...]:
         """It changes when the contents may have."""
         return self.inode, self.size, self.modified, self.status_changed

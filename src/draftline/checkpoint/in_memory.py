@@ -34,6 +34,7 @@ def checkpoint_of(module: Any, tokenizer: Any, trust_remote_code: bool) -> Check
     config = json.loads(base.config.to_json_string(use_diff=False))
     tokenizer = base.name_or_path if tokenizer is None else tokenizer
     files = stage(name, config, tokenizer, trust_remote_code)
-    eos = getattr(getattr(base, "generation_config", None), "eos_token_id", None)
-    (files.folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos}))
+    generation = getattr(base, "generation_config", None)
+    kept = {key: getattr(generation, key, None) for key in ("eos_token_id", "suppress_tokens")}
+    (files.folder / "generation_config.json").write_text(json.dumps(kept))
     return FolderCheckpoint(files)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from draftline.checkpoint.adapter import Adapter
 from draftline.checkpoint.config import Config
+from draftline.checkpoint.modelfile import Modelfile
 from draftline.checkpoint.tensors import Tensors
 from draftline.errors import ModelError
 from draftline.text.chat import ChatTemplate
@@ -40,7 +41,7 @@ class Checkpoint(Protocol):
 
     @property
     def generation_config(self) -> Mapping[str, Any]:
-        """The model's own sampling defaults."""
+        """The model's own sampling defaults, and `suppress_tokens`."""
 
     @property
     def eos_token_ids(self) -> frozenset[int]: ...
@@ -66,6 +67,18 @@ class Checkpoint(Protocol):
     @property
     def adapter(self) -> Adapter | None:
         """One that is merged into `tensors`, and not into the files at `location`."""
+
+    @property
+    def modelfile(self) -> Modelfile:
+        """It is empty unless the model is Ollama's."""
+
+    @property
+    def own_draft(self) -> str | None:
+        """The source of a drafter that was published beside it."""
+
+    def remote_tensors(self) -> Tensors | None:
+        """Its tensors on the Hub, for their names and shapes, if they are not downloaded yet and
+        can be listed without that."""
 
     def tensors(self) -> Tensors: ...
 

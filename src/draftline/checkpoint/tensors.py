@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple, Protocol
 
@@ -52,6 +52,9 @@ _NUMPY_TYPES |= {"I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1"}
 
 class File(Protocol):
     """What tensors are stored in, here or on the Hub."""
+
+    @property
+    def name(self) -> str: ...
 
     @property
     def size(self) -> int: ...
@@ -149,6 +152,20 @@ class Rows(View):
 
 
 @dataclass(frozen=True)
+class Deinterleaved(View):
+    """Queries or keys of a model that rotates neighbours in a head, where we rotate its halves."""
+
+    head_dim: int
+
+    def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
+        last, size = self.shape[0] if last is None else last, self.head_dim
+        start = first - first % size
+        heads = self.stored.read(start, last + -last % size)
+        halves = heads.reshape(-1, size // 2, 2, *heads.shape[1:]).swapaxes(1, 2)
+        return halves.reshape(heads.shape)[first - start : last - start]
+
+
+@dataclass(frozen=True)
 class Widened(Tensor):
     stored: Tensor
 
@@ -232,6 +249,17 @@ class StoredTensor(Tensor):
         if block := BLOCK_TYPES.get(self.dtype):
             return (*self.shape[:-1], self.shape[-1] // block.weights * block.nbytes), "u1"
         return self.shape, _NUMPY_TYPES[self.dtype]
+
+
+class HeldTable:
+    """A matrix in memory as it is stored, of which a few rows are wanted at a time."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        tensor = Widened.of(tensor) if tensor.factor else tensor
+        self._values, self._dtype = tensor.read(), tensor.dtype
+
+    def rows(self, ids: Sequence[int] | NDArray[np.intp]) -> NDArray[np.float32]:
+        return as_f32(self._values.take(ids, axis=0), self._dtype)
 
 
 class Tensors:

@@ -62,6 +62,8 @@ def batch(
                 trust_remote_code=model.trust_remote_code,
             )
         )
+        if own := flags.modelfile_options(context, checkpoint):
+            options, settings["from_modelfile"] = options | own, " ".join(sorted(own))
         earlier = keys.by_contents(settings, checkpoint, model.max_context, sampled=True)
         results.use_settings(
             keys.by_contents(

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 
+import typer
+
 from draftline.cli import flags
 from draftline.errors import UsageError
 
@@ -19,6 +21,7 @@ Up, Ctrl-R  go back to an earlier turn, or search for one"""
 
 def chat(
     *,
+    context: typer.Context,
     model: flags.ModelFlags,
     max_tokens: flags.MaxTokens = 512,
     sampling: flags.SamplingFlags,
@@ -35,6 +38,7 @@ def chat(
     runtime, is_terminal = model.load(), sys.stdin.isatty()
     if not runtime.inputs.chat_template.exists:
         raise UsageError(f"{model.model} has no chat template; use `draftline generate`")
+    options |= flags.modelfile_options(context, runtime.target.checkpoint)
     opening = [] if system is None else [{"role": "system", "content": system}]
     history, read_line = opening, _line_editor() if is_terminal else _piped_line
     while True:
@@ -57,7 +61,7 @@ def chat(
                 with closing(display.shown(stream, show_drafts)) as shown:
                     for chunk in shown:
                         chunks.append(chunk)
-            display.note(display.closing_line(collect(chunks), max_tokens))
+            display.note(display.closing_line(collect(chunks), options["max_tokens"]))
         except (KeyboardInterrupt, UsageError) as error:
             if not is_terminal:
                 raise

@@ -22,6 +22,7 @@ from draftline.logger import log
 from draftline.text.encoding import read_text
 
 if TYPE_CHECKING:
+    from draftline.checkpoint.protocol import Checkpoint
     from draftline.runtime import Runtime
     from draftline.sampling.params import GenerateOptions
 
@@ -228,6 +229,12 @@ def is_given(context: typer.Context, name: str) -> bool:
     """Whether the user set that flag, even to its default."""
     source = context.get_parameter_source(name)
     return source is not None and source.name != "DEFAULT"
+
+
+def modelfile_options(context: typer.Context, checkpoint: "Checkpoint") -> "GenerateOptions":
+    """Those of an Ollama model that no flag overrides."""
+    options = checkpoint.modelfile.options
+    return {name: value for name, value in options.items() if not is_given(context, name)}
 
 
 class Command(TyperCommand):

@@ -15,6 +15,7 @@ from draftline.text.encoding import decode_text
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="By default, standard input.")] = None,
     *,
+    context: typer.Context,
     stdin: Annotated[
         bool, typer.Option("--stdin", help="Append standard input to the prompt.")
     ] = False,
@@ -44,6 +45,7 @@ def generate(
         raise UsageError("the prompt is empty; give one as an argument or on standard input")
 
     runtime = model.load()
+    options |= flags.modelfile_options(context, runtime.target.checkpoint)
     given = runtime.as_input(prompt, raw)
     if system is not None:
         given = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
@@ -54,7 +56,7 @@ def generate(
         display.print_json({"format_version": display.FORMAT_VERSION} | result_record(result))
     if _has_unread_input():
         display.note("warning: standard input was not read; add --stdin to append it to the prompt")
-    display.note(display.closing_line(result, max_tokens))
+    display.note(display.closing_line(result, options["max_tokens"]))
 
 
 def _read_prompt(argument: str | None, append: bool) -> str | None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from draftline import checks
 from draftline.backends.cache.prefix_cache import NO_HISTORY, History, Requester
 from draftline.backends.model import ModelInfo
+from draftline.checkpoint.config import Config
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.engine.constraints import Constraints
 from draftline.engine.next_turn import USER_OPENING, NextTurn, system_messages
@@ -65,7 +66,12 @@ class InputProcessor:
         self.tokenizer = checkpoint.tokenizer
         self.chat_template = chat_template or checkpoint.chat_template
         self.eos_tokens = EosTokens(checkpoint.eos_token_ids, self.tokenizer)
-        self.prompts = PromptBuilder(self.chat_template, self.tokenizer, thinking)
+        self.prompts = PromptBuilder(
+            self.chat_template, self.tokenizer, thinking, checkpoint.modelfile.messages
+        )
+        generation = Config(checkpoint.name, checkpoint.generation_config, "generation config")
+        suppressed = generation.entries("suppress_tokens", None, int, [])
+        self._suppressed = [token for token in suppressed if 0 <= token < target.vocab_size]
         self.context_length, self._target, self._verifier = context_length, target, verifier
         self._constraints = Constraints(self.tokenizer, target.vocab_size, self.prompts.format)
         self._next_turn = NextTurn(self.prompts, partial(self.encode, special=False))
@@ -236,7 +242,7 @@ class InputProcessor:
                 "a seed cannot be used with the rejection verifier, whose text depends on the "
                 "draft; drop the seed, or use the coupled verifier"
             )
-        size = self._target.vocab_size
+        size, options["suppressed"] = self._target.vocab_size, self._suppressed
         if params.temperature == 0:
             return Sampler(params, size, **options)
         if self._verifier == "rejection":

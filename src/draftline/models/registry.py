@@ -36,7 +36,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 _NULL_TURNS_OFF = ("num_key_value_heads", "sliding_window")  # any other null means the default
 
 
-def read_spec(config: Config, prefix: str = "model.") -> ModelSpec:
+def read_spec(config: Config, prefix: str = "model.", max_context: int | None = None) -> ModelSpec:
     """Raises UnsupportedError for what PyTorch may still run. `prefix` begins tensors' names."""
     family = _family_of(config)
     text = _with_tied_tables(config, family)
@@ -44,7 +44,7 @@ def read_spec(config: Config, prefix: str = "model.") -> ModelSpec:
         family = _family_of(Config(config.model, {"model_type": text_type}))
     given = text.values.items()
     values = {key: value for key, value in given if value is not None or key in _NULL_TURNS_OFF}
-    config = config.with_values({**family.defaults, **values})
+    config = config.with_values({**family.defaults, **values, "max_context": max_context})
     for key, neutral in _NEUTRAL.items():
         if config.get(key) not in (None, *neutral) and key not in family.implements:
             raise config.unsupported(key)

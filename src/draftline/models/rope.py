@@ -64,15 +64,19 @@ def read_rope(
             scale = _yarn_scale(rope, factor)
             context_length = max(context_length, int(trained_length * factor))
         case "longrope":
-            # Past its trained length the model changes every frequency, so the context ends there.
-            factors = np.array(rope.entries("short_factor", width // 2, int | float))
+            # transformers changes every frequency once a text passes the trained length. Here the
+            # longest context that is allowed decides, for texts of any length.
+            longest = min(config.count("max_context", context_length), context_length)
+            is_long = longest > trained_length and "long_factor" in rope
+            key = "long_factor" if is_long else "short_factor"
+            factors = np.array(rope.entries(key, width // 2, int | float))
             if not (factors > 0).all():
-                raise rope.invalid("short_factor", "positive numbers")
+                raise rope.invalid(key, "positive numbers")
             frequencies /= factors
             factor = max(rope.number("factor", context_length / trained_length), 1)
             growth = math.log(factor, max(trained_length, 2))
             scale = rope.number("attention_factor", math.sqrt(1 + growth))
-            context_length = min(context_length, trained_length)
+            context_length = context_length if is_long else min(context_length, trained_length)
         case _:
             raise rope.unsupported("rope_type")
     return Rope(tuple(frequencies.tolist()), scale, context_length)
@@ -118,4 +122,4 @@ def _yarn_scale(rope: Config, factor: float) -> float:
         default = (1 + growth * rope.number("mscale")) / (
             1 + growth * rope.number("mscale_all_dim")
         )
-    return rope.number("attention_factor", default)
+    return rope.number("attention_factor", default) * rope.number("attn_factor", 1)

@@ -21,7 +21,7 @@ class Weight:
 @dataclass(frozen=True)
 class Linear:
     """One or more matrices, each [outputs, inputs], that read the same input and run as one. For
-    experts, each matrix and bias has one more axis in front."""
+    experts, each matrix and bias has one more axis in front. The last matrices may lack biases."""
 
     weights: tuple[Weight, ...]
     biases: tuple[Weight, ...] = ()

@@ -113,6 +113,7 @@ class Preparer:
         self._vocab_size = runtime.target.model.info.vocab_size
         self._defaults = _sampling_defaults(runtime.target.checkpoint.generation_config)
         self._defaults["max_tokens"] = runtime.inputs.context_length
+        self._defaults |= runtime.target.checkpoint.modelfile.options
 
     def answers(self, request: ServiceRequest) -> list[Answer]:
         if isinstance(request.input, Conversation):
@@ -155,7 +156,7 @@ class Preparer:
 
     def _params(self, request: ServiceRequest, stops: Sequence[str]) -> SamplingParams:
         options = {**self._defaults, **request.options}
-        options["stop"] = [*options.get("stop", ()), *stops]
+        options["stop"] = [*(options.get("stop") or self._defaults.get("stop", ())), *stops]
         return SamplingParams(**options)
 
     def _fill_in_markers(self) -> tuple[str, ...]:

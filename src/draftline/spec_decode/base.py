@@ -15,7 +15,7 @@ from draftline._loops import DraftTree
 from draftline.backends.cache.prefix_cache import PrefixCache, Requester
 from draftline.backends.model import Cache, HeadModel, Model, ModelInfo, States
 from draftline.errors import UsageError
-from draftline.sampling.logits import Array, Picks, Rows
+from draftline.sampling.logits import Array, Picks
 from draftline.sampling.sampler import Sampler
 from draftline.text.chat import Message
 
@@ -95,13 +95,15 @@ class BaseSession:
                 tree.propose(source, node, picks_after(tree.path(node)))
             nodes = tree.frontier(source)
 
-    def _expand_by_depth(self, nodes: Nodes, depths: int, row_at: Callable[[int], Rows]) -> None:
-        """The same for a drafter with one row of logits at each depth, whatever lies between."""
+    def _expand_by_depth(
+        self, nodes: Nodes, depths: int, propose_at: Callable[[int], None]
+    ) -> None:
+        """The same for a drafter whose one pass serves every node of the first `depths` levels."""
         tree, source = self._tree, self._source
         while nodes:
             for node in nodes:
-                if (depth := tree.depth(node)) < depths:
-                    self._sampler.propose(tree, source, [node], row_at(depth))
+                if tree.depth(node) < depths:
+                    propose_at(node)
             tree.settle(source, nodes)
             nodes = tree.frontier(source)
         tree.retire(source)

@@ -14,7 +14,7 @@ from draftline.errors import ModelError, UsageError
 from draftline.extras import is_module
 from draftline.logger import log
 from draftline.models.heads.assistant import Assistant
-from draftline.models.heads.dflash import DFlash
+from draftline.models.heads.dflash import DFlash, DFlash2, DSpark
 from draftline.models.heads.eagle import Eagle
 from draftline.models.heads.exit_adapter import ExitAdapter
 from draftline.models.heads.medusa import Medusa
@@ -24,6 +24,8 @@ from draftline.spec_decode.drafters import draft_model, self_speculative, user
 from draftline.spec_decode.drafters.assistant import AssistantDrafter
 from draftline.spec_decode.drafters.cross_tokenizer import CrossTokenizerDrafter
 from draftline.spec_decode.drafters.dflash import DFlashDrafter
+from draftline.spec_decode.drafters.dflash2 import DFlash2Drafter
+from draftline.spec_decode.drafters.dspark import DSparkDrafter
 from draftline.spec_decode.drafters.eagle import EagleDrafter, load_mtp
 from draftline.spec_decode.drafters.early_exit import EarlyExitDrafter
 from draftline.spec_decode.drafters.learned import LearnedDrafter
@@ -70,6 +72,8 @@ _BY_NAME = (
 _BY_HEAD: Mapping[type, Callable[[str, str | None, Any, Target], BaseDrafter]] = {
     Assistant: AssistantDrafter,
     DFlash: DFlashDrafter,
+    DFlash2: DFlash2Drafter,
+    DSpark: DSparkDrafter,
     ExitAdapter: EarlyExitDrafter,
     Eagle: EagleDrafter,
     Medusa: MedusaDrafter,
@@ -190,11 +194,15 @@ def _model_drafter(
 def _best_network(target: Target, entries: Sequence[object]) -> tuple[list[BaseDrafter], list[str]]:
     """The best one for `auto` that loads, if any does, and why those before it did not."""
     faults: list[str] = []
-    head = shipped_head(target.checkpoint)
-    for name in filter(None, [head, *draft_models_for(target.checkpoint, target.model.info)]):
+    beside, head = target.checkpoint.own_draft, shipped_head(target.checkpoint)
+    for name in filter(
+        None, [beside, head, *draft_models_for(target.checkpoint, target.model.info)]
+    ):
         if any(isinstance(entry, str) and entry.startswith(f"{name}@") for entry in entries):
             break  # it is loaded at that revision
         try:
+            if name == beside:
+                return [load_checkpoint(target.selector.open(name), target)], faults
             if name != "mtp" and not is_obtainable(name):
                 raise ModelError(f"{name} is not in the local cache and the Hub cannot be reached")
             if name == head:

@@ -71,11 +71,21 @@ _FAMILIES = (
         {(1152, 26), (2560, 34), (3840, 48), (5376, 62)},
     ),
     _Family(
-        "mistralai/Ministral-3-3B-Instruct-2512-BF16", 3.4e9, "mistral", (3, "[INST]"), {(5120, 40)}
+        "mistralai/Ministral-3-3B-Instruct-2512-BF16",
+        3.4e9,
+        "mistral",
+        (3, "[INST]"),
+        {(4096, 34), (5120, 40)},
     ),
     _Family("mistralai/Mistral-7B-Instruct-v0.3", 7.2e9, "mistral", (3, "[INST]"), {(12288, 88)}),
     _Family("microsoft/Phi-3.5-mini-instruct", 3.8e9, "phi3", (278, "▁the"), {(5120, 40)}),
 )
+
+_SAME_VOCABULARY = {
+    "ministral3": "mistral",
+    "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe_text": "qwen3_moe",
+}
 
 _GEMMA4_SIZES = {1536: "E2B", 2560: "E4B", 3840: "12B", 2816: "26B-A4B", 5376: "31B"}
 """By hidden size."""
@@ -106,11 +116,12 @@ def sibling_of(config: Config, tokenizer: Tokenizer) -> str | None:
     if isinstance(text := config.get("text_config"), dict):  # of a model that takes images too
         config = config.updated(text)
     shape = (config.get("hidden_size"), config.get("num_hidden_layers"))
+    model_type = _SAME_VOCABULARY.get(str(config.get("model_type")), config.get("model_type"))
     for family in _FAMILIES:
         token_id, token = family.landmark
         # GGUF calls Mistral Llama.
         types = (family.model_type, family.model_type.replace("mistral", "llama"))
-        is_alike = config.get("model_type") in types and shape in family.shapes
+        is_alike = model_type in types and shape in family.shapes
         if is_alike and tokenizer.token(token_id) == token:
             return family.draft
     return None

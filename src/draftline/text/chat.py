@@ -81,6 +81,17 @@ class ChatTemplate:
             ) from error
 
 
+class MissingTemplate(ChatTemplate):
+    """For a chat model whose template cannot be had. Raw text would give it the wrong prompt."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("", {"default": " "}, {})
+        self._message = message
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> str:
+        raise UsageError(self._message)
+
+
 def plain_conversation(
     messages: Sequence[Message], variables: Mapping[str, Any] | None
 ) -> Sequence[Message]:

@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from draftline.errors import UsageError
 from draftline.text.abilities import Abilities, WithoutCalls
-from draftline.text.chat import ChatTemplate, Message, plain_conversation
+from draftline.text.chat import ChatTemplate, Message, checked_messages, plain_conversation
 from draftline.text.control_tokens import Escaper, control_tokens
 from draftline.text.conversation import Conversation
 from draftline.text.formats.registry import format_of
@@ -36,9 +37,15 @@ class ChatPrompt:
 
 class PromptBuilder:
     def __init__(
-        self, template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None = None
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        thinking: bool | None = None,
+        opening: Sequence[Message] = (),
     ) -> None:
-        """`thinking` is for conversations that set no effort."""
+        """`thinking` is for conversations that set no effort. Each begins with the `opening`
+        messages, but a system message of its own replaces theirs."""
+        self._opening = opening
         self._template, self._can, self._thinking = template, Abilities(template), thinking
         added = tokenizer.added_tokens()
         self.format = format_of(template.mentions, {token.content for token in added})
@@ -60,11 +67,11 @@ class PromptBuilder:
         """Each changes more than the one before it. The first whose result is shown is used."""
 
     def build(self, conversation: Conversation) -> ChatPrompt:
-        return self._by_the_first_that_works(partial(self._build, conversation))
+        return self._by_the_first_that_works(partial(self._build, self._opened(conversation)))
 
     def up_to_last_text(self, conversation: Conversation) -> str:
         """Returns the prompt as far as the end of the last message's text, which may yet grow."""
-        *earlier, last = conversation.messages
+        *earlier, last = self._opened(conversation).messages
         marked = replace(
             conversation, messages=[*earlier, {**last, "content": last["content"] + _CUT}]
         )
@@ -77,6 +84,16 @@ class PromptBuilder:
             return self._up_to_cut(messages, variables)
 
         return self._by_the_first_that_works(render)
+
+    def _opened(self, conversation: Conversation) -> Conversation:
+        if not self._opening:
+            return conversation
+        own = checked_messages(conversation.messages)
+        system = [*takewhile(lambda message: message["role"] in ("system", "developer"), own)]
+        opening = (
+            message for message in self._opening if not system or message["role"] != "system"
+        )
+        return replace(conversation, messages=[*system, *opening, *own[len(system) :]])
 
     def _by_the_first_that_works(self, work: Callable[[Rewriter], _Result]) -> _Result:
         faults: list[UsageError] = []

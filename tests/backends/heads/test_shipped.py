@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import pytest
@@ -11,14 +10,12 @@ from safetensors.torch import load_file, save_file
 from support import reference, shipped_heads
 from support.families import CASES, EXPERTS
 from support.gguf_files import convert
-from support.probe import Probe
+from support.head_checks import check_logits, load, toy_texts
 from support.shipped_heads import BLOCK, QWEN_NAMES, assistant, dflash, qwen_mtp, renamed
 from support.tiny import VOCAB, edit_json, write_family
 
 from draftline import LLM, ModelError
-from draftline.backends.model import prefill
 from draftline.backends.torch.network import Network
-from draftline.sampling.logits import to_host
 from draftline.spec_decode import siblings
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
@@ -28,40 +25,6 @@ QWEN3_NEXT |= {"model_type": "qwen3_next"}
 GLM = {"model_type": "glm4_moe", "head_dim": 16, "n_routed_experts": 4, "num_experts_per_tok": 2}
 GLM |= {"moe_intermediate_size": EXPERTS["moe_intermediate_size"], "num_nextn_predict_layers": 1}
 GLM |= {"num_hidden_layers": 46, "hidden_size": 24, "first_k_dense_replace": 45}
-
-
-def check_logits(llm, module, expected, length=104):
-    """At several depths, after steps that accept some of their draft and steps that accept none."""
-    target, (drafter,) = llm._runtime.engine.target, llm._runtime.engine.drafters
-    text, cache = (
-        np.random.default_rng(0).integers(VOCAB, size=length + 9).tolist(),
-        target.new_cache(),
-    )
-    layers = range(target.info.layers + 1)
-    states = prefill(target.new_cache(), target, text, layers)
-    session = Probe(
-        drafter,
-        text[:length],
-        hidden_states=lambda layer: states[layers[layer], : length - 1],
-        target_cache=cache,
-    )
-    for committed in (3, 1, 2):
-        prefill(cache, target, text[cache.length : length - 1])
-        right = tuple(text[length : length + 3])
-        calls = [[()], [(9,), right[:1]], [right, (9, 8), (7, 6, 5)]]
-        has_one_call = drafter.cost(target.info).depth > 1
-        for paths in [[*chain(*calls)]] if has_one_call else calls:
-            for path, logits in zip(paths, session.logits(paths), strict=True):
-                with torch.no_grad():
-                    wanted = expected(module, text[:length], path).numpy()
-                assert wanted[wanted > -1e8].std() > 0.5
-                np.testing.assert_allclose(to_host(logits), wanted, atol=0.03, rtol=1e-3)
-        session.observe(text[length : length + committed])
-        length += committed
-
-
-def load(folder, draft, backend="native", **more):
-    return LLM(folder, draft=draft, backend=backend, draft_weights="f32", **more)
 
 
 @BACKENDS
@@ -118,16 +81,6 @@ def test_dflash(layout, window, backend, tmp_path):
     llm = load(tmp_path / "target", tmp_path / "head", backend)
     check_logits(llm, module, expected, length=530 if backend == "torch" and window else 104)
     assert llm._runtime.engine.drafters[0].depth == BLOCK - 1
-
-
-def toy_texts(count, length, seed):
-    """Mostly, a token is given by the two before it."""
-    table, random = np.random.default_rng(0).integers(9, size=(9, 9)), np.random.default_rng(seed)
-    texts = random.integers(9, size=(count, length))
-    for at in range(2, length):
-        follows = table[texts[:, at - 2], texts[:, at - 1]]
-        texts[:, at] = np.where(random.random(count) < 0.9, follows, texts[:, at])
-    return torch.from_numpy(texts)
 
 
 @pytest.mark.simulation

@@ -14,6 +14,7 @@ from support.tiny import write_model
 
 from draftline import LLM, DraftlineError, ModelError
 from draftline.checkpoint.gguf.header import read_header
+from draftline.checkpoint.identity import WeightFile
 
 CASES = 5 * int(os.environ.get("DRAFTLINE_CASES", 200))
 HUGE = [2**24, 2**31 - 1, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
@@ -78,10 +79,8 @@ def test_absurd_sizes_take_no_memory(claim, size, whole, opened):
         assert peak < 5e6
 
 
-@pytest.mark.parametrize(
-    ("type_name", "remedy"), [("IQ2_XXS", "Q2_K"), ("IQ3_S", "Q3_K_M"), ("Q8_1", "Q4_K_M")]
-)
-def test_a_type_that_is_not_read(type_name, remedy, target, tmp_path):
+@pytest.mark.parametrize("type_name", ["Q8_1", "Q8_K"])
+def test_the_types_of_activations_are_not_read(type_name, target, tmp_path):
     def encode(name, values):
         if name != "blk.1.ffn_down.weight":
             return of_type("F16")(name, values)
@@ -89,14 +88,14 @@ def test_a_type_that_is_not_read(type_name, remedy, target, tmp_path):
         return np.zeros((2, nbytes), np.uint8), type_name
 
     gguf_export.write(target, tmp_path / "model.gguf", encode)
-    with pytest.raises(ModelError, match=f"ffn_down.* as {type_name}, which is not read.*{remedy}"):
+    with pytest.raises(ModelError, match=f"ffn_down.* as {type_name}, which is not read.*Q4_K_M"):
         LLM(tmp_path / "model.gguf")
 
 
 def test_fuzzed_headers_load_or_are_refused_in_a_line(whole, opened):
-    data, length, loaded = whole.read_bytes(), read_header(whole).nbytes, 0
+    data, length, loaded = whole.read_bytes(), read_header(WeightFile.at(whole)).nbytes, 0
     # Most of a header is its vocabulary, so half of the changes go to the values of keys.
-    keys = [*read_header(whole).metadata, *read_header(whole).tensors]
+    keys = [*read_header(WeightFile.at(whole)).metadata, *read_header(WeightFile.at(whole)).tensors]
     ends = [data.index(key.encode()) + len(key) for key in keys]
     for case in range(CASES):
         draw, spoiled = random.Random(case), bytearray(data)

@@ -1,19 +1,23 @@
 """Each way of naming a GGUF file gives the same model."""
 
-import hashlib
 import json
+import os
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
-from huggingface_hub.errors import LocalEntryNotFoundError
-from support.gguf_files import convert, setting, write_quantised
+from support.gguf_files import contents_of, convert, setting, write_gguf, write_quantised
+from support.hub import serving_hub
 from support.tiny import write_json
 
 from draftline import LLM, ModelError, UsageError
 from draftline.backends import machine
+from draftline.checkpoint.gguf.names import drafter_for
+from draftline.checkpoint.registry import open_checkpoint
 
-COMMIT = "a" * 40
+HUB_ID, COMMIT = "owner/Model-GGUF", "a" * 40
 PARTS = [f"Q8_0/Model-Q8_0-0000{index}-of-00003.gguf" for index in (1, 2, 3)]
 
 
@@ -32,44 +36,12 @@ def repository(target, tmp_path_factory):
 
 
 @pytest.fixture
-def downloads(repository, tmp_path, monkeypatch):
-    """Serves `repository` as owner/Model-GGUF, into a cache laid out as the Hub's is."""
-    fetched, cache = [], tmp_path / "hub/models--owner--Model-GGUF"
-
-    def download(model, name, revision):
-        fetched.append(name)
-        path = cache / "snapshots" / COMMIT / name
-        for folder in (path.parent, cache / "refs"):
-            folder.mkdir(parents=True, exist_ok=True)
-        if revision != COMMIT:
-            (cache / "refs" / (revision or "main")).write_text(COMMIT)
-        return shutil.copy(repository / name, path)
-
-    names = [str(path.relative_to(repository)) for path in repository.rglob("*.*")]
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda model, revision: names)
-    return fetched
-
-
-@pytest.fixture
-def store(repository, tmp_path, monkeypatch):
-    def add(place, **more):
-        data = (repository / "model.q5_0.gguf").read_bytes()
-        digest = hashlib.sha256(data).hexdigest()
-        for folder in ("blobs", f"manifests/{place.rpartition('/')[0]}"):
-            (tmp_path / folder).mkdir(parents=True, exist_ok=True)
-        (tmp_path / f"blobs/sha256-{digest}").write_bytes(data)
-        layers = {"template": "sha256:" + "0" * 64, "model": f"sha256:{digest}"} | more
-        layers = [
-            {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": value}
-            for kind, value in layers.items()
-        ]
-        write_json(tmp_path / "manifests" / place, {"schemaVersion": 2, "layers": layers})
-        return tmp_path / "manifests" / place
-
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
-    return add
+def hub(repository, tmp_path, monkeypatch):
+    files = shutil.copytree(repository, tmp_path / "hub" / COMMIT)
+    refs = {"main": COMMIT, "v2": COMMIT}
+    with serving_hub(HUB_ID, files.parent, refs, tmp_path / "cache", monkeypatch) as server:
+        server.files = files
+        yield server
 
 
 @pytest.fixture
@@ -109,60 +81,105 @@ def test_a_missing_or_renamed_part(repository, tmp_path):
         (":Q8_0", PARTS),
     ],
 )
-def test_the_hub_is_asked_for_that_file_alone_and_once(
-    suffix, names, downloads, check, monkeypatch
-):
-    assert check(f"owner/Model-GGUF{suffix}").describe()["model"]["revision"] == COMMIT
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: pytest.fail("asked"))
-    check(f"hf.co/owner/Model-GGUF{suffix}" if suffix else "owner/Model-GGUF")
-    assert downloads == names
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_the_hub_is_asked_for_that_file_alone_and_once(suffix, names, has_ranges, hub, check):
+    hub.has_ranges = has_ranges
+    assert check(f"{HUB_ID}{suffix}").describe()["model"]["revision"] == COMMIT
+    asked = hub.requests
+    check(f"hf.co/{HUB_ID}{suffix}")
+    assert (hub.downloads, hub.requests) == (names, asked)
+
+
+@pytest.mark.parametrize("tag", ["", ":latest"])
+def test_hf_co_means_gguf_whatever_the_name(tag, hub, check):
+    hub.repository = "owner/model"
+    check(f"hf.co/owner/model{tag}")
 
 
 @pytest.mark.parametrize("quant", ["F16", "Q4_K", "Q4_XS"])
-def test_a_quant_that_is_not_there(quant, downloads):
+def test_a_quant_that_is_not_there(quant, hub):
     with pytest.raises(ModelError, match=f"no file for {quant}.*Q4_K_M, BF16, IQ4_XS"):
-        LLM(f"owner/Model-GGUF:{quant}")
-    assert not downloads
+        LLM(f"{HUB_ID}:{quant}")
+    assert not hub.downloads
 
 
-def test_without_a_network(downloads, monkeypatch):
-    def unreachable(*arguments, **named):
-        raise LocalEntryNotFoundError("no route")
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", unreachable)
+@pytest.mark.parametrize("name", [f"{HUB_ID}:Q8_0", f"hf.co/{HUB_ID}"])
+def test_without_a_network(name, hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="Hub cannot be reached"):
-        LLM("owner/Model-GGUF:Q8_0")
+        LLM(name)
 
 
 @pytest.mark.parametrize(
-    ("name", "place"),
+    ("keys", "tensors", "cause"),
     [
-        ("tiny3.2", "host/library/tiny3.2/latest"),
-        ("Tiny:1b-q4_k_m", "host/library/tiny/1b-q4_K_M"),
-        ("someone/tiny:v1", "host/someone/tiny/v1"),
-        ("other.host/someone/tiny", "other.host/someone/tiny/latest"),
+        ({"general.architecture": "rwkv7"}, {}, "architecture 'rwkv7'"),
+        ({"prism.hadamard.block_size": 512}, {}, "rotated"),
+        ({"tokenizer.ggml.pre": "unheard-of"}, {}, "how its text is split"),
+        ({}, {"blk.0.ffn_extra.weight": np.ones(3, "f4")}, "has no place"),
+        ({}, {"output.weight": (np.ones((1, 292), "u1"), "Q8_K")}, "as Q8_K, which is not read"),
+        ({}, {}, "needs 0.0 GB for its weights, and 0.0 GB of memory is free"),
     ],
 )
-def test_ollama(name, place, store, check, tmp_path):
-    store(place), store("host/library/tiny/latest", model="sha256:" + "1" * 64)
-    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
-    source = f"ollama:{name}"
-    assert check(source, draft=source).drafters == [source]
-    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+def test_a_refusal_costs_only_the_header(keys, tensors, cause, hub, monkeypatch):
+    own_keys, own_tensors = contents_of(path := hub.files / "model.q5_0.gguf")
+    os.truncate(write_gguf(path, own_keys | keys, own_tensors | tensors), 10**8)
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    with pytest.raises(ModelError, match=cause):
+        LLM(f"{HUB_ID}:Q5_0")
+    assert not hub.downloads and hub.bytes_in_ranges < 10**6
 
 
-def test_what_ollama_cannot_give(store):
-    with pytest.raises(ModelError, match=r"no Ollama store.*OLLAMA_MODELS"):
-        LLM("ollama:tiny")
-    store("host/library/gone/latest", model="sha256:" + "1" * 64)
-    store("host/library/outside/latest", model="sha256:../../model")
-    store("host/library/tuned/latest", adapter="sha256:" + "1" * 64)
-    store("host/library/torn/latest").write_text("{")
-    causes = {"tiny": "has no tiny .it has gone:latest.*ollama pull tiny", "gone": "are missing"}
-    causes |= {"outside": "no GGUF file", "tuned": "--lora", "torn": "cannot read the manifest"}
-    for name, cause in causes.items():
-        with pytest.raises(ModelError, match=cause):
-            LLM(f"ollama:{name}")
+def test_a_file_that_the_disk_cannot_hold(hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(ModelError, match=r"GB of disk.*HF_HOME"):
+        LLM(f"{HUB_ID}:Q5_0")
+    assert not hub.downloads
+
+
+def test_a_file_that_changes_before_its_download(hub, target):
+    checkpoint = open_checkpoint(f"{HUB_ID}:Q5_0")
+    convert(target, hub.files / "model.q5_0.gguf", edit=setting({"llama.rope.freq_base": 50.0}))
+    with pytest.raises(ModelError, match="changed on the Hub"):
+        checkpoint.tensors()
+
+
+@pytest.mark.parametrize(
+    "name", ["mtp-Model-Q8_0.gguf", "MTP/Model-Q8_0-MTP.gguf", "dflash-Q4_0.gguf"]
+)
+def test_a_drafter_is_no_model_and_auto_takes_it(name, hub, draft, check):
+    """What it drafts with is an ordinary model here. test_heads.py has the real kinds."""
+    for path in hub.files.glob("[mM]odel*.gguf"):
+        path.unlink()
+    (hub.files / name).parent.mkdir(exist_ok=True)
+    convert(draft, hub.files / name)
+    with pytest.raises(ModelError, match=r"no file for Q4_0.*one of Q8_0$"):
+        LLM(f"{HUB_ID}:Q4_0")
+    for _ in ("from the Hub", "from its cache"):
+        assert check(f"{HUB_ID}:Q8_0").drafters[0] == f"{HUB_ID}:{name}"
+    assert hub.downloads == [*PARTS, name]
+    assert check(hub.files / PARTS[0]).drafters[0] == str(hub.files / name)
+    assert "gguf" not in str(check(f"{HUB_ID}:Q8_0", draft="lookup").drafters)
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter"),
+    [
+        ("Big-27B-UD-Q4_K_XL", "dspark-Big-27B-Q8_0"),
+        ("small-4b.Q8_0", "mtp-Small-4B-Q4_0"),
+        ("Other-MTP-Q4_K_M", None),
+    ],
+)
+def test_in_a_folder_of_several_models(model, drafter):
+    names = ["Big-27B-UD-Q4_K_XL", "small-4b.Q8_0", "Other-MTP-Q4_K_M", "mtp-Big-27B-Q4_0"]
+    names += [
+        "dspark-Big-27B-BF16",
+        "dspark-Big-27B-Q8_0",
+        "mtp-Small-4B-Q8_0",
+        "mtp-Small-4B-Q4_0",
+    ]
+    found = drafter_for(f"{model}.gguf", [f"{name}.gguf" for name in names])
+    assert found == (drafter and f"{drafter}.gguf")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Puts the extension's typed blocks together as a spec says, around matrices that are packed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +15,12 @@ Matrices = Mapping[Segment, _kernels.Matrix]
 
 
 def linear_of(
-    segments: Iterable[Segment], biases: Iterable[Tensor], matrices: Matrices
+    segments: Sequence[Segment], biases: Iterable[Tensor], matrices: Matrices
 ) -> _kernels.Linear:
     parts = [bias.read_f32() for bias in biases]
     values = np.concatenate(parts, axis=-1).ravel().tolist() if parts else []
+    if parts:
+        values += [0] * (sum(part.experts * part.outputs for part in segments) - len(values))
     return _kernels.Linear([matrices[segment] for segment in segments], values)
 
 

@@ -38,7 +38,8 @@ class NativeBackend:
     on_cpu = True
     weight_formats = WEIGHT_FORMATS
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, max_context: int | None = None) -> None:
+        self._max_context = max_context
         self.threads = threads or machine.default_threads()
         self.instruction_set = _instruction_set()
         try:
@@ -51,7 +52,9 @@ class NativeBackend:
         read_spec(checkpoint.config)
 
     def load(self, checkpoint: Checkpoint, weights: str = "stored") -> NativeModel:
-        spec = read_spec(checkpoint.config)
+        spec = read_spec(checkpoint.config, max_context=self._max_context)
+        if remote := checkpoint.remote_tensors():
+            check_fit(checkpoint.name, Layout(spec, bind(spec, remote), weights))
         layout = Layout(spec, bind(spec, checkpoint.tensors()), weights)
         check_fit(checkpoint.name, layout)
         return self._assemble(checkpoint.name, layout)

@@ -35,7 +35,8 @@ def recoded(rows: _Bytes, dtype: str) -> _Bytes:
 def _fields(words: _Integers, bits: int, count: int) -> _Integers:
     """Splits each word of each row into `count` numbers, from its lowest bits up."""
     shifts = (bits * np.arange(count)).astype(words.dtype)
-    return ((words[..., None] >> shifts) & ((1 << bits) - 1)).reshape(len(words), -1)
+    fields: _Integers = words[..., None] >> shifts & (1 << bits) - 1
+    return fields.reshape(len(words), -1)
 
 
 def _odd(numbers: _Integers, repeats: int = 1) -> _Bytes:
@@ -145,7 +146,7 @@ def _tq1_0(blocks: _Bytes) -> list[_Integers]:
     unscaled = blocks.copy()
     unscaled[:, -2:].view(np.float16)[:] = 1
     levels = (as_f32(unscaled, "TQ1_0") + 1).astype(np.uint8).reshape(-1, 2, 4, 32)
-    pairs = np.bitwise_or.reduce(levels << np.arange(0, 8, 2, np.uint8)[:, None], axis=2)
+    pairs = np.bitwise_or.reduce(levels << np.arange(0, 8, 2, dtype=np.uint8)[:, None], axis=2)
     return _tq2_0(np.hstack([pairs.reshape(-1, 64), blocks[:, -2:]]))
 
 

@@ -13,6 +13,7 @@ from draftline.models.spec import (
     Attention,
     Block,
     ConcatenatedInput,
+    Convolved,
     Linear,
     Mlp,
     Moe,
@@ -93,6 +94,15 @@ class HeadNetwork:
                 result = self._mlp(sublayer, inputs)
             case Moe():
                 result = self._moe(sublayer, inputs)
+            case Convolved():
+                base = self._weights[sublayer.base.name]
+                added = self.linear(sublayer.projection, inputs)[0].unflatten(
+                    -1, (*base.shape[:2], -1)
+                )
+                taps = base + added.repeat_interleave(base.shape[-1] // added.shape[-1], -1)
+                mixed = _convolve(inputs, taps[:, :, 0])
+                result = self._block(Block(None, sublayer.inner), mixed, attention)
+                result = _convolve(result, taps[:, :, 1])
             case Sum():
                 terms = [self._block(term, inputs, attention) for term in sublayer.terms]
                 result = torch.stack(terms).sum(0)
@@ -157,3 +167,10 @@ class HeadNetwork:
         if norm.offset:
             return (normed * (weight.float() + norm.offset)).to(weight.dtype)
         return normed.to(weight.dtype) * weight
+
+
+def _convolve(values: Tensor, taps: Tensor) -> Tensor:
+    """`taps` is [batch, tokens, taps, size], and tap i weighs the token i places earlier."""
+    count, reach = values.shape[1], taps.shape[2]
+    earlier = [functional.pad(values, (0, 0, tap, 0))[:, :count] for tap in range(reach)]
+    return (torch.stack(earlier, 2) * taps).sum(2)

@@ -11,21 +11,21 @@ from draftline.errors import ModelError
 
 Values = dict[str, Any]
 
+_PATTERN = "attention.sliding_window_pattern"
+
 
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
     own_values: Callable[[Config, Values], Values] = lambda keys, usual: {}
-    """Its additions to the usual config, in which `tensors` has the names of the file's."""
-    implements: tuple[str, ...] = ()
-    """Keys that it honours, and that would otherwise be refused."""
+    """Its additions to the usual config, which also has the file's `tensors` and `metadata`. A key
+    that it does not read is refused."""
     interleaved: bool = False
     """Whether the converter permuted the rows of the queries and keys."""
     norms_plus_one: bool = False
     renamed: Mapping[str, str] = field(default_factory=dict)
     """transformers' names for tensors, with or without their last part."""
-    mend: Callable[[Config], Config] = lambda keys: keys
-    """Corrects what is known to be wrong in published files."""
+    is_head: bool = False
 
 
 def _granite(keys: Config, usual: Values) -> Values:
@@ -39,18 +39,27 @@ def _granite(keys: Config, usual: Values) -> Values:
     }
 
 
-def _window(keys: Config, usual: Values) -> Values:
-    return {"sliding_window": keys.count("attention.sliding_window", 0, lowest=0) or None}
+def window(keys: Config, usual: Values) -> Values:
+    values: Values = {"sliding_window": keys.count("attention.sliding_window", 0, lowest=0) or None}
+    if isinstance(keys.get(_PATTERN), list):
+        values["layer_types"] = _layer_types(
+            keys.entries(_PATTERN, usual["num_hidden_layers"], int)
+        )
+    elif period := keys.count(_PATTERN, 0, lowest=0):
+        layers = range(min(usual["num_hidden_layers"], 4096))
+        values["layer_types"] = _layer_types([(index + 1) % period for index in layers])
+    return values
+
+
+def _layer_types(sliding: list[int]) -> list[str]:
+    return [f"{'sliding' if flag else 'full'}_attention" for flag in sliding]
 
 
 def _gemma3(keys: Config, usual: Values) -> Values:
-    depth, key = usual["num_hidden_layers"], "attention.sliding_window_pattern"
-    values = _window(keys, usual)
-    if isinstance(keys.get(key), list):
-        sliding = keys.entries(key, depth, int)
-        values["layer_types"] = [f"{'sliding' if flag else 'full'}_attention" for flag in sliding]
-    else:
-        values["sliding_window_pattern"] = keys.count(key, 6)
+    depth, values = usual["num_hidden_layers"], window(keys, usual)
+    if not isinstance(keys.get(_PATTERN), list):
+        values.pop("layer_types", None)
+        values["sliding_window_pattern"] = keys.count(_PATTERN, 6)
     # No key says that the 27B, which has 62 layers, scales its queries in its own way.
     width = usual["hidden_size"] / usual["num_attention_heads"]
     return values | {
@@ -59,28 +68,23 @@ def _gemma3(keys: Config, usual: Values) -> Values:
     }
 
 
-def _mend_gemma3(keys: Config) -> Config:
-    """Ollama's files have names of their own for RoPE's keys, or lack them, and the 1B's claims a
-    cap on its logits. Ollama corrects them by the number of layers, and so does this."""
-    mended: Values = {
-        "rope.freq_base": keys.get("rope.freq_base", keys.get("rope.global.freq_base", 1e6)),
-        "rope.freq_base_swa": keys.get("rope.freq_base_swa", keys.get("rope.local.freq_base")),
-    }
-    if keys.get("attention.sliding_window") and keys.get("block_count") in (26, 34, 48, 62):
-        mended["final_logit_softcapping"] = None
-        if keys.get("block_count") != 26 and "rope.scaling.factor" not in keys:
-            mended["rope.scaling.factor"] = 8.0
-    return keys.updated(mended)
-
-
 def _llama(keys: Config, usual: Values) -> Values:
     """Mistral and Mixtral are converted to this too."""
-    return {"model_type": "mixtral"} if usual["num_experts"] else {}
+    values = window(keys, usual) if keys.get("attention.sliding_window") else {}
+    if usual["num_experts"]:
+        return values | {"model_type": "mixtral"}
+    return values and values | {"model_type": "mistral"}
+
+
+def _smollm3(keys: Config, usual: Values) -> Values:
+    if keys.get(key := "attention.rope_pattern") is None:
+        return {}
+    return {"no_rope_layers": [*map(int, keys.entries(key, usual["num_hidden_layers"], int))]}
 
 
 def _mistral3(keys: Config, usual: Values) -> Values:
     if not (growth := keys.get("attention.temperature_scale")):
-        return _window(keys, usual)
+        return window(keys, usual)
     period = usual["original_max_position_embeddings"]
     scaling = {"llama_4_scaling_beta": growth, "original_max_position_embeddings": period}
     return {"model_type": "ministral3", "rope_scaling": usual["rope_scaling"] | scaling}
@@ -91,13 +95,11 @@ def _qwen3_moe(keys: Config, usual: Values) -> Values:
 
 
 def _gpt_oss(keys: Config, usual: Values) -> Values:
-    return _window(keys, usual) | {"intermediate_size": usual["moe_intermediate_size"]}
+    return window(keys, usual) | {"intermediate_size": usual["moe_intermediate_size"]}
 
 
 def _lfm2(keys: Config, usual: Values) -> Values:
     kv_heads = keys.entries("attention.head_count_kv", usual["num_hidden_layers"], int)
-    if keys.get("attention.sliding_window"):
-        raise not_implemented(keys, "attention.sliding_window")
     if usual["num_experts"] and keys.get("expert_gating_func") != 2:  # sigmoid
         raise not_implemented(keys, "expert_gating_func")
     return {
@@ -110,9 +112,38 @@ def _lfm2(keys: Config, usual: Values) -> Values:
     }
 
 
+def _lfm3(keys: Config, usual: Values) -> Values:
+    values, tensors = _lfm2(keys, usual), usual["tensors"]
+    attending = _layer_types(keys.entries(_PATTERN, usual["num_hidden_layers"], int))
+    pairs = zip(values["layer_types"], attending, strict=True)
+    return values | {
+        "layer_types": ["conv" if mixer == "conv" else kind for mixer, kind in pairs],
+        "sliding_window": keys.get("attention.sliding_window"),
+        "use_sandwich_norm": "blk.0.post_ffw_norm.weight" in tensors,
+        "use_attention_gate": any(name.endswith(".attn_gate.weight") for name in tensors),
+        "rope_parameters": _rope_of_each_type(keys, usual),
+    }
+
+
+def _rope_of_each_type(keys: Config, usual: Values) -> Values:
+    return {
+        "full_attention": usual["rope_scaling"] | {"rope_theta": usual["rope_theta"]},
+        "sliding_attention": {"rope_theta": keys.number("rope.freq_base_swa", 1e4)},
+    }
+
+
 def _qwen3_5(keys: Config, usual: Values) -> Values:
     heads, shared = keys.count("ssm.time_step_rank"), "expert_shared_feed_forward_length"
-    return {
+    # Ollama's files have no KV heads in the recurrent layers.
+    flags = keys.get("attention.recurrent_layers") or keys.get("attention.head_count_kv")
+    values = {}
+    if isinstance(flags, list):
+        is_linear = (
+            flags if "attention.recurrent_layers" in keys else [not count for count in flags]
+        )
+        kinds = [f"{'linear' if flag else 'full'}_attention" for flag in is_linear]
+        values["layer_types"] = kinds[: usual["num_hidden_layers"]]
+    return values | {
         "full_attention_interval": keys.count("full_attention_interval", 4),
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
         "linear_num_key_heads": keys.count("ssm.group_count"),
@@ -124,18 +155,19 @@ def _qwen3_5(keys: Config, usual: Values) -> Values:
     }
 
 
-def _gemma4(keys: Config, usual: Values) -> Values:
+def gemma4(keys: Config, usual: Values) -> Values:
     depth, hidden = usual["num_hidden_layers"], "embedding_length_per_layer_input"
-    sliding = keys.entries("attention.sliding_window_pattern", depth, int)
+    sliding = keys.entries(_PATTERN, depth, int)
     kv_heads, widths = (
         by_layer(keys, key) for key in ("attention.head_count_kv", "feed_forward_length")
     )
     head_dims = usual["head_dim"], keys.count("attention.key_length_swa")
     if usual["partial_rotary_factor"] != 1:
         raise not_implemented(keys, "rope.dimension_count")
+    if keys.get("rope.dimension_count_swa", head_dims[1]) != head_dims[1]:
+        raise not_implemented(keys, "rope.dimension_count_swa")
     full = sliding.index(0) if 0 in sliding else 0
-    return _window(keys, usual) | {
-        "layer_types": [f"{'sliding' if flag else 'full'}_attention" for flag in sliding],
+    return window(keys, usual) | {
         "per_layer_config": {
             str(index): {"head_dim": head_dims[bool(flag)], "num_key_value_heads": count}
             for index, (flag, count) in enumerate(zip(sliding, cycle(kv_heads), strict=False))
@@ -149,10 +181,7 @@ def _gemma4(keys: Config, usual: Values) -> Values:
         "enable_moe_block": bool(usual["num_experts"]),
         "top_k_experts": usual["num_experts_per_tok"],
         "final_logit_softcapping": keys.get("final_logit_softcapping", 30),
-        "rope_parameters": {
-            "full_attention": usual["rope_scaling"] | {"rope_theta": usual["rope_theta"]},
-            "sliding_attention": {"rope_theta": keys.number("rope.freq_base_swa", 1e4)},
-        },
+        "rope_parameters": _rope_of_each_type(keys, usual),
     }
 
 
@@ -168,7 +197,7 @@ _GEMMA_NAMES = _AFTER_ATTENTION | {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
-_GEMMA4_NAMES = _GEMMA_NAMES | {
+GEMMA4_NAMES = _GEMMA_NAMES | {
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
@@ -196,6 +225,14 @@ _LFM2_NAMES = {
     "exp_probs_b.bias": "feed_forward.expert_bias",
     **{f"shortconv.{name}": f"conv.{name}" for name in ("conv", "in_proj", "out_proj")},
 }
+_LFM3_NAMES = _LFM2_NAMES | {
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "attn_gate": "self_attn.g_proj",
+    "post_attention_norm": "post_operator_norm",
+    "post_ffw_norm": "post_ffn_norm",
+}
 _QWEN3_5_NAMES = _AFTER_ATTENTION | {
     "attn_qkv": "tiled_linear_attn.in_proj_qkv",
     "attn_gate": "tiled_linear_attn.in_proj_z",
@@ -209,16 +246,13 @@ _QWEN3_5_NAMES = _AFTER_ATTENTION | {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
 }
-_LFM2_ROUTING = "expert_gating_func", "expert_weights_scale"
 
 ARCHITECTURES = {
     "llama": Architecture("llama", _llama, interleaved=True),
-    "mistral3": Architecture(
-        "mistral", _mistral3, ("attention.temperature_scale",), interleaved=True
-    ),
+    "mistral3": Architecture("mistral", _mistral3, interleaved=True),
     "granite": Architecture("granite", _granite, interleaved=True),
     "granitemoe": Architecture("granitemoe", _granite, interleaved=True),
-    "smollm3": Architecture("smollm3", interleaved=True),
+    "smollm3": Architecture("smollm3", _smollm3, interleaved=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
@@ -228,36 +262,16 @@ ARCHITECTURES = {
     "qwen35moe": Architecture(
         "qwen3_5_moe_text", _qwen3_5, norms_plus_one=True, renamed=_QWEN3_5_NAMES
     ),
-    "phi3": Architecture("phi3", _window, renamed={"ffn_up": "mlp.gate_up_proj"}),
-    "gemma3": Architecture(
-        "gemma3_text", _gemma3, norms_plus_one=True, renamed=_GEMMA_NAMES, mend=_mend_gemma3
-    ),
-    "gemma4": Architecture(
-        "gemma4_text", _gemma4, ("final_logit_softcapping",), renamed=_GEMMA4_NAMES
-    ),
+    "phi3": Architecture("phi3", window, renamed={"ffn_up": "mlp.gate_up_proj"}),
+    "gemma3": Architecture("gemma3_text", _gemma3, norms_plus_one=True, renamed=_GEMMA_NAMES),
+    "gemma4": Architecture("gemma4_text", gemma4, renamed=GEMMA4_NAMES),
     "gpt-oss": Architecture(
         "gpt_oss", _gpt_oss, renamed=_AFTER_ATTENTION | {"attn_sinks.weight": "self_attn.sinks"}
     ),
     "lfm2": Architecture("lfm2", _lfm2, renamed=_LFM2_NAMES),
-    "lfm2moe": Architecture("lfm2_moe", _lfm2, _LFM2_ROUTING, renamed=_LFM2_NAMES),
+    "lfm2moe": Architecture("lfm2_moe", _lfm2, renamed=_LFM2_NAMES),
+    "lfm3": Architecture("lfm3", _lfm3, renamed=_LFM3_NAMES),
 }
-
-
-def architecture_of(metadata: Config) -> Architecture:
-    name = str(metadata.get("general.architecture"))
-    if metadata.get("general.type") == "adapter":
-        raise ModelError(
-            f"{metadata.model} is a LoRA adapter in GGUF, which is not read; "
-            "give the PEFT adapter that it was made from"
-        )
-    if name == "clip":
-        raise ModelError(f"{metadata.model} is a model's part for images; give its main file")
-    if name not in ARCHITECTURES:
-        raise ModelError(
-            f"{metadata.model} has the architecture {name!r:.60}, which is not read from GGUF; "
-            "use the original safetensors checkpoint, which PyTorch may run"
-        )
-    return ARCHITECTURES[name]
 
 
 def not_implemented(keys: Config, key: str) -> ModelError:

@@ -5,62 +5,43 @@ from collections.abc import Mapping
 
 from draftline.checkpoint.config import Config
 from draftline.checkpoint.gguf.architectures import (
+    Architecture,
     Values,
-    architecture_of,
     by_layer,
     not_implemented,
 )
+from draftline.checkpoint.gguf.keys import WatchedKeys, refuse_unread
 from draftline.checkpoint.tensors import Tensor
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 """They belong to the config."""
 
-# Keys that alter the arithmetic, and the value that leaves it alone.
-_NEUTRAL = {
-    "expert_gating_func": 1,
-    "expert_weights_scale": 1,
-    "expert_weights_norm": True,
-    "expert_group_count": 1,
-    "attention.causal": True,
-    "attention.temperature_scale": 0,
-    "attention.clamp_kqv": 0,
-    "attention.max_alibi_bias": 0,
-    "attn_logit_softcapping": 0,
-    "final_logit_softcapping": 0,
-}
 _YARN_KEYS = {
-    "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_log_multiplier": "mscale_all_dim",
 }
 
 
-def read_config(metadata: Config, tensors: Mapping[str, Tensor]) -> Config:
+def read_config(
+    architecture: Architecture, metadata: Config, tensors: Mapping[str, Tensor]
+) -> Config:
     """`tensors` are under the file's names."""
-    architecture, prefix = architecture_of(metadata), f"{metadata.get('general.architecture')}."
-    own = {
-        key.removeprefix(prefix): value
-        for key, value in metadata.values.items()
-        if key.startswith(prefix)
-    }
-    keys = architecture.mend(metadata.with_values(own))
-    for key, neutral in _NEUTRAL.items():
-        is_unset = (
-            key.startswith("expert_") and type(keys.get(key)) is not bool and not keys.get(key)
-        )
-        if (
-            keys.get(key, neutral) != neutral
-            and not is_unset
-            and key not in architecture.implements
-        ):
-            raise not_implemented(keys, key)
+    prefix = f"{metadata.get('general.architecture')}."
+    own = WatchedKeys(
+        {
+            key.removeprefix(prefix): value
+            for key, value in metadata.values.items()
+            if key.startswith(prefix)
+        }
+    )
+    keys = metadata.with_values(own)
     hidden_size, heads = keys.count("embedding_length"), keys.count("attention.head_count")
     head_dim = keys.count("attention.key_length", hidden_size // heads)
     embedding = tensors.get("token_embd.weight")
     values = {
         "model_type": architecture.model_type,
-        "vocab_size": embedding.shape[0] if embedding else 1,
+        "vocab_size": embedding.shape[0] if embedding else _tokens_in(metadata),
         "hidden_size": hidden_size,
         "intermediate_size": (inner := max(by_layer(keys, "feed_forward_length", 0))),
         "num_hidden_layers": keys.count("block_count")
@@ -78,9 +59,13 @@ def read_config(metadata: Config, tensors: Mapping[str, Tensor]) -> Config:
         "moe_intermediate_size": keys.get("expert_feed_forward_length", inner),
     }
     values |= _rope(keys, tensors, head_dim)
-    return metadata.with_values(
-        values | architecture.own_values(keys, values | {"tensors": tensors})
-    )
+    if activation := keys.get("hidden_activation"):
+        values |= dict.fromkeys(("hidden_act", "hidden_activation"), activation)
+    values |= architecture.own_values(keys, values | {"tensors": tensors, "metadata": metadata})
+    if own.unread.get("rope.freq_base_swa") == values.get("rope_theta"):
+        own.unread.pop("rope.freq_base_swa", None)
+    refuse_unread(metadata, prefix, own.unread)
+    return metadata.with_values(values)
 
 
 def _rope(keys: Config, tensors: Mapping[str, Tensor], head_dim: int) -> Values:
@@ -88,7 +73,7 @@ def _rope(keys: Config, tensors: Mapping[str, Tensor], head_dim: int) -> Values:
     context_length = keys.count("context_length")
     trained_length = keys.count("rope.scaling.original_context_length", context_length)
     factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear")) or 1
-    divisors, short_factors, _ = map(tensors.get, ROPE_TENSORS)
+    divisors, short_factors, long_factors = map(tensors.get, ROPE_TENSORS)
     scale = keys.number("rope.scaling.attn_factor", 1)
     scaling: Values = {"rope_type": "linear", "factor": 1 if kind == "none" else factor}
     if table := divisors or short_factors:
@@ -100,11 +85,12 @@ def _rope(keys: Config, tensors: Mapping[str, Tensor], head_dim: int) -> Values:
         trained_length = context_length if divisors else trained_length
         scaling = {"rope_type": "longrope", "attention_factor": scale}
         scaling["short_factor"] = table.read_f32().tolist()
+        if long_factors and long_factors.shape == table.shape:
+            scaling["long_factor"] = long_factors.read_f32().tolist()
+    elif kind == "yarn":
+        scaling |= _yarn(keys, scale)
     elif scale != 1:
         raise not_implemented(keys, "rope.scaling.attn_factor")
-    elif kind == "yarn":
-        scaling |= {"rope_type": "yarn", "mscale": 1}
-        scaling |= {name: keys.get(f"rope.scaling.{key}") for key, name in _YARN_KEYS.items()}
     elif kind not in (None, "none", "linear"):
         raise not_implemented(keys, "rope.scaling.type")
     return {
@@ -113,3 +99,21 @@ def _rope(keys: Config, tensors: Mapping[str, Tensor], head_dim: int) -> Values:
         "original_max_position_embeddings": trained_length,
         "partial_rotary_factor": 1 if width == head_dim else (width + 0.5) / head_dim,  # truncated
     }
+
+
+def _yarn(keys: Config, scale: float) -> Values:
+    if keys.get("rope.scaling.yarn_ext_factor", 1) not in (1, -1):  # -1 asks for the usual
+        raise not_implemented(keys, "rope.scaling.yarn_ext_factor")
+    scaling: Values = {"rope_type": "yarn", "mscale": keys.get("rope.scaling.mscale", 1)}
+    scaling |= {name: keys.get(f"rope.scaling.{key}") for key, name in _YARN_KEYS.items()}
+    # Converters copy either of two options here. transformers' `attention_factor` replaces YaRN's
+    # scale, which is over 1. vLLM's `attn_factor` multiplies that scale, to bring it down.
+    given = keys.number("rope.scaling.yarn_attn_factor", 1)
+    scaling["attention_factor"] = given if given > 1 else None
+    scale *= min(given, 1)
+    return scaling if scale == 1 else scaling | {"attn_factor": scale}
+
+
+def _tokens_in(metadata: Config) -> int:
+    """For a head, which may have no embedding."""
+    return len(metadata.entries("tokenizer.ggml.tokens", None, str, [""]))

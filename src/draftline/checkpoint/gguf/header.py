@@ -4,25 +4,30 @@ The `gguf` package's reader takes seconds over a large vocabulary, and believes 
 count is held to a limit and to the file's length before anything is allocated for it.
 """
 
-import mmap
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from draftline.checkpoint.identity import WeightFile
+import numpy as np
+
+from draftline.checkpoint.tensors import File
 
 MAGIC = b"GGUF"
 
 # The largest vocabularies have under a million tokens and merges together, in about 15 MB.
-_MAX_BYTES, _MAX_ITEMS, _MAX_ENTRIES, _MAX_DIMENSIONS = 1 << 26, 1 << 22, 1 << 16, 4
+_MAX_BYTES, _MAX_ITEMS, _MAX_ENTRIES, _MAX_DIMENSIONS = 1 << 26, 1 << 22, 1 << 16, 8
+_FIRST_READ = 1 << 18  # bytes
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
 
 class HeaderError(Exception):
-    """Its message is the cause alone."""
+    """The file is damaged. Its message is the cause alone."""
+
+
+class UnreadHeaderError(HeaderError):
+    """The file may be sound."""
 
 
 @dataclass(frozen=True)
@@ -34,24 +39,14 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
-    file: WeightFile
+    file: File
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
     nbytes: int
 
 
-def read_header(path: Path) -> Header:
-    weights = WeightFile.at(path)
-    with path.open("rb") as file:
-        size = weights.size
-        _check_start(file.read(24))
-        with mmap.mmap(file.fileno(), min(size, _MAX_BYTES), access=mmap.ACCESS_READ) as data:
-            try:
-                return _Parser(data).header(weights)
-            except (struct.error, OverflowError):
-                if size > _MAX_BYTES:
-                    raise HeaderError(f"its header claims over {_MAX_BYTES >> 20} MiB") from None
-                raise HeaderError("it is cut short, or its header claims false sizes") from None
+def read_header(file: File) -> Header:
+    return _Parser(file).header()
 
 
 def _check_start(start: bytes) -> None:
@@ -65,18 +60,18 @@ def _check_start(start: bytes) -> None:
         raise HeaderError("it is cut short")
     if (version := int.from_bytes(start[4:8], "little")) not in (2, 3):
         is_swapped = version and not version & 0xFFFF
-        raise HeaderError(
+        raise UnreadHeaderError(
             "it is big-endian" if is_swapped else f"it is of GGUF version {version}, not 2 or 3"
         )
 
 
 class _Parser:
-    """Reading past the end raises struct.error, or OverflowError from very far."""
+    def __init__(self, file: File) -> None:
+        self._file, self._data, self._at, self._items_left = file, bytearray(), 8, _MAX_ITEMS
 
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data, self._at, self._items_left = data, 8, _MAX_ITEMS
-
-    def header(self, file: WeightFile) -> Header:
+    def header(self) -> Header:
+        self._read_up_to(min(24, self._file.size))
+        _check_start(bytes(self._data[:24]))
         tensor_count, key_count = self._numbers("Q", 2)
         if max(tensor_count, key_count) > _MAX_ENTRIES:
             raise HeaderError(f"its header claims {tensor_count} tensors and {key_count} keys")
@@ -92,12 +87,13 @@ class _Parser:
             name: TensorInfo(shape, type_number, start + offset)
             for name, (shape, type_number, offset) in entries.items()
         }
-        return Header(file, metadata, tensors, self._at)
+        return Header(self._file, metadata, tensors, self._at)
 
     def _tensor(self) -> tuple[tuple[int, ...], int, int]:
-        if not 1 <= (dimensions := self._number("I")) <= _MAX_DIMENSIONS:
+        if (dimensions := self._number("I")) > _MAX_DIMENSIONS:
             raise HeaderError(f"its header claims a tensor of {dimensions} dimensions")
-        return tuple(self._numbers("Q", dimensions)[::-1]), self._number("I"), self._number("Q")
+        shape = tuple(self._numbers("Q", dimensions)[::-1]) or (1,)
+        return shape, self._number("I"), self._number("Q")
 
     def _value(self) -> Any:
         if (type_number := self._number("I")) != _ARRAY:
@@ -120,6 +116,7 @@ class _Parser:
 
     def _numbers(self, code: str, count: int) -> list[Any]:
         layout = struct.Struct(f"<{count}{code}")
+        self._read_up_to(self._at + layout.size)
         numbers = layout.unpack_from(self._data, self._at)
         self._at += layout.size
         return list(numbers)
@@ -130,10 +127,23 @@ class _Parser:
     def _strings(self, count: int) -> list[str]:
         data, end, strings = self._data, self._at, []
         for _ in range(count):
-            start = end + _LENGTH.size
-            end = start + _LENGTH.unpack_from(data, end)[0]
-            if end > len(data):
-                raise struct.error
+            if (start := end + _LENGTH.size) > len(data):
+                self._read_up_to(start)
+            if (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
+                self._read_up_to(end)
             strings.append(data[start:end].decode(errors="replace"))
         self._at = end
         return strings
+
+    def _read_up_to(self, end: int) -> None:
+        """Reads well ahead, since each read of a remote file is a request."""
+        if end <= (held := len(self._data)):
+            return
+        if end > self._file.size:
+            raise HeaderError("it is cut short, or its header claims false sizes")
+        if end > _MAX_BYTES:
+            raise HeaderError(f"its header claims over {_MAX_BYTES >> 20} MiB")
+        end = min(max(end, 4 * held, _FIRST_READ), self._file.size, _MAX_BYTES)
+        more = np.empty(end - held, np.uint8)
+        self._file.read_into(more, held)
+        self._data += more.data

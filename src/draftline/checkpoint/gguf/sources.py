@@ -1,32 +1,46 @@
 """Finds the GGUF file that a user names: a path, `REPO:QUANT` or `ollama:NAME:TAG`."""
 
 import os
-import re
-from collections.abc import Collection
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from draftline.checkpoint.files import ModelFiles, is_hub_id, split_revision
 from draftline.checkpoint.gguf import ollama
 from draftline.checkpoint.gguf.header import MAGIC
+from draftline.checkpoint.gguf.names import (
+    USUAL_QUANT,
+    by_file_name,
+    by_quant,
+    drafter_for,
+    first_parts,
+    is_drafter,
+    parts_of,
+    quant_of,
+)
+from draftline.checkpoint.identity import WeightFile
+from draftline.checkpoint.modelfile import Modelfile
+from draftline.checkpoint.remote import NoRangesError
+from draftline.checkpoint.tensors import File
 from draftline.errors import ModelError, UsageError
 from draftline.logger import log
-
-USUAL_QUANT = "Q4_K_M"
-
-_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix(\.gguf|_)|^\._", re.IGNORECASE)
-_QUANT = re.compile(r"(?<![^-._/])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|MXFP4\w*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class GgufSource:
     name: str
-    paths: list[Path]
-    """A split file's parts, in order."""
+    files: Sequence[File]
+    """Several, if it is split."""
     remedy: str = "download or copy it again"
     """For a damaged file."""
     revision: str | None = None
+    download: Callable[[], "GgufSource"] | None = None
+    """Set while the files are on the Hub alone."""
+    draft: str | None = None
+    """A drafter that was published with it."""
+    modelfile: Modelfile = field(default_factory=Modelfile)
+    go_template: str | None = None
 
 
 def find_gguf(model: str | os.PathLike[str], revision: str | None) -> GgufSource | None:
@@ -41,8 +55,14 @@ def find_gguf(model: str | os.PathLike[str], revision: str | None) -> GgufSource
     if isinstance(model, str) and source.startswith(ollama.PREFIX):
         if revision:
             raise UsageError(f"{name} has a tag and no revision; leave out the revision {revision}")
-        blob, remedy = ollama.find_blob(source)
-        return GgufSource(name, [blob], remedy)
+        return _from_ollama(name, source)
+    if (
+        is_hub_id(plain := source.removeprefix("hf.co/").removesuffix(":latest"))
+        and plain != source
+    ):
+        if not (found := _from_repository(name, plain, None, revision)):
+            raise ModelError(f"{plain} is not a repository of GGUF files; name it without hf.co/")
+        return found
     repository, _, quant = source.removeprefix("hf.co/").rpartition(":")
     if quant and (is_hub_id(repository) or os.path.isdir(os.path.expanduser(repository))):
         return _from_repository(name, repository, quant, revision)
@@ -64,21 +84,30 @@ def _is_gguf(path: Path) -> bool:
         return False
 
 
+def _from_ollama(name: str, source: str) -> GgufSource:
+    model = ollama.find_model(source)
+    return GgufSource(
+        name,
+        [*map(WeightFile.at, model.parts)],
+        ollama.remedy_for(source),
+        draft=str(model.draft) if model.draft else None,
+        modelfile=model.modelfile,
+        go_template=model.go_template,
+    )
+
+
 def _local(name: str, path: Path) -> GgufSource:
-    paths = [path.with_name(part) for part in _parts(path.name)]
+    paths = [path.with_name(part) for part in parts_of(path.name)]
     if missing := [part for part in paths if not part.is_file()]:
         raise ModelError(
             f"{name} is one of {len(paths)} parts, and {missing[0].name} is not beside it; "
             "put them all in one folder"
         )
-    return GgufSource(name, paths)
-
-
-def _parts(name: str) -> list[str]:
-    if not (part := _PART.fullmatch(name)) or not int(part[3]):
-        return [name]
-    indices = range(1, int(part[3]) + 1)
-    return [f"{part[1]}-{index:05}-of-{part[3]}{name[-5:]}" for index in indices]
+    # A large model's parts are published in a folder that is named after their type.
+    is_nested = path.parent.name.upper() == quant_of(path.name)
+    folder = path.absolute().parents[is_nested]
+    draft = drafter_for(path.name, ModelFiles(folder, anchor=None).cached_listing())
+    return GgufSource(name, [*map(WeightFile.at, paths)], draft=draft and str(folder / draft))
 
 
 def _from_repository(
@@ -87,56 +116,55 @@ def _from_repository(
     """A folder, or a model on the Hub. With no `quant`, None unless GGUF is all that it has."""
     files = ModelFiles(repository, name, revision, anchor=None)
     names = files.cached_listing()
-    is_cached = len(_matching(_models(names), quant or USUAL_QUANT)) == 1
+    cached = _matching(names, quant or USUAL_QUANT)
+    # A drafter in the cache says nothing of whether the Hub has a model of that type.
+    is_cached = len(cached) == 1 and (cached[0] == quant or not is_drafter(cached[0]))
     if not is_cached and not _has_other_weights(names):
         names = files.listing() or names
-    if not quant and (_has_other_weights(names) or not _models(names)):
+    if not quant and (_has_other_weights(names) or not _choices(names)):
+        if name.startswith("hf.co/"):
+            files.raise_if_unreachable()
         return None
-    models = _models(names)
-    found = _matching(models, quant or USUAL_QUANT) or ([] if quant else models)
+    found = _matching(names, quant or USUAL_QUANT) or ([] if quant else _choices(names))
     if len(found) != 1:
         files.raise_if_unreachable()
-        raise _no_one_file(files.source, quant, found or models, bool(found and quant))
+        raise _no_one_file(files.source, quant, found or _choices(names), bool(found and quant))
     if not quant:
         log.info("using %s of %s", found[0], files.source)
-    files.pin(found[0])
-    paths = [files.require(part) for part in _parts(found[0])]
-    return GgufSource(name, paths, files.remedy(*_parts(found[0])), files.revision)
+    parts, draft = parts_of(found[0]), drafter_for(found[0], names)
+    draft = draft and f"{files.source}:{draft}{f'@{revision}' if revision else ''}"
+
+    def download() -> GgufSource:
+        files.pin(parts[0])
+        local = [WeightFile.at(files.require(part)) for part in parts]
+        return GgufSource(name, local, files.remedy(*parts), files.revision, draft=draft)
+
+    with suppress(NoRangesError):
+        if remote := files.remote(parts):
+            remedy = "use another file of the model"
+            return GgufSource(name, remote, remedy, download=download, draft=draft)
+    return download()
 
 
 def _has_other_weights(names: Collection[str]) -> bool:
     return any(name.endswith((".safetensors", ".bin")) and "/" not in name for name in names)
 
 
-def _models(names: Collection[str]) -> list[str]:
-    """Each one's first part."""
-    return sorted(
-        name
-        for name in names
-        if name.lower().endswith(".gguf")
-        and not _NOT_A_MODEL.search(PurePosixPath(name).name)
-        and _parts(name)[0] == name
-    )
+def _choices(names: Collection[str]) -> list[str]:
+    """The models or, in a repository of drafters alone, those."""
+    files = first_parts(names)
+    return [name for name in files if not is_drafter(name)] or files
 
 
-def _quant_of(name: str) -> str:
-    quants = [match[0].upper() for match in _QUANT.finditer(name)]
-    return quants[-1] if quants else name
-
-
-def _matching(names: list[str], quant: str) -> list[str]:
-    """`quant` may be a file's name too, and may leave out the prefix UD-."""
-    return (
-        [name for name in names if quant in (name, PurePosixPath(name).name)]
-        or [name for name in names if _quant_of(name) == quant.upper()]
-        or [name for name in names if _quant_of(name) == f"UD-{quant.upper()}"]
-    )
+def _matching(names: Collection[str], quant: str) -> list[str]:
+    """`quant` may be a file's name too."""
+    return by_file_name(first_parts(names), quant) or by_quant(_choices(names), quant)
 
 
 def _no_one_file(source: str, quant: str | None, names: list[str], by_name: bool) -> ModelError:
     if not names:
         return ModelError(f"{source} has no GGUF file; leave out :{quant}, or name one that has")
-    quants = list(map(_quant_of, names))
+    quants = list(map(quant_of, names))
     choices = names if by_name or len(set(quants)) < len(names) else quants
     cause = f"no file for {quant}" if quant and not by_name else "several GGUF files"
     return ModelError(

@@ -105,16 +105,15 @@ class Vocabulary:
             raise
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(
-                f"the vocabulary of {self._metadata.model} is damaged ({one_line(error)}); "
-                "download or convert the file again"
+                f"the vocabulary of {self._metadata.model} cannot be used ({one_line(error)}); "
+                "use another file of the model"
             ) from error
         named = {f"{name}_token": self._token(key) for name, key in _NAMED.items()}
         return Tokenizer(inner, named)
 
-    @cached_property
-    def chat_template(self) -> ChatTemplate:
+    def chat_template(self, stand_in: str | None = None) -> ChatTemplate:
         sources = {
-            name: self._metadata.get(f"tokenizer.chat_template{suffix}")
+            name: stand_in or self._metadata.get(f"tokenizer.chat_template{suffix}")
             for name, suffix in (("default", ""), ("tool_use", ".tool_use"))
         }
         # llama.cpp puts BOS before any chat, so some files' templates leave it out.

@@ -45,7 +45,7 @@ def build(
 
     def layer(index: int, layer_type: str) -> Layer:
         is_conv = layer_type == "conv"
-        mixer = _convolution(decoder, index) if is_conv else _attention(decoder, index, rope)
+        mixer = convolution(decoder, index) if is_conv else _attention(decoder, index, rope)
         return Layer(
             Block(decoder.norm(index, "operator_norm"), mixer),
             Block(decoder.norm(index, "ffn_norm"), feed_forward(decoder, index)),
@@ -66,7 +66,7 @@ def _attention(decoder: Decoder, index: int, rope: Rope) -> Attention:
     )
 
 
-def _convolution(decoder: Decoder, index: int) -> ShortConvolution:
+def convolution(decoder: Decoder, index: int) -> ShortConvolution:
     hidden, bias = decoder.hidden_size, decoder.config.flag("conv_bias")
     return ShortConvolution(
         decoder.linear(index, {"conv.in_proj": 3 * hidden}, hidden, bias),

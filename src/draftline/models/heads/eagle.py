@@ -39,7 +39,7 @@ def read_eagle(checkpoint: Checkpoint, target: TargetShape) -> Eagle | None:
     if (kind := config.get("speculators_model_type")) not in (None, "eagle3"):
         raise ModelError(
             f"{checkpoint.name} is a head of the kind {kind}, which is not read; "
-            "use an EAGLE, DFlash or Medusa head"
+            "use an EAGLE, DFlash, DSpark or Medusa head"
         )
     third = kind or config.get("draft_vocab_size") or "Eagle3" in str(config.get("architectures"))
     if not third and config.get("num_hidden_layers") != 1:

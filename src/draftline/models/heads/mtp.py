@@ -13,7 +13,7 @@ from draftline.checkpoint.protocol import Checkpoint
 from draftline.errors import ModelError
 from draftline.models.heads.eagle import Eagle
 from draftline.models.heads.spec import HeadSpec, linear, norm_like, read_decoder
-from draftline.models.heads.target import FINAL
+from draftline.models.heads.target import FINAL, TargetShape, check_fit
 from draftline.models.registry import text_config
 from draftline.models.spec import ProjectedInput, Weight
 
@@ -53,11 +53,26 @@ def read_mtp(target: Checkpoint) -> Eagle | TransformersMtp:
         )
     if not _family_of(target.config):
         return TransformersMtp()
-    tensors, is_own = target.tensors(), re.compile(r"mtp\.(?!layers\.[1-9])").match
+    return _bound(target)
+
+
+def read_lone_mtp(checkpoint: Checkpoint, target: TargetShape) -> Eagle | None:
+    """A head that was published apart from its model, as llama.cpp's `mtp-` files are."""
+    if not (_family_of(checkpoint.config) and has_mtp(checkpoint)):
+        return None
+    if any(name.startswith("model.layers.") for name in checkpoint.tensors().left):
+        return None
+    head = _bound(checkpoint)
+    check_fit(checkpoint.name, target, head.spec.target_size, head.spec.vocab_size)
+    return head
+
+
+def _bound(checkpoint: Checkpoint) -> Eagle:
+    tensors, is_own = checkpoint.tensors(), re.compile(r"mtp\.(?!layers\.[1-9])").match
     tensors.left = stack_experts(
         {name: tensors.left[name] for name in filter(is_own, tensors.left)}
     )
-    return Eagle.bind(mtp_spec(target.config), tensors)
+    return Eagle.bind(mtp_spec(checkpoint.config), tensors)
 
 
 def _family_of(config: Config) -> str | None:

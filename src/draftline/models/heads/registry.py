@@ -10,6 +10,7 @@ from draftline.models.heads.dflash import read_dflash
 from draftline.models.heads.eagle import read_eagle
 from draftline.models.heads.exit_adapter import read_exit_adapter
 from draftline.models.heads.medusa import Medusa, read_medusa
+from draftline.models.heads.mtp import read_lone_mtp
 from draftline.models.heads.spec import DecoderHead
 from draftline.models.heads.target import TargetShape
 
@@ -19,7 +20,7 @@ FORMAT_VERSION = 1
 Head = DecoderHead | Medusa
 
 # Each gives None for a checkpoint that is not of its kind.
-_READERS = (read_medusa, read_assistant, read_dflash, read_exit_adapter, read_eagle)
+_READERS = (read_medusa, read_assistant, read_dflash, read_exit_adapter, read_lone_mtp, read_eagle)
 
 
 def read_head(checkpoint: Checkpoint, target: TargetShape) -> Head | None:

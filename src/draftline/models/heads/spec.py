@@ -92,8 +92,7 @@ def read_decoder(config: Config, prefix: str = "", **changes: object) -> ModelSp
 
 
 def attention_of(layer: Layer) -> Attention:
-    assert isinstance(layer.mixer.sublayer, Attention)
-    return layer.mixer.sublayer
+    return next(parts_of(layer.mixer, Attention))
 
 
 def with_attention(layer: Layer, **changes: Any) -> Layer:

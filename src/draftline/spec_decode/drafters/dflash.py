@@ -4,13 +4,18 @@ One pass takes the newest token followed by masks, and each mask gives the logit
 whatever lies between. The planner makes a tree of their candidates.
 """
 
+from collections.abc import Callable
+
 from draftline.backends.model import COMMITTED, ModelInfo, Output
 from draftline.backends.selection import Target
 from draftline.models.heads.dflash import DFlash
-from draftline.sampling.logits import draft_rows
+from draftline.sampling.logits import Rows, draft_rows
 from draftline.spec_decode.base import ROOT, Cost, Nodes, SessionContext
 from draftline.spec_decode.drafters.head import HeadDrafter, HeadSession
 from draftline.spec_decode.drafters.network import PendingPass
+
+Guesses = Callable[[tuple[int, ...]], tuple[Rows, float]]
+"""For a drafted path, the row for the next token, and how far the drafter trusts it."""
 
 
 class DFlashDrafter(HeadDrafter):
@@ -43,5 +48,17 @@ class DFlashSession(HeadSession):
         return self._input(tokens, chain, rows, features, from_target=True), nodes
 
     def take(self, nodes: Nodes, output: Output) -> None:
+        guess_after = self._guesses(output)
+
+        def propose_at(node: int) -> None:
+            guess = guess_after(self._tree.path(node))
+            self._sampler.propose(self._tree, self._source, [node], *guess)
+
+        self._expand_by_depth(nodes, self._depth, propose_at)
+
+    def _guesses(self, output: Output) -> Guesses:
         rows = draft_rows(output.logits)
-        self._expand_by_depth(nodes, self._depth, lambda depth: rows[depth : depth + 1])
+        return lambda path: (rows[len(path) : len(path) + 1], 1)
+
+    def _last_of(self, path: tuple[int, ...]) -> int:
+        return path[-1] if path else self._tokens[-1]

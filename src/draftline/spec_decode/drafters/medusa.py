@@ -42,7 +42,11 @@ class MedusaSession(BaseSession):
     def propose(self, nodes: Nodes) -> None:
         state, bands = self._context.hidden_states(FINAL, -1)[0], self._subset.bands
         row_at = cache(lambda head: draft_rows(self._model.logits(state, head, bands)[None]))
-        self._expand_by_depth(nodes, self._model.heads, row_at)
+
+        def propose_at(node: int) -> None:
+            self._sampler.propose(self._tree, self._source, [node], row_at(self._tree.depth(node)))
+
+        self._expand_by_depth(nodes, self._model.heads, propose_at)
 
     def observe(self, tokens: Sequence[int], logits: Array | None) -> None:
         self._subset.observe(tokens)

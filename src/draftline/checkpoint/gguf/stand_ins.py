@@ -1,0 +1,59 @@
+"""Our own chat templates, for Ollama's models that have only a Go template or a renderer."""
+
+import json
+from importlib.resources import files
+
+from draftline.checkpoint.config import Config
+
+
+def _turns(opening: str, **roles: tuple[str, str]) -> str:
+    """A template that puts each message between its role's two strings. Prompts get any other role,
+    and tools, by the rewriting that all templates have."""
+    return (
+        f"{{% set roles = {json.dumps(roles)} %}}"
+        "{% for message in messages %}"
+        "{% if message.role not in roles %}{{ raise_exception('a role is unknown') }}{% endif %}"
+        "{{ roles[message.role][0] + message.content + roles[message.role][1] }}"
+        "{% endfor %}"
+        f"{{% if add_generation_prompt %}}{{{{ {json.dumps(opening)} }}}}{{% endif %}}"
+    )
+
+
+def _headed(header: str, ending: str) -> str:
+    roles = {role: (header.format(role), ending) for role in ("system", "user", "assistant")}
+    return _turns(header.format("assistant"), **roles)
+
+
+def _file(name: str) -> str:
+    return (files(__package__) / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def stand_in_for(go_template: str, config: Config) -> str | None:
+    """`go_template` may be the name of a renderer instead."""
+
+    def has(*words: str) -> bool:
+        return any(word in go_template for word in words)
+
+    if has("gemma4", "<|turn>"):
+        # The larger sizes, which have no per-layer embeddings, were trained on empty thoughts.
+        is_large = not config.get("hidden_size_per_layer_input")
+        return f"{{% set has_empty_thought = {is_large} %}}{_file('gemma4')}"
+    if has("<|channel|>"):
+        return _file("harmony")
+    if has("[ARGS]", "ministral"):
+        return _file("mistral")
+    if has("<start_of_turn>"):
+        user, model = (
+            (f"<start_of_turn>{role}\n", "<end_of_turn>\n") for role in ("user", "model")
+        )
+        return _turns(model[0], user=user, assistant=model)
+    if has("[SYSTEM_PROMPT]"):
+        system = "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"
+        return _turns("", system=system, user=("[INST]", "[/INST]"), assistant=("", "</s>"))
+    if has("<|start_header_id|>"):
+        return _headed("<|start_header_id|>{}<|end_header_id|>\n\n", "<|eot_id|>")
+    if has("<|im_start|>", "qwen3", "lfm2") and not has("<|im_sep|>"):
+        return _headed("<|im_start|>{}\n", "<|im_end|>\n")
+    if has("<|assistant|>") and has("<|end|>"):
+        return _headed("<|{}|>\n", "<|end|>\n")
+    return None
