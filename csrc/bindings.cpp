@@ -147,14 +147,16 @@ NB_MODULE(_kernels, module) {
             [](Attention* self, const Linear& qkv, const Linear& output, int heads, int kv_heads, int head_dim, float scale,
                int window, std::shared_ptr<Rope> rope, const Norm& query_norm, const Norm& key_norm, const Norm& value_norm,
                const Vector& sinks, bool gated, bool keys_as_values, int kv_layer, float scale_growth, int scale_period,
-               bool bidirectional, bool head_gates) {
-                new (self) Attention(qkv, output,
-                                     {heads, kv_heads, head_dim, scale, window, rope, query_norm, key_norm, value_norm, sinks,
-                                      gated, keys_as_values, kv_layer, scale_growth, scale_period, bidirectional, head_gates});
+               bool bidirectional, bool head_gates, bool window_from_block) {
+                new (self) Attention(
+                    qkv, output,
+                    {heads, kv_heads, head_dim, scale, window, rope, query_norm, key_norm, value_norm, sinks, gated,
+                     keys_as_values, kv_layer, scale_growth, scale_period, bidirectional, head_gates, window_from_block});
             },
             "qkv"_a, "output"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "window"_a, "rope"_a.none(), "query_norm"_a,
             "key_norm"_a, "value_norm"_a = Norm(), "sinks"_a = Vector(), "gated"_a = false, "keys_as_values"_a = false,
-            "kv_layer"_a = -1, "scale_growth"_a = 0, "scale_period"_a = 1, "bidirectional"_a = false, "head_gates"_a = false);
+            "kv_layer"_a = -1, "scale_growth"_a = 0, "scale_period"_a = 1, "bidirectional"_a = false, "head_gates"_a = false,
+            "window_from_block"_a = false);
 
     nb::class_<Convolution>(module, "Convolution").def(nb::init<Vector, Vector, int>(), "weights"_a, "bias"_a, "taps"_a);
 

@@ -127,11 +127,13 @@ void Attention::attend(Pass& pass, int layer) const {
                           config_.sinks.empty() ? -INFINITY : config_.sinks[head]};
         }
         HeadView head = live[first / group]->cache->head(layer, kv_head);
-        if (!config_.bidirectional || !config_.window)
+        if (!(config_.bidirectional || config_.window_from_block) || !config_.window)
             return pass.kernels().attend(head, queries, count, config_.window, pass.thread_scratch(thread));
-        // Each query's window reaches back from its own position, and its path ends at the block's.
+        // The kernel counts a window back from the end of a query's path, which may lie further on.
         for (int q = 0; q < count; q++) {
-            int ahead = std::max(queries[q].path->position - live[(first + q) / group]->path.position, 0);
+            int from = (first + q) / group;
+            while (config_.window_from_block && from > 0 && live[from - 1]->cache == live[from]->cache) from--;
+            int ahead = std::max(queries[q].path->position - live[from]->path.position, 0);
             pass.kernels().attend(head, &queries[q], 1, std::min(config_.window, 1 << 24) + ahead, pass.thread_scratch(thread));
         }
     });

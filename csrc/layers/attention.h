@@ -25,8 +25,9 @@ public:
         int kv_layer = -1;            // if not -1, it reads that layer's cache, and `qkv` gives only queries
         float scale_growth = 0;       // queries grow by this times log(1 + floor(position / scale_period))
         int scale_period = 1;
-        bool bidirectional = false;  // a token sees all that its sequence's last token in the pass does
-        bool head_gates = false;     // `qkv` ends with one sigmoid gate for each head's result
+        bool bidirectional = false;      // a token sees all that its sequence's last token in the pass does
+        bool head_gates = false;         // `qkv` ends with one sigmoid gate for each head's result
+        bool window_from_block = false;  // each window starts where that of the sequence's first live token does
     };
 
     // `qkv` gives the queries, then the keys, then the values.

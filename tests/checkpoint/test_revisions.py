@@ -11,7 +11,7 @@ import pytest
 import transformers
 from huggingface_hub import constants
 from support.heads import TARGET_LAYERS, medusa
-from support.hub import serving_hub
+from support.hub import Repository, serving_hub
 from support.reference import reference
 from support.tiny import edit_json, write_model, write_tokenizer
 

@@ -41,6 +41,10 @@ def test_siblings_are_known_by_shape_and_tokenizer(folder, smollm):
         (checkpoint("gemma3_text", 1152, 26, {105: "<start_of_turn>"}), "gemma-3-270m"),
         (checkpoint("gemma3_text", 2560, 34, {105: "<start_of_turn>"}, "gemma3"), "gemma-3-270m"),
         (checkpoint("mistral", 5120, 40, {3: "[INST]"}, "mistral3"), "Ministral-3-3B"),
+        (checkpoint("ministral3", 5120, 40, {3: "[INST]"}, "mistral3"), "Ministral-3-3B"),
+        (checkpoint("ministral3", 4096, 34, {3: "[INST]"}), "Ministral-3-3B"),
+        (checkpoint("qwen3_vl_text", 4096, 36, QWEN, "qwen3_vl"), "Qwen3-0.6B"),
+        (checkpoint("qwen3_vl_moe_text", 2048, 48, QWEN, "qwen3_vl_moe"), "Qwen3-0.6B"),
         (checkpoint("phi3", 5120, 40, {278: "▁the"}), "Phi-3.5-mini"),
     ],
 )

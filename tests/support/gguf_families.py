@@ -63,4 +63,5 @@ def write_folder(folder, changes):
 
 
 def logits_of(source):
-    return native_logits(load(source), TOKENS)
+    """With llama.cpp's default context, which decides the regime of longrope."""
+    return native_logits(load(source, max_context=512), TOKENS)

@@ -12,7 +12,7 @@ import huggingface_hub
 from huggingface_hub import constants
 
 
-class _Repository(BaseHTTPRequestHandler):
+class Repository(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, urlsplit(self.path).path
         server.requests += 1
@@ -65,7 +65,7 @@ class _Repository(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving_hub(repository, root, refs, cache, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), _Repository)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Repository)
     server.repository, server.root, server.refs, server.has_ranges = repository, root, refs, True
     server.requests, server.downloads, server.bytes_in_ranges = 0, [], 0
     server.handle_error = lambda *arguments: None  # a client that wanted a range hangs up

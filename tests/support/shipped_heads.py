@@ -161,7 +161,8 @@ def dflash(folder, layout="authors", window=None, layers=(0, 1)):
         masks, keys = None, torch.arange(len(tokens) - 1 + BLOCK)
         if window and layout != "transformers":
             behind = keys[-BLOCK:, None] - keys
-            causal = torch.where((behind >= 0) & (behind < window), 0, -torch.inf)[None, None]
+            reach = window + (layout == "speculators") * torch.arange(1, BLOCK + 1)[:, None]
+            causal = torch.where((behind >= 0) & (behind < reach), 0, -torch.inf)[None, None]
             masks = {"full_attention": None, "sliding_attention": causal}
         result = module(
             noise_embeds=target.get_input_embeddings().weight[block],

@@ -103,8 +103,8 @@ def write_family(folder, changes, *, seed=0, blur=0.0):
     return folder
 
 
-def load(folder, weights="stored", threads=2):
-    return NativeBackend(threads).load(open_checkpoint(folder), weights)
+def load(folder, weights="stored", threads=2, max_context=None):
+    return NativeBackend(threads, max_context).load(open_checkpoint(folder), weights)
 
 
 def native_logits(model, tokens, skipped_blocks=()):

@@ -116,6 +116,10 @@ class BackendSelector:
             raise UsageError("tokenizer is for a model that is already loaded; leave it out")
         checkpoint = self.open(*split_revision(model, revision), lora)  # its name is the id alone
         self.max_context = self.max_context or checkpoint.modelfile.max_context
+        if checkpoint.is_drafter:
+            raise ModelError(
+                f"{checkpoint.name} is a drafter; give it with --draft, beside its model"
+            )
         if checkpoint.is_quantised and self.weights != "stored":
             raise UsageError(
                 f"{checkpoint.name} is quantised already, and runs as it is; leave out "

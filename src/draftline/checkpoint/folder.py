@@ -37,7 +37,7 @@ class FolderCheckpoint:
     trust_remote_code: bool = False
 
     is_native_only, is_quantised, adapter = False, False, None
-    modelfile, own_draft = Modelfile(), None
+    modelfile, own_draft, is_drafter = Modelfile(), None, False
 
     @property
     def name(self) -> str:

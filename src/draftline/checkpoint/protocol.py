@@ -61,6 +61,10 @@ class Checkpoint(Protocol):
         """Whether PyTorch cannot."""
 
     @property
+    def is_drafter(self) -> bool:
+        """Whether its format says that it is a head, which cannot run alone."""
+
+    @property
     def is_quantised(self) -> bool:
         """Whether its weights are in blocks, which are never converted."""
 

@@ -42,4 +42,5 @@ def _read_header(part: WeightFile, prefix: str) -> dict[str, Tensor]:
 def _text_model_name(name: str) -> str:
     """In a model that takes images too, the language model is one part among several."""
     name = re.sub(rf"^model\.(?={_OTHER_PARTS})|^language_model\.", "", name)
+    name = name.replace(".self_attn.gate_proj.", ".self_attn.g_proj.")  # as LFM3's module is named
     return name.replace("model.language_model.", "model.")

@@ -72,6 +72,8 @@ class Attention:
     scale_period: int = 1
     bidirectional: bool = False
     """A token also sees those that follow it in its pass, which must be a chain."""
+    window_from_block: bool = False
+    """In a block drafter, each mask's window starts where that of the block's first token does."""
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,6 @@ def test_tensors_are_never_guessed_at(spoil, message, deep, tmp_path):
     ("change", "message"),
     [
         ({"speculators_model_type": "peagle"}, "kind peagle"),
-        ({"speculators_model_type": "dflash2"}, "DFlash 2"),
         ({"draftline_format_version": 99}, "later draftline"),
     ],
 )

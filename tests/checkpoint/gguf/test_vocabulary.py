@@ -1,6 +1,7 @@
 """Tokenizers from GGUF metadata, against tokenizer.json, SentencePiece and llama.cpp."""
 
 import io
+import json
 import random
 from contextlib import closing
 from pathlib import Path
@@ -10,11 +11,12 @@ import gguf_export
 import pytest
 import sentencepiece
 from llama_api import Llama, library
-from support.gguf_files import convert, setting
+from support.gguf_files import convert, setting, write_gguf
 from support.tiny import BOS, EOS
+from tokenizers import Tokenizer, models, normalizers, trainers
 
 from draftline import LLM
-from draftline.checkpoint.gguf.vocabulary import _SPLITTINGS
+from draftline.checkpoint.gguf.vocabulary import _NAMES_OF
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.sampling.params import SamplingParams
 from draftline.spec_decode.siblings import share_vocabulary
@@ -91,9 +93,18 @@ def test_against_tokenizer_json(model, pattern, tmp_path):
 
 
 @pytest.mark.skipif(not library(), reason="needs llama.cpp")
-@pytest.mark.parametrize("pattern", [name for name in _SPLITTINGS if name != "pixtral"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        pytest.param(name, marks=[pytest.mark.simulation] * (place > 0))
+        for names in _NAMES_OF.values()
+        for place, name in enumerate(names.split())
+        if name not in ("pixtral", "mellum2")
+    ],
+)
 def test_each_pattern_against_llama_cpp(pattern, tmp_path):
-    """llama.cpp splits Pixtral's text as Llama 3's, although its tokenizer is Tekken."""
+    """llama.cpp splits Pixtral's text as Llama 3's, although its tokenizer is Tekken. The build
+    that is tested with is older than mellum2."""
     original = open_checkpoint("HuggingFaceTB/SmolLM3-3B")
 
     def add(writer):
@@ -156,3 +167,33 @@ def test_a_chat_starts_with_one_bos(start, folder):
         0
     ].prompt == (BOS, 0)
     assert inputs.encode("!") == inputs.encode("<s>!") == [BOS, 0]
+
+
+def test_gemma4_as_ollama_writes_it(tmp_path):
+    """Its tokenizer is BPE over SentencePiece's symbols. Ollama calls it SentencePiece."""
+    original = Tokenizer(models.BPE(byte_fallback=True))
+    original.normalizer = normalizers.Replace(" ", "\u2581")
+    special = ["<pad>", "<eos>", "<bos>", "<|turn>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=900, special_tokens=special, max_token_length=8)
+    original.train_from_iterator(PROSE.splitlines(), trainer)
+    saved = json.loads(original.to_str())["model"]
+    tokens = sorted(saved["vocab"], key=saved["vocab"].get)
+    own = {"model": "llama", "pre": "gemma4", "tokens": tokens, "add_bos_token": False}
+    own |= {"scores": [*map(float, range(900))], "token_type": [3] * 4 + [6] * 256 + [1] * 640}
+    own |= {"merges": [*map(" ".join, saved["merges"])], "bos_token_id": 2, "eos_token_id": 1}
+    keys = {"general.architecture": "gemma4"} | {f"tokenizer.ggml.{key}": own[key] for key in own}
+    tokenizer = open_checkpoint(write_gguf(tmp_path / "a.gguf", keys, {})).tokenizer
+    for text in [PROSE, *texts("<|turn>", " draft")]:
+        assert tokenizer.encode(text, add_special_tokens=True) == [2, *original.encode(text).ids]
+
+
+def test_early_llama3_has_no_pre(tmp_path):
+    original = open_checkpoint("HuggingFaceTB/SmolLM3-3B")  # whose vocabulary is Llama 3's
+
+    def add(writer):
+        gguf_export.add_vocabulary(writer, original, "llama-bpe")
+        setting({"tokenizer.ggml.pre": None})(writer)
+
+    converted = open_checkpoint(write_vocabulary(tmp_path / "a.gguf", add))
+    assert converted.tokenizer.encode(PROSE) == original.tokenizer.encode(PROSE)
+    assert 128009 in converted.eos_token_ids

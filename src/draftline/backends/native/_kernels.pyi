@@ -82,6 +82,7 @@ class Attention(Sublayer):
         scale_period: int = 1,
         bidirectional: bool = False,
         head_gates: bool = False,
+        window_from_block: bool = False,
     ) -> None: ...
 
 class Convolution:

@@ -146,6 +146,7 @@ class Assembler:
             scale_growth=attention.scale_growth,
             scale_period=attention.scale_period,
             bidirectional=attention.bidirectional,
+            window_from_block=attention.window_from_block,
         )
 
     def _delta_net(self, net: spec.DeltaNet) -> _kernels.DeltaNet:

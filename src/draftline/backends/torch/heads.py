@@ -92,10 +92,10 @@ class TorchHead(PoolOwner):
         access = SlotAccess(self.pool, padded.inputs[2], padded.reads)
         keys, values = access.update(new[0], new[1], layer)
         visible = padded.visible[layer][:, :, new[0].shape[2] - queries.shape[2] :]
-        if self._mixers[layer].bidirectional:
-            visible = visible.cummax(
-                -1
-            ).values  # from the start of each one's window, with no padding
+        if self._mixers[layer].window_from_block:
+            visible = visible | visible[:, :, :1]
+        if self._mixers[layer].bidirectional:  # from the start of each window, with no padding
+            visible = visible.cummax(-1).values
         return functional.scaled_dot_product_attention(
             queries, keys, values, additive_mask(visible, queries.dtype), enable_gqa=True
         )

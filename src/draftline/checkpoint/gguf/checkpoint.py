@@ -82,6 +82,11 @@ class GgufCheckpoint:
         )
 
     @property
+    def is_drafter(self) -> bool:
+        names = " ".join(self._stored)
+        return self._architecture.is_head or (".nextn." in names and "blk.0." not in names)
+
+    @property
     def is_quantised(self) -> bool:
         return any(tensor.dtype in BLOCK_TYPES for tensor in self._stored.values())
 

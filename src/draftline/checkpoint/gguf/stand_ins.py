@@ -5,6 +5,11 @@ from importlib.resources import files
 
 from draftline.checkpoint.config import Config
 
+_ALTERNATING = (
+    "{% for message in messages %}{% if not loop.changed(message.role) %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
+)
+
 
 def _turns(opening: str, **roles: tuple[str, str]) -> str:
     """A template that puts each message between its role's two strings. Prompts get any other role,
@@ -46,7 +51,7 @@ def stand_in_for(go_template: str, config: Config) -> str | None:
         user, model = (
             (f"<start_of_turn>{role}\n", "<end_of_turn>\n") for role in ("user", "model")
         )
-        return _turns(model[0], user=user, assistant=model)
+        return _ALTERNATING + _turns(model[0], user=user, assistant=model)
     if has("[SYSTEM_PROMPT]"):
         system = "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"
         return _turns("", system=system, user=("[INST]", "[/INST]"), assistant=("", "</s>"))

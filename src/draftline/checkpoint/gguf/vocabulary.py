@@ -47,24 +47,27 @@ _WORD = rf"{_ENDING}|{_LEAD}\p{{L}}+"
 _MARKED_WORD = rf"{_ENDING}|{_LEAD}[\p{{L}}\p{{M}}]+"
 _CASED_WORD = f"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 
-_SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "gpt-2 mpt olmo granite-docling": _Splitting((_GPT2,)),
-        "smollm starcoder refact minerva-7b": _Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 lfm2": _Splitting(
-            _words(_WORD, "{1,3}"), whole_pieces=True, adds_bos=True
-        ),
-        "smaug-bpe dbrx": _Splitting(_words(_WORD, "{1,3}")),
-        "qwen2 deepseek-r1-qwen": _Splitting(_words(_WORD, ""), composes=True),
-        "qwen35": _Splitting(_words(_MARKED_WORD, "", marks=r"\p{M}"), composes=True),
-        "tekken pixtral": _Splitting(
-            _words(_CASED_WORD, "", "/"), whole_pieces=True, adds_bos=True
-        ),
-        "gpt-4o": _Splitting(_words(f"{_CASED_WORD}{_ENDING}?", "{1,3}", "/")),
-    }.items()
-    for name in names.split()
+_NAMES_OF = {
+    _Splitting((_GPT2,)): (
+        "gpt-2 mpt olmo granite-docling phi-2 gigachat a.x-4.0 mellum jais trillion exaone4"
+    ),
+    _Splitting((r"\p{N}", _GPT2)): (
+        "smollm starcoder refact minerva-7b mellum2 command-r codeshell exaone"
+    ),
+    _Splitting(_words(_WORD, "{1,3}"), whole_pieces=True, adds_bos=True): (
+        "llama-bpe llama3 llama-v3 lfm2 falcon3 falcon-h1 midm-2.0"
+    ),
+    _Splitting(_words(_WORD, "{1,3}")): "smaug-bpe dbrx chatglm-bpe",
+    _Splitting(_words(_WORD, ""), composes=True): "qwen2 deepseek-r1-qwen",
+    _Splitting(_words(_WORD, "")): "stablelm2 hunyuan solar-open megrez kormo",
+    _Splitting(_words(_MARKED_WORD, "", marks=r"\p{M}"), composes=True): "qwen35",
+    _Splitting(_words(_CASED_WORD, "", "/"), whole_pieces=True, adds_bos=True): "tekken pixtral",
+    _Splitting(
+        _words(f"{_CASED_WORD}{_ENDING}?", "{1,3}", "/")
+    ): "gpt-4o llama4 kanana2 minimax-m2",
 }
+"""By the values of `tokenizer.ggml.pre`."""
+_SPLITTINGS = {name: splitting for splitting, names in _NAMES_OF.items() for name in names.split()}
 
 
 class Vocabulary:

@@ -23,7 +23,7 @@ from draftline.models.heads.spec import (
     with_attention,
 )
 from draftline.models.heads.target import TargetShape, check_fit, check_layers
-from draftline.models.spec import Block, ContextInput, Convolved, Weight
+from draftline.models.spec import Block, ContextInput, Convolved, Layer, Weight
 
 _MAX_BLOCK = 256
 _IN_TRANSFORMERS = "muse_glimmer_assistant"
@@ -207,15 +207,14 @@ def _spec(config: Config, target_layers: int) -> HeadSpec:
         config.flag("sliding_window_non_causal", config.get("speculators_model_type") == "dflash2"),
     )
 
-    layers = (
-        with_attention(
-            layer,
-            bidirectional=not own.flag(
-                "is_causal", bool(attention_of(layer).window) and not both_ways
-            ),
-        )
-        for layer in decoder.layers
-    )
+    def for_a_block(layer: Layer) -> Layer:
+        window = attention_of(layer).window
+        is_causal = own.flag("is_causal", bool(window) and not both_ways)
+        layer = with_attention(layer, bidirectional=not is_causal)
+        if window and _SPECULATORS in config:  # it counts that much context, before the block
+            return with_attention(layer, window=window + 1, window_from_block=True)
+        return layer
+
     outputs, cap_key = (
         config.count("draft_vocab_size", decoder.output.shape[0]),
         "final_logit_softcapping",
@@ -225,7 +224,7 @@ def _spec(config: Config, target_layers: int) -> HeadSpec:
         input=ContextInput(
             embedding=decoder.input.embedding, scale=config.number("input_embedding_scale", 1)
         ),
-        layers=tuple(layers),
+        layers=tuple(map(for_a_block, decoder.layers)),
         output=Weight(decoder.output.name, (outputs, hidden)),
         logit_scale=config.number("output_multiplier", 1),
         logit_cap=config.number(cap_key) if config.get(cap_key) else 0,
