@@ -37,7 +37,8 @@ def write_checkpoint(case, folder):
 
 def hashes_of(folder):
     def digest(weights, *skipped_blocks):
-        logits = native_logits(load(folder, weights), TOKENS, skipped_blocks)
+        model = load(folder, weights, max_context=256)  # longrope's short regime
+        logits = native_logits(model, TOKENS, skipped_blocks)
         return hashlib.sha256(logits.tobytes()).hexdigest()[:12]
 
     return " ".join([*map(digest, FORMATS), digest("stored", 0, 3)])

@@ -63,8 +63,6 @@ MIXTURES_AND_HYBRIDS = {
     | EXPERTS
     | {"model_type": "lfm2_moe", "num_dense_layers": 1, "routed_scaling_factor": 1.5},
     "lfm3": LFM3,
-    "lfm3-plain": LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False},
-    "lfm3-biases": LFM3 | {"attention_bias": True, "conv_bias": True, "tie_word_embeddings": False},
     "gemma4": GEMMA4 | GEMMA4_WIDE_KEYS,
     "gemma4-small": GEMMA4
     | {"num_hidden_layers": 6, "layer_types": GEMMA4["layer_types"] * 3, "num_kv_shared_layers": 2}
@@ -97,6 +95,8 @@ CASES = {
     "granite-biases": GRANITE
     | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "granite-defaults": {"model_type": "granite"},
+    "lfm3-plain": LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False},
+    "lfm3-biases": LFM3 | {"attention_bias": True, "conv_bias": True, "tie_word_embeddings": False},
     "smollm3": SMOLLM3,
     "smollm3-window": SMOLLM3 | {"use_sliding_window": True, "sliding_window": 9},
     "ministral3": {"model_type": "ministral3", "head_dim": 16, "rope_parameters": MINISTRAL_ROPE},

@@ -39,7 +39,8 @@ def logits_of(model, tokens=TOKENS, **arguments):
 
 
 def logits_from(folder, weights="stored", tokens=TOKENS):
-    return native_logits(load(folder, weights), tokens)
+    """So short a context gives longrope the regime that transformers has for these texts."""
+    return native_logits(load(folder, weights, max_context=256), tokens)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -87,9 +88,11 @@ def test_the_text_of_a_gemma_that_takes_images_as_it_is_published(tmp_path):
     assert abs(logits_from(tmp_path) - logits_of(model)).max() < TINY_TOLERANCE
 
 
-def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path):
-    reference(CASES["phi3-longrope"]).save_pretrained(tmp_path)
-    assert load(tmp_path).info.context_length == 256
+@pytest.mark.parametrize(("max_context", "length"), [(200, 256), (None, 1024)])
+def test_the_context_of_longrope_ends_where_its_regime_does(max_context, length, tmp_path):
+    changes = CASES["phi3-longrope"] | {"max_position_embeddings": 1024}
+    reference(changes).save_pretrained(tmp_path)
+    assert load(tmp_path, max_context=max_context).info.context_length == length
 
 
 def test_a_tied_checkpoint_that_stores_both_tables(tmp_path):
