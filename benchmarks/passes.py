@@ -66,10 +66,11 @@ def seconds_for(work, *arguments):
 
 
 def measure(arguments):
-    """A result for each weight format."""
+    """A result for each model, in each weight format."""
     backend = NativeBackend(arguments.threads)
     models = {
-        weights: backend.load(open_checkpoint(arguments.model), weights)
+        (model, weights): backend.load(open_checkpoint(model), weights)
+        for model in arguments.model
         for weights in arguments.weights
     }
     caches = {name: prefilled(model, arguments.context) for name, model in models.items()}
@@ -82,10 +83,11 @@ def measure(arguments):
             for rows in sorted({1, *arguments.rows}):
                 this[rows] = seconds_for(one_pass, model, caches[name], rows)
             rounds[name].append(this)
-            this["first_prefill"] = rounds[arguments.weights[0]][-1]["prefill"]
+            this["first"] = next(iter(rounds.values()))[-1]
     machine = hardware() | {"kernels": backend.instruction_set, "threads": backend.threads}
     return [
-        {"format_version": 1, "hardware": machine, "settings": vars(arguments) | {"weights": name}}
+        {"format_version": 1, "hardware": machine}
+        | {"settings": vars(arguments) | {"model": name[0], "weights": name[1]}}
         | summarise(model.info, rounds[name], arguments)
         for name, model in models.items()
     ]
@@ -105,12 +107,13 @@ def summarise(info, rounds, arguments):
         "share_of_bandwidth": typical(lambda run: info.pass_bytes / run[1] / run[best]),
         "prefill_tokens_per_second": typical(lambda run: arguments.prefill / run["prefill"]),
         "prefill_share_of_fma": typical(lambda run: prefill_flops / run["prefill"] / run["fma"]),
-        "prefill_against_first": typical(lambda run: run["first_prefill"] / run["prefill"]),
+        "prefill_against_first": typical(lambda run: run["first"]["prefill"] / run["prefill"]),
         "passes": [
             {
                 "rows": rows,
                 "ms": typical(lambda run, rows=rows: run[rows] * 1e3),
                 "against_one_row": typical(lambda run, rows=rows: run[rows] / run[1]),
+                "against_first": typical(lambda run, rows=rows: run["first"][rows] / run[rows]),
             }
             for rows in arguments.rows
         ],
@@ -119,21 +122,22 @@ def summarise(info, rounds, arguments):
 
 def show(result):
     print(
-        "{settings[weights]}: limits of {bandwidth_gb_per_second:.1f} GB/s and "
+        "{settings[model]}, {settings[weights]}: {model[own_bytes]:,} bytes\n"
+        "limits of {bandwidth_gb_per_second:.1f} GB/s and "
         "{fma_peak_gflops:.0f} GFLOP/s\n"
         "one token streams weights at {share_of_bandwidth:.0%} of that bandwidth\n"
         "prefill: {prefill_tokens_per_second:.1f} tokens/s, {prefill_share_of_fma:.0%} of that "
-        "peak, {prefill_against_first:.2f} times the first format's\n"
-        "tokens     ms  against one".format(**result)
+        "peak, {prefill_against_first:.2f} times the first one's\n"
+        "tokens     ms  against one  speed against the first".format(**result)
     )
     for row in result["passes"]:
-        print("{rows:6} {ms:6.1f}  {against_one_row:.2f}".format(**row))
+        print("{rows:6} {ms:6.1f}  {against_one_row:11.2f}  {against_first:.2f}".format(**row))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--weights", nargs="+", default=["stored"], help="these take turns")
+    parser.add_argument("--model", nargs="+", default=["HuggingFaceTB/SmolLM2-1.7B-Instruct"])
+    parser.add_argument("--weights", nargs="+", default=["stored"], help="all take turns")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rows", type=int, nargs="+", default=[*range(1, 9), 12, 16])
     parser.add_argument("--context", type=int, default=64, help="tokens before each pass")

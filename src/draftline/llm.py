@@ -60,7 +60,8 @@ class LLM:
 
         The options are vLLM's sampling parameters, such as `max_tokens`, `temperature`, `seed` and
         `stop`; `response_format`, `regex` or `choices` for structured output; `prediction`; and
-        `speculate=False` to decode plainly. The default is greedy. `docs/api.md` has them all.
+        `speculate=False` to decode plainly. The default is greedy, unless an Ollama model
+        sets its own. `docs/api.md` has them all.
         """
         runtime = self._runtime
         return runtime.run(runtime.request(prompt, *runtime.split_options(options), chat=False))
