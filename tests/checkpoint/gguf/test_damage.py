@@ -9,10 +9,12 @@ import gguf
 import gguf_export
 import numpy as np
 import pytest
-from support.gguf_files import convert, of_type
+from support.gguf_families import FAMILIES, write_folder
+from support.gguf_files import contents_of, convert, of_type, write_gguf
 from support.tiny import write_model
 
 from draftline import LLM, DraftlineError, ModelError
+from draftline.checkpoint.gguf import spellings
 from draftline.checkpoint.gguf.header import read_header
 from draftline.checkpoint.identity import WeightFile
 
@@ -110,3 +112,34 @@ def test_fuzzed_headers_load_or_are_refused_in_a_line(whole, opened):
         except DraftlineError as error:
             assert str(error).isprintable() and len(str(error)) < 600, case
     assert 0 < loaded < CASES / 2
+
+
+ODD_VALUES = [None, 0, 1, 3, -1, 2**31, 0.5, float("nan"), True, "", "llama", [1, 2], ["a"], [0.5]]
+OTHER_KEYS = ["tokenizer.ggml.suppress_tokens", "split.count", "split.no", "general.sampling.temp"]
+OTHER_TENSORS = ["attn_qkv", "attn_qkv_gate", "ssm_beta_alpha", "attn_out", "ffn_gate", "ffn_up"]
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma3", "gemma4-moe", "gpt-oss", "lfm2", "phi3-longrope", "qwen3.5"]
+)
+def test_odd_keys_and_tensors_in_a_sound_header(family, tmp_path):
+    """Spoiled bytes seldom get as far as the code that respells other converters' files."""
+    keys, tensors = contents_of(convert(write_folder(tmp_path / "model", FAMILIES[family])))
+    prefix, loaded = keys["general.architecture"], 0
+    names = [*keys, *OTHER_KEYS, *(f"{prefix}.{key}" for key in spellings._KEYS)]
+    names.remove("general.architecture")
+    for case in range(CASES // 20):
+        draw = random.Random(f"{family} {case}")
+        changed, added = {draw.choice(names): draw.choice(ODD_VALUES)}, {}
+        if draw.random() < 0.4:
+            kind = draw.choice(["weight", "bias", "scale", "input_scale"])
+            name = f"blk.{draw.randrange(3)}.{draw.choice(OTHER_TENSORS)}.{kind}"
+            shape = draw.choices([1, 2, 48, 96], k=draw.randint(1, 3))
+            changed, added = {}, {name: np.ones(shape, np.float32)}
+        write_gguf(path := tmp_path / "odd.gguf", keys | changed, tensors | added)
+        try:
+            LLM(path, draft=None, threads=1).generate("Hi", max_tokens=2)
+            loaded += 1
+        except DraftlineError as error:
+            assert str(error).isprintable() and len(str(error)) < 600, (changed, added)
+    assert 0 < loaded < CASES // 20
