@@ -23,11 +23,15 @@ class AdaptedCheckpoint:
 
     def __init__(self, name: str, base: Checkpoint, adapter: Adapter) -> None:
         self.name, self.adapter, self._base = name, adapter, base
-        self.modelfile, self.own_draft = base.modelfile, base.own_draft
+        self.modelfile = base.modelfile
         self.is_native_only, self.is_drafter = base.is_native_only, base.is_drafter
         # Training may have added tokens or changed the template, and then saved them beside it.
         has_tokenizer = adapter.files.find("tokenizer.json")
         self._text = FolderCheckpoint(adapter.files) if has_tokenizer else base
+
+    @property
+    def own_draft(self) -> str | None:
+        return self._base.own_draft
 
     @property
     def source(self) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -15,8 +16,9 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from draftline.checkpoint.reachability import LONG_WAIT, SHORT_WAIT, hub_answers
 from draftline.checkpoint.remote import RemoteFile
-from draftline.errors import ModelError, UsageError, one_line
+from draftline.errors import DraftlineError, ModelError, UsageError, one_line
 from draftline.logger import log
+from draftline.storage import cache_path, write_text
 
 _SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _WEIGHTS = [f"{name}{end}" for name in (_SAFETENSORS, _PICKLED) for end in ("", ".index.json")]
@@ -70,6 +72,16 @@ class ModelFiles:
         except Exception as error:  # the client passes on its HTTP library's errors too
             self._unreachable = self._unreachable or ModelError(self._explain("the file", error))
             return []
+
+    def pinned_listing(self) -> Collection[str]:
+        """As `listing`, after `pin` on the Hub. A commit never changes, so the Hub is asked only once."""
+        kept = cache_path("listings", str(self.revision))
+        with suppress(OSError, ValueError):
+            return kept.read_text(encoding="utf-8").splitlines()
+        if names := self.listing():
+            with suppress(DraftlineError):
+                write_text(kept, "\n".join(names))
+        return names or self.cached_listing()
 
     def cached_listing(self) -> Collection[str]:
         """Those that are on this machine. Of a local folder, one level of subfolders counts."""
@@ -273,7 +285,7 @@ def split_revision(model: Any, revision: str | None = None) -> tuple[Any, str | 
         # A Hub id holds no @, but the path of a folder may.
         split = model.rpartition if _exists(model.rpartition("@")[0]) else model.partition
         source, _, inline = split("@")
-        if _exists(source) or is_hub_id(source.removeprefix("hf.co/").partition(":")[0]):
+        if _exists(source) or is_hub_id(without_host(source).partition(":")[0]):
             if revision not in (None, inline):
                 raise UsageError(f"{model} and the revision {revision} disagree; give only one")
             model, revision = source, inline
@@ -287,6 +299,11 @@ def split_revision(model: Any, revision: str | None = None) -> tuple[Any, str | 
             f"leave out the revision {revision}"
         )
     return model, revision
+
+
+def without_host(name: str) -> str:
+    """Ollama and llama.cpp take a Hub id with the Hub's host in front."""
+    return re.sub(r"^(hf|huggingface)\.co/", "", name)
 
 
 def cached_repositories() -> list[hub.CachedRepoInfo]:

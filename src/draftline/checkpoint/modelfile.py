@@ -38,16 +38,20 @@ class Modelfile:
         for name, off in _NOT_IMPLEMENTED.items():
             if given.get(name, off) != off:
                 log.warning("%s sets %s, which is not implemented and is left out", model, name)
-        options = {_OPTIONS[name]: value for name, value in given.items() if name in _OPTIONS}
+        options = {}
+        for name, option in _OPTIONS.items():
+            if name in given:
+                try:
+                    options[option] = getattr(SamplingParams(**{option: given[name]}), option)
+                except UsageError as error:
+                    log.warning("%s sets %s, which is left out: %s", model, name, error)
         try:
-            checked = SamplingParams(**options)
-            options = {name: getattr(checked, name) for name in options}
             length = given.get("num_ctx") and checks.whole("num_ctx", given["num_ctx"], 2)
             opening = checked_messages(messages) if messages else []
         except UsageError as error:
             raise ModelError(
-                f"the Modelfile of {model} cannot be used ({error}); mend it and run "
-                "`ollama create` again"
+                f"the Modelfile of {model} cannot be used ({error}); make a corrected copy with "
+                "`ollama create`"
             ) from error
         return cls(
             [{"role": "system", "content": system}] * bool(system) + opening, options, length

@@ -94,6 +94,8 @@ def test_the_logits_of_the_original(changes, tmp_path):
         ({"llama.hidden_activation": "relu"}, "sets hidden_act to 'relu'"),
         ({"tokenizer.ggml.normalizer.lowercase": True}, "sets 'tokenizer.ggml.normalizer"),
         ({"prism.hadamard.version": 1}, "prism.hadamard.version.*weights are rotated"),
+        ({"general.hadamard": True}, "weights are rotated"),
+        ({"someone.update_scale": 2.0}, "sets 'someone.update_scale'"),
         ({"someone.weights.transform": "fwht"}, "sets 'someone.weights.transform'"),
         ({"someone.signs": [1, -1]}, "sets 'someone.signs'.*gguf-new-metadata"),
     ],
@@ -107,6 +109,8 @@ def test_keys_that_change_nothing(folder, tmp_path):
     keys = {"quantize.imatrix.chunks_count": 125, "general.tags": ["a"], "training.epochs": 3}
     keys |= {
         "mradermacher.quantize_version": "2",
+        "converter.transformers_version": "4.57",
+        "llama.rope.scaling.type": "",
         "mradermacher.quantized_at": "2026",
         "x.version": 2,
     }

@@ -97,7 +97,7 @@ def test_what_ollama_cannot_give(store, weights):
         "outside": (with_digest("sha256:../../model"), "no GGUF file"),
         "tuned": (manifest_of(store, weights, adapter="x"), "--lora"),
         "torn": (manifest_of(store, weights, params="{"), "cannot read the manifest"),
-        "hot": (manifest_of(store, weights, params={"top_p": 7}), "Modelfile.*top_p"),
+        "odd": (manifest_of(store, weights, params={"num_ctx": "x"}), "Modelfile.*num_ctx"),
     }
     for name, (manifest, cause) in cases.items():
         add_name(store, f"manifests/host/library/{name}/latest", manifest)
@@ -118,6 +118,12 @@ def check_the_modelfile_applies(llm, plain):
 def test_the_modelfile_in_the_library(tuned, plain):
     check_the_modelfile_applies(LLM(tuned), plain)
     assert LLM(tuned, max_context=400).describe()["context_length"] == 400
+
+
+def test_a_parameter_out_of_range_is_left_out(store, weights, caplog):
+    add_name(store, USUAL, manifest_of(store, weights, params={"top_p": 7, "num_predict": 3}))
+    assert len(LLM("ollama:tiny").generate("Hello", ignore_eos=True).token_ids) == 3
+    assert "sets top_p, which is left out" in caplog.text
 
 
 def test_a_context_that_the_model_lacks_is_cut_to_its_own(store, weights):
@@ -207,6 +213,10 @@ STEP = [
         ("<start_of_turn>", "gemma3", False),
         ("<|start_header_id|>", "llama3", False),
         ("<|im_start|>", "lfm2", False),
+        ("qwen3.5", "qwen3_5_think", True),
+        ("qwen3-vl-instruct", "qwen3_vl", True),
+        ("qwen3-vl-thinking", "qwen3_thinking_2507", False),
+        ("<|im_start|><tool_response><think>", "qwen3", False),
         ("<|assistant|><|end|>", "phi3", False),
     ],
 )
@@ -217,6 +227,8 @@ def test_ours_write_what_the_published_templates_do(word, published, has_tools):
     )
     start = system("S") * (published != "gemma3") + OPENING + HELLO
     cases = [(start, {}), (start, {"enable_thinking": True, "reasoning_effort": "high"})]
+    if published in ("qwen3", "qwen3_5_think"):
+        cases.append((start, {"enable_thinking": False}))
     if has_tools:
         tools = {"tools": [{"type": "function", "function": F}]}
         cases += [(start + more, tools) for more in ([], STEP, STEP + OPENING[1:] + HELLO)]
@@ -224,7 +236,10 @@ def test_ours_write_what_the_published_templates_do(word, published, has_tools):
         wanted = re.sub(
             r"\[MODEL_SETTINGS].*\[/MODEL_SETTINGS]", "", theirs.render(messages, variables)
         )
-        assert ours.render(messages, variables) == wanted
+        got = ours.render(messages, variables)
+        if "qwen" in published and "tools" in variables:  # ours introduces them in its own words
+            wanted, got = (text.partition("<|im_end|>")[2] for text in (wanted, got))
+        assert got == wanted
 
 
 @pytest.mark.skipif(not can_run_ollama(), reason="needs ollama, and a network namespace for it")

@@ -178,8 +178,22 @@ def test_in_a_folder_of_several_models(model, drafter):
         "mtp-Small-4B-Q8_0",
         "mtp-Small-4B-Q4_0",
     ]
-    found = drafter_for(f"{model}.gguf", [f"{name}.gguf" for name in names])
+    found = drafter_for(f"{model}.gguf", [f"{name}.gguf" for name in names], is_one_repository=True)
     assert found == (drafter and f"{drafter}.gguf")
+
+
+def test_a_local_file_takes_no_other_models_drafter():
+    names = ["a-Q4_K_M.gguf", "other/mtp-zzz.gguf"]
+    assert drafter_for(names[0], names, is_one_repository=False) is None
+
+
+def test_the_drafter_of_a_model_that_is_cached_already(hub, draft, check):
+    convert(draft, hub.files / "mtp-Model-Q8_0.gguf")
+    check(f"huggingface.co/{HUB_ID}:Q8_0", draft="lookup")
+    assert check(f"{HUB_ID}:Q8_0").drafters[0] == f"{HUB_ID}:mtp-Model-Q8_0.gguf"
+    requests = hub.requests
+    check(f"{HUB_ID}:Q8_0")
+    assert hub.requests == requests
 
 
 @pytest.mark.parametrize(

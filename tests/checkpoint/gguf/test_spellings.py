@@ -22,7 +22,7 @@ from support.head_checks import load as load_with_head
 from support.reference import reference, save
 from support.tiny import edit_json, load, native_logits, write_json
 
-from draftline import LLM
+from draftline import LLM, ModelError
 from draftline.checkpoint.registry import open_checkpoint
 
 PRE = "tokenizer.ggml.pre"
@@ -240,3 +240,11 @@ def test_max_context_chooses_the_regime_of_longrope(max_context, length, as_gguf
         wanted = model(torch.tensor([(TOKENS * 20)[:length]])).logits[0, : len(TOKENS)].numpy()
     assert abs(native_logits(runtime.target.model, TOKENS) - wanted).max() < 0.03
     assert runtime.inputs.context_length == (max_context or 1024)
+
+
+def test_ollamas_corrections_leave_other_gemma_files_alone(tmp_path):
+    sizes = {"num_hidden_layers": 34, "hidden_size": 24, "intermediate_size": 8}
+    folder = write_folder(tmp_path / "model", FAMILIES["gemma3"] | sizes)
+    path = convert(folder, edit=setting({"gemma3.final_logit_softcapping": 1.0}))
+    with pytest.raises(ModelError, match="final_logit_softcapping"):
+        LLM(path)

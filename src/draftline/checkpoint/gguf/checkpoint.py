@@ -22,6 +22,7 @@ from draftline.checkpoint.gguf.vocabulary import Vocabulary
 from draftline.checkpoint.identity import WeightFile, digest_of
 from draftline.checkpoint.tensors import BLOCK_TYPES, File, StoredTensor, Tensors
 from draftline.errors import ModelError
+from draftline.logger import log
 from draftline.text.chat import ChatTemplate, MissingTemplate
 from draftline.text.tokenizer import Tokenizer
 
@@ -36,7 +37,7 @@ class GgufCheckpoint:
 
     def __init__(self, source: GgufSource) -> None:
         """It reads the headers, so a damaged file is refused here."""
-        self.name, self.modelfile, self.own_draft = source.name, source.modelfile, source.draft
+        self.name, self.modelfile = source.name, source.modelfile
         self._open(source)
 
     @property
@@ -50,6 +51,10 @@ class GgufCheckpoint:
     @property
     def revision(self) -> str | None:
         return self._source.revision if self._files else None
+
+    @property
+    def own_draft(self) -> str | None:
+        return self._source.find_draft()
 
     @cached_property
     def config(self) -> Config:
@@ -73,6 +78,10 @@ class GgufCheckpoint:
     def chat_template(self) -> ChatTemplate:
         vocabulary, go_template = self._vocabulary, self._source.go_template
         if (own := vocabulary.chat_template()).exists or not go_template:
+            if go_template and "{{" in go_template:
+                log.info(
+                    "using the Jinja template in %s's file, and not its Go template", self.name
+                )
             return own
         if source := stand_in_for(go_template, self.config):
             return vocabulary.chat_template(source)
@@ -137,8 +146,12 @@ class GgufCheckpoint:
         for file in source.files:
             with self._reading(file):
                 headers.append(read_header(file))
-                stored |= stored_tensors(self.name, headers[-1])
-        self._headers = _in_order(headers)
+        # Some of Ollama's manifests list the part for images as a layer of the model.
+        text = [part for part in headers if part.metadata.get("general.architecture") != "clip"]
+        self._headers = _in_order(text or headers)
+        for header in self._headers:
+            with self._reading(header.file):
+                stored |= stored_tensors(self.name, header)
         keys = respelled_keys(self._headers[0].metadata, stored)
         self._metadata = Config(self.name, keys, "GGUF header")
         self._architecture = _architecture_of(self._metadata)

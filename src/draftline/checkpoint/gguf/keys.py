@@ -59,13 +59,19 @@ _TOKENIZER = _any_of(
 
 # Tools record their own work under prefixes of their own, mostly as text.
 _NOTES = re.compile(r"(general|split|quantize|imatrix|training|clip)\.")
-_COMPUTATION = re.compile(r"hadamard|rotat|transform|permut|rope|norm|attention|activation")
-_PROVENANCE = re.compile(r"version|revision|commit|count|date|time|(^|[._])(at|on|id|step|seed)$")
+_ROTATION = re.compile(r"hadamard|rotat")
+_COMPUTATION = re.compile(r"transform(?!ers)|permut|rope|norm|attention|activation")
+_PROVENANCE = re.compile(r"(^|[._])(version|revision|commit|date|time(stamp)?|at|on|id|step|seed)$")
 
 
 def refuse_unread(metadata: Config, prefix: str, unread: Mapping[str, Any]) -> None:
     """`unread` are the keys under the architecture's `prefix`, without it."""
     for key, value in metadata.values.items():
+        if _ROTATION.search(key.lower()) and value not in (0, "", "none"):
+            raise ModelError(
+                f"{metadata.model} sets {key!r:.80}: its weights are rotated, and need inputs "
+                "that are rotated too; use a file of the model that plain llama.cpp runs"
+            )
         is_harmless: object
         if key.startswith(prefix):
             own = key.removeprefix(prefix)
@@ -76,15 +82,10 @@ def refuse_unread(metadata: Config, prefix: str, unread: Mapping[str, Any]) -> N
             is_harmless = _NOTES.match(key) or _is_note(key.lower(), value)
         if is_harmless:
             continue
-        if "hadamard" in key:
-            raise ModelError(
-                f"{metadata.model} sets {key!r:.80}: its weights are rotated, and need inputs "
-                "that are rotated too; use a file of the model that plain llama.cpp runs"
-            )
         raise ModelError(
             f"{metadata.model} sets {key!r:.80} to {value!r:.60}, which could change its answers "
             "and is not implemented; use another file of the model or, if that key is only a "
-            "note, remove it with `gguf-new-metadata --remove-metadata`"
+            "note, make a copy without it with `gguf-new-metadata --remove-metadata`"
         )
 
 

@@ -55,18 +55,20 @@ def by_quant(names: list[str], quant: str) -> list[str]:
     ]
 
 
-def drafter_for(model: str, names: Collection[str]) -> str | None:
-    """A folder may hold several models, and then a drafter must be named after its own."""
+def drafter_for(model: str, names: Collection[str], *, is_one_repository: bool) -> str | None:
+    """A drafter must be named after its model, or after none, unless one publisher's repository
+    holds no other model."""
     files = first_parts(names)
     drafters = [name for name in files if is_drafter(name) and name != model]
     is_alone = {_stem(name) for name in files if not is_drafter(name)} <= {_stem(model)}
     fitting = [name for name in drafters if _stem(name) == _stem(model)]
+    unnamed = [name for name in drafters if is_one_repository or _stem(name) in ("", "model")]
 
     def rank(name: str) -> tuple[int, int]:
         kind = _DRAFTER.findall(name)[-1].lower()
         return _DRAFTERS.index(kind), (*_DRAFT_QUANTS, quant_of(name)).index(quant_of(name))
 
-    return min(fitting or (drafters if is_alone else ()), key=rank, default=None)
+    return min(fitting or (unnamed if is_alone else ()), key=rank, default=None)
 
 
 def _stem(name: str) -> str:

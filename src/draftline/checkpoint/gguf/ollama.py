@@ -60,7 +60,7 @@ def _read(source: str, blobs: Path, manifest: Any) -> OllamaModel:
             f"{source} has a LoRA adapter in GGUF, which is not read; "
             "name its base model, and give the PEFT adapter with --lora"
         )
-    if not all(map(os.path.isfile, layers["model"])):
+    if not all(map(os.path.isfile, layers["model"] + layers["draft"])):
         raise ModelError(f"the weights of {source} are missing from {blobs}; {remedy_for(source)}")
 
     def text(kind: str, default: str = "") -> str:
@@ -71,7 +71,7 @@ def _read(source: str, blobs: Path, manifest: Any) -> OllamaModel:
     template = str(renderer or text("template") or text("prompt"))
     messages, parameters = json.loads(text("messages", "[]")), json.loads(text("params", "{}"))
     return OllamaModel(
-        layers["model"],
+        [*dict.fromkeys(layers["model"])],
         Modelfile.of(source, text("system"), messages, parameters or {}),
         None if _BARE_PROMPT.fullmatch(template) else template,
         next(iter(layers["draft"]), None),

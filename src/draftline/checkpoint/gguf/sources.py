@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from draftline.checkpoint.files import ModelFiles, is_hub_id, split_revision
+from draftline.checkpoint.files import ModelFiles, is_hub_id, split_revision, without_host
 from draftline.checkpoint.gguf import ollama
 from draftline.checkpoint.gguf.header import MAGIC
 from draftline.checkpoint.gguf.names import (
@@ -37,8 +37,8 @@ class GgufSource:
     revision: str | None = None
     download: Callable[[], "GgufSource"] | None = None
     """Set while the files are on the Hub alone."""
-    draft: str | None = None
-    """A drafter that was published with it."""
+    find_draft: Callable[[], str | None] = lambda: None
+    """Returns the source of a drafter that was published with it."""
     modelfile: Modelfile = field(default_factory=Modelfile)
     go_template: str | None = None
 
@@ -56,14 +56,11 @@ def find_gguf(model: str | os.PathLike[str], revision: str | None) -> GgufSource
         if revision:
             raise UsageError(f"{name} has a tag and no revision; leave out the revision {revision}")
         return _from_ollama(name, source)
-    if (
-        is_hub_id(plain := source.removeprefix("hf.co/").removesuffix(":latest"))
-        and plain != source
-    ):
+    if is_hub_id(plain := without_host(source).removesuffix(":latest")) and plain != source:
         if not (found := _from_repository(name, plain, None, revision)):
             raise ModelError(f"{plain} is not a repository of GGUF files; name it without hf.co/")
         return found
-    repository, _, quant = source.removeprefix("hf.co/").rpartition(":")
+    repository, _, quant = without_host(source).rpartition(":")
     if quant and (is_hub_id(repository) or os.path.isdir(os.path.expanduser(repository))):
         return _from_repository(name, repository, quant, revision)
     if source.lower().endswith(".gguf") and not (is_hub_id(model) and "/" in source):
@@ -90,7 +87,7 @@ def _from_ollama(name: str, source: str) -> GgufSource:
         name,
         [*map(WeightFile.at, model.parts)],
         ollama.remedy_for(source),
-        draft=str(model.draft) if model.draft else None,
+        find_draft=lambda: str(model.draft) if model.draft else None,
         modelfile=model.modelfile,
         go_template=model.go_template,
     )
@@ -106,8 +103,13 @@ def _local(name: str, path: Path) -> GgufSource:
     # A large model's parts are published in a folder that is named after their type.
     is_nested = path.parent.name.upper() == quant_of(path.name)
     folder = path.absolute().parents[is_nested]
-    draft = drafter_for(path.name, ModelFiles(folder, anchor=None).cached_listing())
-    return GgufSource(name, [*map(WeightFile.at, paths)], draft=draft and str(folder / draft))
+
+    def find_draft() -> str | None:
+        names = ModelFiles(folder, anchor=None).cached_listing()
+        draft = drafter_for(path.name, names, is_one_repository=False)
+        return draft and str(folder / draft)
+
+    return GgufSource(name, [*map(WeightFile.at, paths)], find_draft=find_draft)
 
 
 def _from_repository(
@@ -122,7 +124,7 @@ def _from_repository(
     if not is_cached and not _has_other_weights(names):
         names = files.listing() or names
     if not quant and (_has_other_weights(names) or not _choices(names)):
-        if name.startswith("hf.co/"):
+        if without_host(name) != name:
             files.raise_if_unreachable()
         return None
     found = _matching(names, quant or USUAL_QUANT) or ([] if quant else _choices(names))
@@ -131,18 +133,22 @@ def _from_repository(
         raise _no_one_file(files.source, quant, found or _choices(names), bool(found and quant))
     if not quant:
         log.info("using %s of %s", found[0], files.source)
-    parts, draft = parts_of(found[0]), drafter_for(found[0], names)
-    draft = draft and f"{files.source}:{draft}{f'@{revision}' if revision else ''}"
+    parts = parts_of(found[0])
+
+    def find_draft() -> str | None:
+        listed = files.pinned_listing() if files.revision else names
+        draft = drafter_for(found[0], listed, is_one_repository=not os.path.isdir(files.source))
+        return draft and f"{files.source}:{draft}{f'@{revision}' if revision else ''}"
 
     def download() -> GgufSource:
         files.pin(parts[0])
         local = [WeightFile.at(files.require(part)) for part in parts]
-        return GgufSource(name, local, files.remedy(*parts), files.revision, draft=draft)
+        return GgufSource(name, local, files.remedy(*parts), files.revision, find_draft=find_draft)
 
     with suppress(NoRangesError):
         if remote := files.remote(parts):
             remedy = "use another file of the model"
-            return GgufSource(name, remote, remedy, download=download, draft=draft)
+            return GgufSource(name, remote, remedy, download=download, find_draft=find_draft)
     return download()
 
 

@@ -22,6 +22,7 @@ _KEYS = {
     "rope.scaling_beta": "attention.temperature_scale",
     "attention.head_dim": "attention.key_length",
 }
+_UNSET = {"rope.scaling.type": ("", "default"), "rope.scaling.original_context_length": (0,)}
 _TENSORS = {
     r"\.ssm_dt$": ".ssm_dt.bias",
     r"\.attn_sinks$": ".attn_sinks.weight",
@@ -41,14 +42,25 @@ def respelled_keys(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -
     for key, value in metadata.items():
         if not key.startswith(f"{stated}."):
             others.setdefault(key, value)
-        elif (key := key.removeprefix(f"{stated}.")) not in _KEYS:
+        elif (key := key.removeprefix(f"{stated}.")) in _UNSET and value in _UNSET[key]:
+            continue
+        elif key not in _KEYS:
             own[key] = value
         elif value:
             own.setdefault(_KEYS[key], value)
-    if fix := _FIXES.get(stated):
+    if (fix := _FIXES.get(stated)) and (
+        stated != "gemma3" or _is_ollamas_gemma3(metadata, tensors)
+    ):
         own |= fix(own, tensors)
     others |= _tokenizer_fixes(name, metadata, tensors)
     return others | {f"{name}.{key}": value for key, value in own.items()}
+
+
+def _is_ollamas_gemma3(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bool:
+    """llama.cpp's converter writes an epsilon, and none of these."""
+    marks = ("v.", "mm.", "gemma3.mm.", "gemma3.rope.local.", "tokenizer.ggml.add_padding_token")
+    has_epsilon = "gemma3.attention.layer_norm_rms_epsilon" in metadata
+    return not has_epsilon or any(name.startswith(marks) for name in (*metadata, *tensors))
 
 
 def _gemma3(keys: Values, tensors: Mapping[str, Tensor]) -> Values:

@@ -33,6 +33,22 @@ def _file(name: str) -> str:
     return (files(__package__) / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
+def _qwen(*, has_xml_calls: bool, thinks: bool, opens_thought: bool) -> str:
+    """A chat format is known by the words in its template, so unused ones must stay out."""
+    as_json = '{{ {"name": call.name, "arguments": call.arguments} | tojson }}'
+    as_xml = (
+        "<function={{ call.name }}>\n{% for name, value in call.arguments | items %}"
+        "<parameter={{ name }}>\n{{ value if value is string else value | tojson }}\n</parameter>\n"
+        "{% endfor %}</function>"
+    )
+    thought = "<think>\n{{ text | trim }}\n</think>\n\n"
+    return (
+        f"{{% macro spell(call) %}}{as_xml if has_xml_calls else as_json}{{% endmacro %}}"
+        f"{{% macro thought(text) %}}{thought * thinks}{{% endmacro %}}"
+        f"{{% set opening %}}{thought[:8] * opens_thought}{{% endset %}}{_file('qwen')}"
+    )
+
+
 def stand_in_for(go_template: str, config: Config) -> str | None:
     """`go_template` may be the name of a renderer instead."""
 
@@ -57,7 +73,13 @@ def stand_in_for(go_template: str, config: Config) -> str | None:
         return _turns("", system=system, user=("[INST]", "[/INST]"), assistant=("", "</s>"))
     if has("<|start_header_id|>"):
         return _headed("<|start_header_id|>{}<|end_header_id|>\n\n", "<|eot_id|>")
-    if has("<|im_start|>", "qwen3", "lfm2") and not has("<|im_sep|>"):
+    if go_template.startswith("qwen3"):
+        is_newer = go_template.startswith("qwen3.")
+        thinks = is_newer or has("thinking")
+        return _qwen(has_xml_calls=is_newer or has("coder"), thinks=thinks, opens_thought=thinks)
+    if has("<|im_start|>") and has("<tool_response>"):  # Qwen2.5's and Qwen3's
+        return _qwen(has_xml_calls=has("<function="), thinks=has("<think>"), opens_thought=False)
+    if has("<|im_start|>", "lfm2") and not has("<|im_sep|>"):
         return _headed("<|im_start|>{}\n", "<|im_end|>\n")
     if has("<|assistant|>") and has("<|end|>"):
         return _headed("<|{}|>\n", "<|end|>\n")
