@@ -9,31 +9,31 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 
-add_library(core STATIC
+include_directories(csrc)
+add_link_options(-pthread)
+
+# Batch invariance needs every operation to round as written, whatever the tile's shape.
+add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
+
+if(DRAFTLINE_SANITIZE)
+  add_compile_options(-O2 -g1 -fsanitize=${DRAFTLINE_SANITIZE} -fno-sanitize-recover=all
+    -fno-sanitize-address-use-after-scope)  # which would keep every vector of a tile in memory
+  add_link_options(-fsanitize=${DRAFTLINE_SANITIZE})
+  add_compile_definitions(DRAFTLINE_CHECKED_MEMORY)
+else()
+  add_compile_options(-O3)
+endif()
+
+add_library(core OBJECT
   csrc/cache/kv_cache.cpp csrc/cache/recurrent_cache.cpp csrc/gemm/matrix.cpp csrc/gemm/portable.cpp
   csrc/layers/attention.cpp csrc/layers/delta_net.cpp csrc/layers/linear.cpp csrc/layers/moe.cpp
   csrc/layers/output.cpp csrc/runtime/memory.cpp csrc/runtime/model.cpp csrc/runtime/pass.cpp
-  csrc/runtime/pool.cpp csrc/runtime/self_check.cpp)
+  csrc/runtime/pool.cpp csrc/runtime/self_check.cpp csrc/runtime/system.cpp)
 # One unit reads the standard headers once. Kernels have flags of their own, and stay out of it.
 set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(csrc/gemm/portable.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_include_directories(core PUBLIC csrc)
-target_link_libraries(core PUBLIC Threads::Threads)
-
-# Batch invariance needs every operation to round as written, whatever the tile's shape.
-target_compile_options(core PUBLIC -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
-
-if(DRAFTLINE_SANITIZE)
-  target_compile_options(core PUBLIC -O2 -g1 -fsanitize=${DRAFTLINE_SANITIZE} -fno-sanitize-recover=all
-    -fno-sanitize-address-use-after-scope)  # which would keep every vector of a tile in memory
-  target_link_options(core PUBLIC -fsanitize=${DRAFTLINE_SANITIZE})
-  target_compile_definitions(core PUBLIC DRAFTLINE_CHECKED_MEMORY)
-else()
-  target_compile_options(core PUBLIC -O3)
-endif()
+set_source_files_properties(csrc/gemm/portable.cpp csrc/runtime/system.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 set(processor "${CMAKE_SYSTEM_PROCESSOR}")
 if(CMAKE_OSX_ARCHITECTURES)
@@ -54,7 +54,11 @@ if(processor MATCHES "^(x86_64|AMD64)$")
 elseif(processor MATCHES "^(aarch64|arm64)$")
   target_sources(core PRIVATE csrc/gemm/neon.cpp)
   target_compile_definitions(core PUBLIC DRAFTLINE_ARM)
-  set_source_files_properties(csrc/gemm/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+  if(NOT ZIG_TARGET)
+    set_source_files_properties(csrc/gemm/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+  elseif(ZIG_TARGET MATCHES linux)  # every Mac has them
+    set_source_files_properties(csrc/gemm/neon.cpp PROPERTIES COMPILE_OPTIONS "-mcpu=generic+v8_2a+dotprod")
+  endif()
 endif()
 
 if(DRAFTLINE_KERNEL_TESTS)
@@ -63,14 +67,43 @@ if(DRAFTLINE_KERNEL_TESTS)
   return()
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_kernels NOMINSIZE csrc/bindings.cpp)
-target_link_libraries(_kernels PRIVATE core)
-install(TARGETS _kernels LIBRARY DESTINATION draftline/backends/native)
+# The modules are put together here, since FindPython and nanobind's helpers cannot be given another
+# system's Python. scikit-build-core names this one's, and packaging/wheels.py any other.
+if(NOT PYTHON_HEADERS)
+  file(TO_CMAKE_PATH "${Python_INCLUDE_DIR}" PYTHON_HEADERS)
+  set(STABLE_ABI "${SKBUILD_SABI_COMPONENT}")
+endif()
+if(NOT EXISTS "${PYTHON_HEADERS}/Python.h")
+  message(FATAL_ERROR "This Python has no headers. Install them (python3-dev or python3-devel), or use a wheel.")
+endif()
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import nanobind; print(nanobind.__path__[0], end='')"
+  OUTPUT_VARIABLE nanobind)
+file(TO_CMAKE_PATH "${nanobind}" nanobind)
 
-nanobind_add_module(_loops NOMINSIZE csrc/step/bindings.cpp csrc/step/draft_tree.cpp
-  csrc/step/next_token_table.cpp csrc/step/sampler.cpp)
-set_target_properties(_loops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_link_libraries(_loops PRIVATE core)  # for its options alone
-install(TARGETS _loops LIBRARY DESTINATION draftline)
+add_library(nanobind OBJECT "${nanobind}/src/nb_combined.cpp")
+target_include_directories(nanobind SYSTEM PUBLIC
+  "${PYTHON_HEADERS}" "${nanobind}/include" "${nanobind}/ext/robin_map/include")
+target_compile_definitions(nanobind PRIVATE NB_COMPACT_ASSERTIONS)
+if(STABLE_ABI)
+  target_compile_definitions(nanobind PUBLIC Py_LIMITED_API=0x030C0000)
+endif()
+target_compile_options(nanobind PRIVATE -fno-strict-aliasing -w)
+
+set_property(GLOBAL PROPERTY TARGET_SUPPORTS_SHARED_LIBS ON)
+function(add_module name destination)
+  add_library(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE nanobind)
+  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX .so UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  if(ZIG_TARGET MATCHES windows)
+    set_target_properties(${name} PROPERTIES SUFFIX .pyd)
+    target_link_libraries(${name} PRIVATE "${PYTHON_HEADERS}/../libs/python$<IF:$<BOOL:${STABLE_ABI}>,3,311>.lib")
+  elseif(APPLE OR ZIG_TARGET MATCHES macos)
+    target_link_options(${name} PRIVATE "SHELL:-undefined dynamic_lookup")
+  endif()
+  install(TARGETS ${name} LIBRARY DESTINATION ${destination})
+endfunction()
+
+add_module(_kernels draftline/backends/native csrc/bindings.cpp)
+target_link_libraries(_kernels PRIVATE core)
+add_module(_loops draftline
+  csrc/step/bindings.cpp csrc/step/draft_tree.cpp csrc/step/next_token_table.cpp csrc/step/sampler.cpp)

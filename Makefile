@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.py)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt packaging/backend.py $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.py)
 
 .PHONY: demo test lint install test-simulations test-neon test-clang test-threads test-sanitizers \
   test-wheel

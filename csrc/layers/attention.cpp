@@ -121,7 +121,8 @@ void Attention::attend(Pass& pass, int layer) const {
             int head = kv_head * group + (first + q) % group;
             float* query = biased(pass, token, head * query_stride());
             norm_and_rotate(pass, token, query, config_.query_norm);
-            float growth = config_.scale_growth * std::log1p(float(token.position / config_.scale_period));
+            float growth = config_.scale_growth;
+            if (growth) growth *= float(maths::log1p(token.position / config_.scale_period));
             pass.kernels().scale(query, config_.scale * (1 + growth), dim);
             queries[q] = {config_.bidirectional ? &token.last->path : &token.path, query, pass.scratch(token) + head * dim,
                           config_.sinks.empty() ? -INFINITY : config_.sinks[head]};

@@ -5,11 +5,12 @@
 #include <cmath>
 
 #include "linear.h"
+#include "runtime/maths.h"
 #include "runtime/pass.h"
 
 namespace draftline {
 
-inline float sigmoid(float value) { return 1 / (1 + std::exp(-value)); }
+inline float sigmoid(float value) { return 1 / (1 + maths::expf(-value)); }
 
 // RMSNorm. One with no weights is left out.
 struct Norm {

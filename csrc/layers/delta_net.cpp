@@ -34,9 +34,9 @@ void DeltaNet::write_record(const Pass& pass, const Token& token, float* record)
     const float *betas = projected + channels() + output_.inputs(), *times = betas + config_.value_heads;
     for (int head = 0; head < config_.value_heads; head++) {
         float time = times[head] + config_.time_bias[head];
-        float exponent = config_.rates[head] * (time > 20 ? time : std::log1p(std::exp(time)));
+        float exponent = config_.rates[head] * (time > 20 ? time : float(maths::log1p(maths::expf(time))));
         record[channels() + 2 * head] = sigmoid(betas[head]);
-        record[channels() + 2 * head + 1] = exponent > 40 ? 0 : std::exp(-exponent);  // subnormals are slow
+        record[channels() + 2 * head + 1] = exponent > 40 ? 0 : maths::expf(-exponent);  // subnormals are slow
     }
 }
 

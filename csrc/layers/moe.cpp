@@ -43,7 +43,7 @@ void Moe::route(float* logits, float* keys, Route* routes) const {
         keys[expert] = std::isfinite(key) ? key : 0;
     }
     float largest = *std::max_element(logits, logits + count);
-    auto score = [&](int expert) { return routing_.sigmoid ? sigmoid(logits[expert]) : std::exp(logits[expert] - largest); };
+    auto score = [&](int expert) { return routing_.sigmoid ? sigmoid(logits[expert]) : maths::expf(logits[expert] - largest); };
     float chosen = 0;
     for (Route* route = routes; route < routes + routing_.top_k; route++) {
         route->expert = int(std::max_element(keys, keys + count) - keys);

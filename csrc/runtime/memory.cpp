@@ -1,9 +1,9 @@
 #include "memory.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <new>
+
+#include "system.h"
 
 namespace draftline {
 
@@ -26,17 +26,15 @@ Region::~Region() { ::operator delete(mapping_, std::align_val_t{64}); }
 Region::Region(size_t bytes) : size_(bytes) {
     bool huge = bytes >= kHugePage;
     mapped_ = bytes + (huge ? kHugePage : 0);
-    mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+    mapping_ = os::map(mapped_);
+    if (!mapping_) throw std::bad_alloc();
     data_ = static_cast<uint8_t*>(mapping_);
     if (!huge) return;
     data_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<uintptr_t>(mapping_), kHugePage));
-#if defined(MADV_HUGEPAGE)
-    madvise(data_, bytes, MADV_HUGEPAGE);
-#endif
+    os::prefer_huge_pages(data_, bytes);
 }
 
-Region::~Region() { munmap(mapping_, mapped_); }
+Region::~Region() { os::unmap(mapping_, mapped_); }
 
 #endif
 

@@ -1,5 +1,7 @@
 #include "pass.h"
 
+#include "maths.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -106,9 +108,9 @@ void Pass::compute_rotations(const Token& token) const {
     for (const Rope* rope : sizes_.ropes) {
         float* table = rotation(token, *rope);
         for (size_t i = 0, pairs = rope->frequencies.size(); i < pairs; i++) {
-            float angle = float(token.position) * rope->frequencies[i];
-            table[i] = std::cos(angle) * rope->scale;
-            table[pairs + i] = std::sin(angle) * rope->scale;
+            auto [cos, sin] = maths::cos_and_sin(float(token.position) * rope->frequencies[i]);
+            table[i] = float(cos) * rope->scale;
+            table[pairs + i] = float(sin) * rope->scale;
         }
     }
 }

@@ -1,7 +1,5 @@
 #include "pool.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -9,7 +7,9 @@
 #include <thread>
 #include <vector>
 
+#include "paces.h"
 #include "require.h"
+#include "system.h"
 
 namespace draftline {
 
@@ -20,6 +20,9 @@ constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
 // The runs that a worker looks at. If each looked at all, a job would move threads^2 cache lines.
 constexpr size_t kNeighbours = 8;
+
+// Threads time one job in this many. It is prime, so that it falls on each kind of job in a layer.
+constexpr uint64_t kTimedJobs = 17;
 
 // One turn of a spin. Now and then it offers the core to others, and returns true.
 bool relax(unsigned& turns) {
@@ -41,10 +44,12 @@ bool relax(unsigned& turns) {
 struct Pool::Workers {
     struct alignas(128) Share {
         std::atomic<int> next{0};
-        int end = 0;
+        int end = 0, quota = Paces::kNoQuota;
     };
 
     std::vector<Share> shares;
+    std::vector<Paces::Effort> efforts;
+    Paces paces;
     std::vector<std::thread> handles;
     std::mutex mutex;
     std::condition_variable wake;
@@ -52,11 +57,12 @@ struct Pool::Workers {
     alignas(128) std::atomic<uint64_t> job{0};  // odd while a job is open
     const void* context = nullptr;
     Call call = nullptr;
+    bool is_timed = false;
     std::atomic<bool> stopping{false};
     alignas(128) std::atomic<int> joined{0};  // apart from what idle workers spin on
     std::atomic<int> asleep{0};
 
-    explicit Workers(int threads) : shares(threads) {
+    explicit Workers(int threads) : shares(threads), efforts(threads), paces(threads) {
         try {
             for (int thread = 1; thread < threads; thread++) handles.emplace_back([this, thread] { serve(thread); });
         } catch (...) {
@@ -78,14 +84,35 @@ struct Pool::Workers {
         wake.notify_all();
     }
 
-    void work(int thread) {
+    // Returns how many tasks it did.
+    int take_tasks(int thread, int quota) {
+        int done = 0;
         for (size_t i = 0; i < (thread ? std::min(shares.size(), kNeighbours) : shares.size()); i++) {
             Share& share = shares[(thread + i) % shares.size()];
-            while (share.next.load(std::memory_order_relaxed) < share.end) {
+            while (done < quota && share.next.load(std::memory_order_relaxed) < share.end) {
                 int task = share.next.fetch_add(1, std::memory_order_relaxed);
-                if (task < share.end) call(context, task, thread);
+                if (task < share.end) call(context, task, thread), done++;
             }
         }
+        return done;
+    }
+
+    void work(int thread) {
+        if (!is_timed) return void(take_tasks(thread, shares[thread].quota));
+        auto start = std::chrono::steady_clock::now();
+        if (int done = take_tasks(thread, shares[thread].quota))
+            efforts[thread] = {done, std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count()};
+    }
+
+    void await_workers() {
+        for (unsigned turns = 0; joined;) relax(turns);
+    }
+
+    // A caller with a quota leaves the rest to the workers, but they may be asleep.
+    void take_leftovers() {
+        for (unsigned turns = 0; !joined && turns < 64;) relax(turns);
+        await_workers();
+        take_tasks(0, Paces::kNoQuota);
     }
 
     void await_change(uint64_t seen) {
@@ -104,6 +131,7 @@ struct Pool::Workers {
     }
 
     void serve(int thread) {
+        os::prefer_speed();
         for (uint64_t seen = 0; !stopping;) {
             await_change(seen);
             seen = job;
@@ -115,22 +143,23 @@ struct Pool::Workers {
     }
 };
 
-Pool::Pool(int threads) : threads_(threads), process_(getpid()) {
+Pool::Pool(int threads) : threads_(threads), process_(os::process_id()) {
     require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
     workers_ = std::make_unique<Workers>(threads);
 }
 
 // A forked child has the workers' memory but not their threads, so there they are abandoned, not joined.
 Pool::~Pool() {
-    if (process_ != getpid()) (void)workers_.release();
+    if (process_ != os::process_id()) (void)workers_.release();
 }
 
 std::unique_lock<std::mutex> Pool::acquire() {
+    [[maybe_unused]] thread_local bool is_known = (os::prefer_speed(), true);
     std::unique_lock lock(mutex_);
-    if (process_ != getpid()) {
+    if (process_ != os::process_id()) {
         (void)workers_.release();
         workers_ = std::make_unique<Workers>(threads_);
-        process_ = getpid();
+        process_ = os::process_id();
     }
     return lock;
 }
@@ -145,14 +174,20 @@ void Pool::dispatch(int tasks, const void* context, Call call) {
     for (int thread = 0; thread < threads_; thread++) {
         workers.shares[thread].next.store(boundary(thread), std::memory_order_relaxed);
         workers.shares[thread].end = boundary(thread + 1);
+        workers.shares[thread].quota = workers.paces.quota(thread, tasks);
     }
     workers.context = context;
     workers.call = call;
+    workers.is_timed = workers.job % kTimedJobs == 0;
     workers.job++;
     if (workers.asleep) workers.wake_all();
     workers.work(0);
+    if (workers.shares[0].quota != Paces::kNoQuota) workers.take_leftovers();
     workers.job++;
-    for (unsigned turns = 0; workers.joined;) relax(turns);
+    workers.await_workers();
+    if (!workers.is_timed) return;
+    workers.paces.record(workers.efforts);
+    std::fill(workers.efforts.begin(), workers.efforts.end(), Paces::Effort{});
 }
 
 }  // namespace draftline

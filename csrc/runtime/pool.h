@@ -1,8 +1,6 @@
 // A persistent pool of threads for the few hundred short parallel loops of a pass.
 #pragma once
 
-#include <sys/types.h>
-
 #include <memory>
 #include <mutex>
 
@@ -31,7 +29,7 @@ private:
     void dispatch(int tasks, const void* context, Call call);
 
     int threads_;
-    pid_t process_;
+    int process_;
     std::mutex mutex_;
     std::unique_ptr<Workers> workers_;
 };

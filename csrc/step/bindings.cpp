@@ -70,6 +70,10 @@ template <class Value> nb::bytes bytes_of(const std::vector<Value>& values) {
 }
 
 void bind_sampling(nb::module_& module) {
+    module.def("log_sum_exp", [](nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu> logits) {
+        require(logits.size() > 0, "there are no logits");
+        return log_sum_exp(logits.data(), logits.size());
+    });
     module.def("likeliest", [](nb::handle given, size_t count) {
         Rows rows(given);
         std::vector<Picks> found;

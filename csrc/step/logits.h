@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/maths.h"
+
 namespace draftline {
 
 using Pick = std::pair<int, float>;  // a token, and its probability or its score
@@ -102,6 +104,13 @@ inline Picks softmax_top(Picks scores, float max, size_t count) {
     while (!scores.empty() && scores.back().second == 0) scores.pop_back();
     for (Pick& pick : scores) pick.second /= total;
     return scores;
+}
+
+// The log of the sum of exponentials of a row. Its order is fixed, and its terms are as exact as a float's.
+inline double log_sum_exp(const float* logits, size_t count) {
+    double largest = *std::max_element(logits, logits + count), total = 0;
+    for (size_t index = 0; index < count; index++) total += maths::exp<8>(logits[index] - largest);
+    return largest + maths::log(total);
 }
 
 inline Picks likeliest(Logits row, size_t count) {

@@ -18,7 +18,7 @@ public:
     double of(int token) const {
         uint64_t run = run_bits(token >> kRunBits);
         double least = exponential(run) / kRun;
-        return -std::log(is_luckiest(token, run) ? least : least + exponential(token_bits(token)));
+        return -maths::log(is_luckiest(token, run) ? least : least + exponential(token_bits(token)));
     }
 
     // Upper bounds, which need no logarithm.
@@ -42,7 +42,7 @@ private:
     }
 
     // The top 52 bits give a uniform number, and the exponential is never less than that number.
-    static double exponential(uint64_t bits) { return -std::log1p(-(double(bits >> 12) + 0.5) * 0x1p-52); }
+    static double exponential(uint64_t bits) { return -maths::log(1 - (double(bits >> 12) + 0.5) * 0x1p-52); }
     static float bound(uint64_t bits, int halvings) { return 0.7f * float(__builtin_clzll(bits | 1 << 11) + 1 + halvings); }
     static bool is_luckiest(int token, uint64_t run) { return ((uint64_t(token) ^ run) & (kRun - 1)) == 0; }
 

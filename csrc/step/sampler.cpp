@@ -44,7 +44,8 @@ std::vector<double> Sampler::distribution(Logits row, const Path& path) const {
     std::vector<double> weights(vocab_size());
     double total = 0;
     for (auto [token, logit] : peaks.at_least(floor_of(peaks, kNegligible)))
-        if (token >= 0 && token < vocab_size()) total += weights[token] = std::exp((logit - peaks.max()) / options_.temperature);
+        if (token >= 0 && token < vocab_size())
+            total += weights[token] = maths::exp((logit - peaks.max()) / options_.temperature);
     if (!(total > 0)) return {};
     for (double& weight : weights) weight /= total;
     return weights;
@@ -112,12 +113,12 @@ float Sampler::floor_of(const Peaks& peaks, float negligible) const {
         floor = best.back().second;
     }
     if (options_.top_p < 1) {
-        auto weight = [&](Pick pick) { return std::exp(float((pick.second - peaks.max()) / temperature)); };
+        auto weight = [&](Pick pick) { return maths::exp<8>((pick.second - peaks.max()) / temperature); };
         Picks kept = peaks.at_least(std::max(floor, float(peaks.max() - temperature * negligible)));
         double total = 0, mass = 0;
         for (Pick pick : kept) total += weight(pick);
         // All the tokens below this are together too little to be needed, which saves sorting them.
-        double least = peaks.max() + temperature * std::log((1 - options_.top_p) * total / double(kept.size()));
+        double least = peaks.max() + temperature * maths::log((1 - options_.top_p) * total / double(kept.size()));
         kept.erase(std::remove_if(kept.begin(), kept.end(), [&](Pick pick) { return pick.second < least; }), kept.end());
         keep_best(kept, kept.size());
         for (size_t rank = 0; rank < kept.size() && mass < options_.top_p * total; rank++) {
@@ -125,7 +126,7 @@ float Sampler::floor_of(const Peaks& peaks, float negligible) const {
             floor = kept[rank].second;
         }
     }
-    return options_.min_p > 0 ? std::max(floor, float(peaks.max() + temperature * std::log(options_.min_p))) : floor;
+    return options_.min_p > 0 ? std::max(floor, float(peaks.max() + temperature * maths::log(options_.min_p))) : floor;
 }
 
 std::pair<Picks, Pick> Sampler::perturbed(const Peaks& peaks, float floor, size_t depth, float window) const {

@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-INSTALL_TORCH = "install the torch extra with `pip install '.[torch]'` in draftline's folder"
+INSTALL_TORCH = 'install the torch extra with `pip install "draftline[torch]"`'
 
 
 def has_torch_extra() -> bool:

@@ -1,17 +1,19 @@
 """`draftline batch`, run as a user runs it."""
 
-import fcntl
 import json
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.privacy import is_private
 from support.serving import ENVIRONMENT, eventually
 from support.tiny import edit_json, write_model
 
 from draftline.batch import keys
+from draftline.batch.results import ResultsFile
 from draftline.prompts.rows import Prompt, read_prompts
 
 
@@ -110,9 +112,10 @@ def test_a_file_that_is_not_this_jobs_is_left_alone(job, tmp_path):
         done = job.run()
         assert (done.returncode, job.output.read_bytes()) == (2, content)
         assert cause in done.stderr
-    with job.output.open() as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+    job.output.write_bytes(written)
+    with closing(ResultsFile(job.output)):
         assert "another job" in job.run().stderr
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl", "schema.json"}
 
 
 def test_rows_are_known_by_the_keys_of_format_1():
@@ -155,7 +158,7 @@ def test_results_follow_lines_that_move(rerun):
         "line 3": (3, "a"),
     }
     assert after["line 3"]["stats"] == before["line 1"]["stats"]  # so it was not answered again
-    assert Path("out.jsonl").stat().st_mode & 0o777 == 0o600
+    assert is_private(Path("out.jsonl"))
 
 
 def test_the_answer_to_an_edited_row_is_set_aside(rerun):

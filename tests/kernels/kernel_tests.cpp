@@ -11,6 +11,7 @@
 
 #include "kernels/dispatch.h"
 #include "runtime/self_check.h"
+#include "runtime_tests.h"
 #if defined(DRAFTLINE_X86)
 #include "vnni_emulation.h"
 #endif
@@ -294,6 +295,7 @@ int main(int count, char** arguments) {
     }
 #endif
     test_that_the_self_check_can_fail();
+    failures += runtime_tests::run();
     for (const std::string& name : missing) std::printf("FAILED: %s was not tested\n", name.c_str());
     return failures || !missing.empty();
 }

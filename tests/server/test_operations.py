@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.serving import ENVIRONMENT, HELLO, Server, eventually
+from support.serving import ENVIRONMENT, HELLO, STOP_SIGNAL, Server, eventually
 
 from draftline.server import listener
 from draftline.server.api.openai_schema import Chat, Completion
@@ -252,7 +251,7 @@ def test_sigterm_drains(endless):
             "a", max_tokens=4000, stream=True, stream_options={"include_usage": True}
         )
         next(stream)
-        server.process.send_signal(signal.SIGTERM)
+        server.process.send_signal(STOP_SIGNAL)
         assert list(stream)[-1].usage.completion_tokens == 4000
         assert server.process.wait(60) == 0
 

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+from support.privacy import is_private
 from support.tiny import write_model
 
 from draftline import LLM, UsageError
@@ -45,7 +46,7 @@ def observations(path):
 def test_it_teaches_the_next_process_and_only_its_owner_can_read_it(target, path):
     first, again = answer(target, path), answer(target, path)
     assert first == again and again.stats.tokens_per_pass > 2 * first.stats.tokens_per_pass
-    assert path.stat().st_mode & 0o777 == 0o600
+    assert is_private(path)
 
 
 def test_it_brings_learned_with_it(target, path):

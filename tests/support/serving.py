@@ -14,6 +14,9 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DRAFTLINE_API_KEY": ""}
+# Windows has no SIGTERM. Ctrl-Break goes to a whole group of processes.
+STOP_SIGNAL = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM)
+OWN_GROUP = {"creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -28,7 +31,8 @@ def eventually(condition, seconds=60):
 class Server:
     def __init__(self, model, *flags, key="none", prelude="pass", python=sys.executable):
         """`prelude` is Python to run in the server's process first."""
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
         command = [
             python,
             "-P",
@@ -40,9 +44,10 @@ class Server:
             model,
             *flags,
         ]
-        self.process = subprocess.Popen(
-            list(map(str, command)), stdout=self._log, stderr=self._log, env=ENVIRONMENT
-        )
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT, **OWN_GROUP
+            )
         try:
             self.url = eventually(self._url, 180)
         except BaseException:
@@ -61,13 +66,13 @@ class Server:
 
     @property
     def log(self):
-        return Path(self._log.name).read_text()
+        return self._log.read_text(encoding="utf-8")
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.process.send_signal(signal.SIGTERM)
+        self.process.terminate()
         try:
             self.process.wait(60)
         finally:

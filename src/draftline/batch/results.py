@@ -1,18 +1,20 @@
 """The file of results: JSON Lines, in which each row's id leads to the prompt that it answers."""
 
-import fcntl
 import json
 import os
 import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from filelock import Timeout
 
 from draftline.errors import UsageError
 from draftline.logger import log
 from draftline.prompts.rows import Prompt
-from draftline.storage import replacing
+from draftline.storage import lock_for, replacing, writing
 
 FORMAT_VERSION = 1
 
@@ -27,21 +29,21 @@ class ResultsFile:
         self._path, self._settings = path, ""
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a plain file; name a file for the results")
-        self._file = self._locked(path)
-        try:
+        with ExitStack() as resources:
+            resources.enter_context(_sole_use(path))
+            self._file = self._open()
+            resources.callback(lambda: self._file.close())
             self._labels: dict[str, dict[str, Any]] = {}
             self._stored_settings = set[str]()
             self._whole_bytes = self._read()
-        except BaseException:
-            self.close()
-            raise
+            self._resources = resources.pop_all()
 
     @property
     def done(self) -> Collection[str]:
         return self._labels.keys()
 
     def close(self) -> None:
-        self._file.close()
+        self._resources.close()
 
     def use_settings(self, settings: str, equivalents: Collection[str] = ()) -> None:
         """It comes before any change to the file."""
@@ -53,7 +55,8 @@ class ResultsFile:
         self._settings = settings
         if self._file.seek(0, os.SEEK_END) != self._whole_bytes:
             self._file.truncate(self._whole_bytes)
-        if self._whole_bytes and os.pread(self._file.fileno(), 1, self._whole_bytes - 1) != b"\n":
+        self._file.seek(max(self._whole_bytes - 1, 0))
+        if self._file.read(1) not in (b"", b"\n"):
             self._file.write(b"\n")
 
     def follow(self, rows: Mapping[str, Prompt]) -> None:
@@ -75,12 +78,13 @@ class ResultsFile:
                 lines = dict.fromkeys([*(line + b"\n" for line in earlier), *moved])
                 partial.write_bytes(b"".join(lines))
             log.info("answers to %d changed or removed rows are now in %s", len(stale), aside)
-        with self._file, replacing(path) as partial:
-            self._file = self._locked(partial)
+        self._file.close()  # Windows cannot replace an open file
+        with replacing(path) as partial:
             shutil.copymode(path, partial)
             with partial.open("wb") as file:
                 kept = (row for row in self._rows() if row["key"] not in stale)
                 file.writelines(_encoded(row | labels.get(row["key"], {})) for row in kept)
+        self._file = self._open()
         self._labels = {key: label for key, label in self._labels.items() if key not in stale}
         self._labels |= labels
 
@@ -98,19 +102,13 @@ class ResultsFile:
                 f"cannot write {self._path} ({error.strerror}); make room and run the job again"
             ) from error
 
-    def _locked(self, path: Path) -> BinaryIO:
+    def _open(self) -> BinaryIO:
         try:
-            file = path.open("a+b", buffering=0)
+            return self._path.open("a+b", buffering=0)
         except OSError as error:
-            raise UsageError(f"cannot write {path} ({error.strerror}); check the path") from error
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                raise BlockingIOError  # another job has just replaced it
-        except BlockingIOError:
-            file.close()
-            raise UsageError(f"another job is writing {path}; wait for it to end") from None
-        return file
+            raise UsageError(
+                f"cannot write {self._path} ({error.strerror}); check the path"
+            ) from error
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         with self._path.open("rb") as lines:
@@ -143,6 +141,24 @@ class ResultsFile:
         names = ("custom_id",) if "custom_id" in row else ("id", "line")
         self._stored_settings.add(row["settings"])
         self._labels[row["key"]] = {name: row.get(name) for name in names}
+
+
+@contextmanager
+def _sole_use(path: Path) -> Iterator[None]:
+    lock = lock_for(real := path.resolve())
+    if not real.parent.is_dir():
+        raise UsageError(f"cannot write {path} (there is no such folder); check the path")
+    with writing(path), suppress(Timeout):
+        lock.acquire(blocking=False)
+    if not lock.is_locked or not os.path.exists(lock.lock_file):  # its holder may have removed it
+        lock.release()
+        raise UsageError(f"another job is writing {path}; wait for it to end")
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # on Windows, the release removes it
+            os.unlink(lock.lock_file)
+        lock.release()
 
 
 def _label(prompt: Prompt) -> dict[str, Any]:

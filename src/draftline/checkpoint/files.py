@@ -74,7 +74,7 @@ class ModelFiles:
             return []
 
     def pinned_listing(self) -> Collection[str]:
-        """As `listing`, after `pin` on the Hub. A commit never changes, so the Hub is asked only once."""
+        """As `listing`, after `pin`. A commit never changes, so the Hub is asked only once."""
         kept = cache_path("listings", str(self.revision))
         with suppress(OSError, ValueError):
             return kept.read_text(encoding="utf-8").splitlines()
@@ -347,7 +347,7 @@ def _local_folder(model: str | os.PathLike[str]) -> Path | None:
 
 
 def _is_inside(name: object) -> bool:
-    return isinstance(name, str) and not os.path.isabs(name) and ".." not in Path(name).parts
+    return isinstance(name, str) and not Path(name).anchor and ".." not in Path(name).parts
 
 
 def _status(error: Exception) -> int | None:

@@ -1,12 +1,12 @@
 """`draftline generate`"""
 
-import fcntl
+import os
 import sys
-import termios
 from typing import Annotated
 
 import typer
 
+from draftline import windows
 from draftline.cli import flags
 from draftline.errors import UsageError
 from draftline.text.encoding import decode_text
@@ -80,7 +80,16 @@ def _is_redirected() -> bool:
 
 def _has_unread_input() -> bool:
     """Counts the waiting bytes without taking any."""
+    if not _is_redirected():
+        return False
     try:
-        return _is_redirected() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
-    except OSError:  # a device that has no count, such as /dev/null
+        if sys.stdin.seekable():
+            return os.fstat(sys.stdin.fileno()).st_size > sys.stdin.buffer.tell()
+        if sys.platform == "win32":
+            return windows.bytes_in_pipe(sys.stdin.fileno()) > 0
+        import fcntl
+        import termios
+
+        return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except OSError:  # a device that has no count
         return False

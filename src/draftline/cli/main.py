@@ -1,5 +1,6 @@
 """The entry point, which turns every expected failure into one line and an exit status."""
 
+import errno
 import io
 import os
 import signal
@@ -20,6 +21,8 @@ from draftline.cli.train import train
 from draftline.errors import DraftlineError, UsageError
 from draftline.logger import log
 from draftline.terminal import printable
+
+_CLOSED_PIPE_STATUS = 141  # as a shell reports SIGPIPE
 
 app = typer.Typer(
     help="Exact speculative decoding: the same text, sooner.",
@@ -51,10 +54,8 @@ def _global_flags(
 
 
 def main() -> int:
-    # Text is UTF-8 whatever the locale. Input that is not fails later, with a clear message.
-    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "replace")):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors=errors)
+    _prepare_streams()
+    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")  # most of Windows has none
     arguments = sys.argv[1:] or ["--help"]
     if arguments in (["--help"], ["-h"]):  # importing rich would more than double its time
         app.rich_markup_mode = None
@@ -73,7 +74,26 @@ def main() -> int:
     except OSError as error:
         # Python would try to flush standard output again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE if isinstance(error, BrokenPipeError) else _fail(str(error), 1)
+        return _CLOSED_PIPE_STATUS if _is_closed_pipe(error) else _fail(str(error), 1)
+
+
+def _prepare_streams() -> None:
+    """Text is UTF-8 whatever the locale. Input that is not fails later, with a clear message."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors, newline="\n")
+    if sys.platform == "win32":
+        from colorama import just_fix_windows_console
+
+        just_fix_windows_console()  # so that it obeys colour codes
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    if sys.platform == "win32" and error.errno == errno.EINVAL:
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)
 
 
 def _fail(message: str, status: int) -> int:

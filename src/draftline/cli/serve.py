@@ -1,6 +1,7 @@
 """`draftline serve`"""
 
 import os
+import sys
 from contextlib import closing
 from importlib.util import find_spec
 from typing import Annotated
@@ -54,6 +55,8 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs, with a playground at /."""
     if replicas is None and (gpus_per_replica or ray_address):
         raise UsageError("--gpus-per-replica and --ray-address are for replicas; add --replicas N")
+    if replicas and sys.platform == "win32":
+        raise UsageError("replicas do not run on Windows; leave out --replicas, or use WSL 2")
     if replicas and model.trace:
         raise UsageError("--trace follows one engine; leave out --replicas")
     keys, variable = tuple(api_key or ()), os.environ.get(_KEY_VARIABLE)
@@ -65,7 +68,7 @@ def serve(
     for extra, modules in (({"ray": ("ray",)} if replicas else {}) | needs).items():
         if not all(map(find_spec, modules)):
             raise DraftlineError(
-                f"the {extra} extra is needed; run `pip install '.[{extra}]'` in the checkout"
+                f'the {extra} extra is needed; run `pip install "draftline[{extra}]"`'
             )
 
     from draftline.server import listener as http

@@ -1,5 +1,6 @@
 """`draftline train`"""
 
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -34,6 +35,10 @@ def train(
     from draftline.batch.options import warn_of_unused_options
     from draftline.prompts.rows import read_rows
 
+    if sys.platform == "win32":
+        raise UsageError(
+            "training does not run on Windows; train under WSL 2, and use the result here"
+        )
     checks.choice("the kind", kind, ("eagle3", "medusa", "draft", "exit"))
     if kind == "draft" and not draft:
         raise UsageError("`train draft` starts from a small model; name it with --draft")

@@ -63,7 +63,7 @@ class Engine:
         return [item.result for item in batch]
 
     def admit(self, request: Request, running: Iterable[Sequence]) -> Sequence:
-        request.admitted = request.admitted or time.monotonic()
+        request.admitted = request.admitted or time.perf_counter()
         seq = self.caches.acquire(request, running)
         if not request.stats.first_token_seconds:
             request.stats.cached_tokens = seq.cache.length

@@ -70,7 +70,7 @@ class Request:
         self.prompt_logprobs: list[TokenLogprob] = []
         """From the second token on, as far as prefill has come."""
         self.admitted: float | None = None
-        """When it first left the queue, on the monotonic clock."""
+        """When it first left the queue, by `time.perf_counter`."""
 
     @property
     def unscored(self) -> range:

@@ -4,6 +4,7 @@ It has no thread. Whichever caller is waiting for output runs the next step, for
 """
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -293,4 +294,5 @@ def _after_fork() -> None:
         scheduler.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

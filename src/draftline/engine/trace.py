@@ -14,7 +14,7 @@ from draftline.engine.results import Chunk
 from draftline.engine.sequence import ScheduledSequence
 from draftline.errors import UsageError
 from draftline.logger import log
-from draftline.storage import writing
+from draftline.storage import make_private, writing
 
 FORMAT_VERSION = 1
 
@@ -29,8 +29,9 @@ class Trace:
                 with path.open("rb") as file:
                     if file.read(len(_OPENING)) not in (b"", _OPENING):
                         raise UsageError(f"{path} exists and is not a trace; name another file")
-                path.chmod(0o600)
             self._open(path, "w").close()
+            if path.is_file():
+                make_private(path)
         self._path: Path | None = path
         self._steps, self._next_request = count(), count()
         self._requests: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
@@ -53,7 +54,7 @@ class Trace:
     @staticmethod
     def _open(path: Path, mode: Literal["w", "a"]) -> TextIO:
         """A trace holds the answers' tokens, so it is for its owner alone."""
-        return open(path, mode, encoding="utf-8", opener=partial(os.open, mode=0o600))
+        return open(path, mode, encoding="utf-8", newline="\n", opener=partial(os.open, mode=0o600))
 
     def _sequence(self, item: ScheduledSequence) -> dict[str, Any]:
         request = item.sequence.request

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from draftline._loops import log_sum_exp
+
 
 class TokenLogprob(NamedTuple):
     """One generated token's natural log-probability."""
@@ -16,9 +18,7 @@ class TokenLogprob(NamedTuple):
 
 
 def logprob_of(token: int, logits: NDArray[np.float32], top: int) -> TokenLogprob:
-    largest = logits.max()
-    normaliser = float(largest) + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))
-    top = min(top, len(logits))
+    normaliser, top = log_sum_exp(logits), min(top, len(logits))
     leaders = np.flatnonzero(logits >= np.partition(logits, -top)[-top]).tolist() if top else []
     leaders.sort(key=lambda leader: -logits[leader])
     return TokenLogprob(

@@ -19,7 +19,7 @@ _log = logging.getLogger("draftline.access")
 
 @dataclass
 class Record:
-    start: float = field(default_factory=time.monotonic)
+    start: float = field(default_factory=time.perf_counter)
     status: int = 499
     """As nginx has it, for a client that left before any reply."""
     id: str = field(default_factory=lambda: f"req_{secrets.token_hex(8)}")
@@ -30,7 +30,7 @@ class Record:
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self.start
+        return time.perf_counter() - self.start
 
 
 def record_of(scope: Scope) -> Record:

@@ -1,4 +1,4 @@
-"""Listens, serves, and on SIGTERM or Ctrl-C finishes the answers under way before it ends."""
+"""Listens, serves, and on SIGTERM, Ctrl-C or Ctrl-Break first finishes the answers under way."""
 
 import asyncio
 import ipaddress
@@ -8,6 +8,7 @@ import sys
 
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.server import HANDLED_SIGNALS
 
 from draftline.errors import UsageError
 from draftline.logger import log
@@ -62,7 +63,8 @@ def bind(host: str, port: int, *, keyed: bool) -> socket.socket:
             found, key=lambda entry: entry[0] != socket.AF_INET
         )
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform != "win32":  # there it would let two servers listen on one port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         if listener:
@@ -87,7 +89,8 @@ def serve(service: Service, settings: Settings, listener: socket.socket) -> None
     )
     server, (host, port, *_) = uvicorn.Server(config), listener.getsockname()
     # uvicorn raises the signal again once it has drained, and that must not kill the process.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    for number in set(HANDLED_SIGNALS) - {signal.SIGINT}:
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     listener.listen(config.backlog)
     address = f"[{host}]" if ":" in host else host
     print(f"serving {settings.names[0]} at http://{address}:{port}", file=sys.stderr, flush=True)

@@ -72,7 +72,7 @@ class Answer:
         return Delta(index, chunk.parts, scored, chunk.pieces, chunk.sources)
 
     def finished(self, index: int, arrived: float, first_token: float, now: float) -> Finished:
-        """The times are on the monotonic clock."""
+        """The times are those of `time.perf_counter`."""
         request = self.request
         assert request.finish_reason and request.admitted is not None
         return Finished(

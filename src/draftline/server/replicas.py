@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import pkgutil
+import platform
 import secrets
 import threading
 import time
@@ -216,7 +217,7 @@ def _relaying_log(ray: Any, board: Any) -> Iterator[None]:
 
 
 def _own_name() -> str:
-    return f"{os.uname().nodename}:{os.getpid()}"
+    return f"{platform.node()}:{os.getpid()}"
 
 
 def _connect(address: str | None) -> Any:

@@ -56,7 +56,7 @@ class LocalService:
         return {"0": self._scheduler.load} if self._thread.is_alive() else {}
 
     async def answer(self, request: ServiceRequest) -> AsyncGenerator[Event, None]:
-        arrived, loop = time.monotonic(), asyncio.get_running_loop()
+        arrived, loop = time.perf_counter(), asyncio.get_running_loop()
         queue: asyncio.Queue[tuple[int, _Delivery]] = asyncio.Queue()
 
         delivered = taken = 0  # each is written by one thread
@@ -81,7 +81,7 @@ class LocalService:
                 handles.append(handle)
                 if request.reports_progress:
                     handle.on_progress = _both(handle.on_progress, partial(deliver, index))
-            if time.monotonic() - arrived < _SLOW_PREPARATION:
+            if time.perf_counter() - arrived < _SLOW_PREPARATION:
                 self._expect_next_turn(request, handles[0])
             for handle in handles:
                 self._scheduler.submit(handle)
@@ -100,7 +100,7 @@ class LocalService:
                 if isinstance(chunk, PrefillProgress):
                     yield Prefilling(index, chunk)
                     continue
-                now = time.monotonic()
+                now = time.perf_counter()
                 if index not in first_token_times:
                     yield answers[index].opened(index)
                 first_token = first_token_times.setdefault(index, now)

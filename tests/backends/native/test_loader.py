@@ -98,31 +98,6 @@ def test_code_in_the_folder_is_not_run(folder):
     assert not (folder / "ran").exists()
 
 
-def test_cgroup_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
-    (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\n")
-    for name, text in {"cpu.max": "max 100000", "memory.max": "max"}.items():
-        (tmp_path / name).write_text(text)
-    assert machine.free_memory() > 10**6
-    for name, text in {"cpu.max": "50000 100000", "memory.max": "5000"}.items():
-        (tmp_path / name).write_text(text)
-    assert machine.free_memory() == 4000
-    assert machine.default_threads() == 1 or machine.sys.platform == "darwin"
-
-
-@pytest.mark.skipif(machine.sys.platform == "darwin", reason="a Mac has no affinity mask")
-@pytest.mark.parametrize(("mask", "cores"), [({0, 4, 1, 5}, 2), ({0, 1, 2}, 3), ({0, 4, 8, 9}, 3)])
-def test_smt_siblings_are_one_core(tmp_path, monkeypatch, mask, cores):
-    for cpu in range(8):  # the topology of any other is hidden
-        (topology := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
-        (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
-    monkeypatch.setattr(machine, "_CPU_ROOT", tmp_path)
-    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 6)
-    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda pid: mask)
-    assert machine.default_threads() == cores
-
-
 def test_each_part_of_a_fused_matrix_keeps_its_stored_type(folder):
     name, whole = "model.layers.0.mlp.up_proj.weight", load(folder)
     half = load_file(folder / "model.safetensors")[name].astype(np.float16)

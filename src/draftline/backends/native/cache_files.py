@@ -44,10 +44,10 @@ def read_record(record: Record, path: Path, start: int = 0) -> bool:
     return False
 
 
-def touch(path: Path) -> bool:
-    """Marks a file as just used, and returns whether it is there."""
+def touch(path: Path, nanoseconds: int | None = None) -> bool:
+    """Marks a file as used, by default just now, and returns whether it is there."""
     with suppress(OSError):
-        os.utime(path, ns=(time.time_ns(),) * 2)
+        os.utime(path, ns=(nanoseconds or time.time_ns(),) * 2)
         return True
     return False
 
@@ -60,4 +60,5 @@ def evict(paths: Iterable[Path], room: int) -> None:
             files.append((path.stat(), path))
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
         if (room := room - status.st_size) < 0:
-            path.unlink(missing_ok=True)
+            with suppress(PermissionError):  # on Windows, another process is reading it
+                path.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ one begins with the number of tokens that its matrices have yet to take in.
 import hashlib
 import os
 import re
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -35,7 +36,7 @@ from draftline.backends.native.model import NativeModel
 from draftline.checkpoint.identity import read_into
 from draftline.errors import DraftlineError
 from draftline.logger import log
-from draftline.storage import replacing, writing
+from draftline.storage import make_private, replacing, writing
 
 FORMAT_VERSION = 2
 FEWEST_PAGES = 4
@@ -61,7 +62,7 @@ class NativePrefixStore:
         with writing(folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             evict(_own_files(folder), limit)
-        _make_private(folder)
+        _protect(folder)
 
     def add(
         self, owner: object, models: Sequence[NativeModel], hidden_layers: Sequence[int]
@@ -129,8 +130,9 @@ class NativePrefixStore:
                     file.writelines(
                         [*(part.data for part in files[path]), checksum(files[path], path)]
                     )
-            for path in reversed(sizes):  # a prefix then loses its end before its beginning
-                touch(path)
+            now = time.time_ns()
+            for place, path in enumerate(sizes):  # a prefix then loses its end before its beginning
+                touch(path, now - 1000 * place)
         except DraftlineError as error:
             log.warning("a prefix is not kept on disk: %s", error)
 
@@ -176,14 +178,14 @@ def _own_files(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name)]
 
 
-def _make_private(folder: Path) -> None:
+def _protect(folder: Path) -> None:
     """A folder that holds other files too, such as /tmp, keeps its own mode."""
     with suppress(OSError):  # it may be another user's
         own = _own_files(folder)
         if len(own) == len(os.listdir(folder)):
-            folder.chmod(0o700)
+            make_private(folder)
         for path in own:
-            path.chmod(0o600)
+            make_private(path)
 
 
 def _snapshot_of(page: Path) -> Path:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,9 @@ from draftline.errors import ModelError, one_line
 
 PREFIX = "ollama:"
 
-_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")  # a user's, and the service's
+_STORES = ["~/.ollama/models"]
+if sys.platform == "linux":
+    _STORES.append("/usr/share/ollama/.ollama/models")  # the service's
 _MANIFESTS = ("manifests-v2", "manifests")  # the newer first
 _LAYER = "application/vnd.ollama.image."
 _RUNNERS = ("llamacpp", "ggml")  # whose files are GGUF, as Ollama prefers them

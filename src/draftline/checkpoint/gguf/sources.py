@@ -61,7 +61,9 @@ def find_gguf(model: str | os.PathLike[str], revision: str | None) -> GgufSource
             raise ModelError(f"{plain} is not a repository of GGUF files; name it without hf.co/")
         return found
     repository, _, quant = without_host(source).rpartition(":")
-    if quant and (is_hub_id(repository) or os.path.isdir(os.path.expanduser(repository))):
+    is_drive = os.path.splitdrive(source)[0] == f"{repository}:"
+    is_repository = is_hub_id(repository) or os.path.isdir(os.path.expanduser(repository))
+    if quant and is_repository and not is_drive:
         return _from_repository(name, repository, quant, revision)
     if source.lower().endswith(".gguf") and not (is_hub_id(model) and "/" in source):
         raise ModelError(f"there is no file {source}; check the path, or give REPO:QUANT")

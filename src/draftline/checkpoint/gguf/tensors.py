@@ -73,7 +73,7 @@ class _LogOfNegative(Tensor):
 
     def read(self, first: int = 0, last: int | None = None) -> NDArray[np.generic]:
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.log(-self.stored.read_f32(first, last))
+            return np.log(-self.stored.read_f32(first, last), dtype=np.float64).astype(np.float32)
 
 
 def stored_tensors(model: str, header: Header) -> dict[str, StoredTensor]:

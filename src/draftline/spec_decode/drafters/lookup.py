@@ -34,9 +34,9 @@ class LookupDrafter(BaseDrafter):
 
     def respell_if_rested(self, work: Callable[[Tokenizer], None]) -> None:
         """Many long prompts that start together must not hold up a step, so they take turns."""
-        if self.tokenizer and (start := time.monotonic()) >= self._rests_until:
+        if self.tokenizer and (start := time.perf_counter()) >= self._rests_until:
             work(self.tokenizer)
-            end = time.monotonic()
+            end = time.perf_counter()
             self._rests_until = end + _REST * (end - start)
 
 

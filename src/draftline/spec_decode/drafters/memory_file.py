@@ -4,7 +4,6 @@ It is a NumPy .npz archive of `format_version`, `model`, `model_name` and `obser
 adds its own new observations to those that the file holds at that moment, under a lock.
 """
 
-import fcntl
 import os
 import shutil
 import threading
@@ -18,7 +17,7 @@ from draftline._loops import NextTokenTable
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.errors import DraftlineError, ModelError, UsageError
 from draftline.logger import log
-from draftline.storage import replacing, writing
+from draftline.storage import lock_for, replacing, writing
 
 FORMAT_VERSION = 1
 OBSERVATION = np.dtype(
@@ -81,8 +80,7 @@ class _Writer:
             return
         path = self._path
         try:
-            with writing(path), path.with_name(f".{path.name}.lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with writing(path), lock_for(path):
                 self._write(_read(path, self._digests) + new)
             self._saved = count
         except DraftlineError as error:
