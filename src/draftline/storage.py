@@ -1,8 +1,8 @@
 """Writes files so that a kill or a full disk leaves the earlier one whole."""
 
 import os
-import platform
 import re
+import socket
 import sys
 import time
 import zlib
@@ -18,7 +18,7 @@ from filelock import BaseFileLock, FileLock
 from draftline import windows
 from draftline.errors import DraftlineError, one_line
 
-_HOST = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+_HOST = f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
 _PARTIAL = re.compile(r"\..+\.(?P<pid>\d{1,9})(-(?P<host>[0-9a-f]{8}))?\.partial")
 _ABANDONED_SECONDS = 3600  # with no write
 _MOVE_RETRIES = 30 if sys.platform == "win32" else 0

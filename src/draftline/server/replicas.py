@@ -7,8 +7,8 @@ import logging
 import math
 import os
 import pkgutil
-import platform
 import secrets
+import socket
 import threading
 import time
 from collections import deque
@@ -217,7 +217,7 @@ def _relaying_log(ray: Any, board: Any) -> Iterator[None]:
 
 
 def _own_name() -> str:
-    return f"{platform.node()}:{os.getpid()}"
+    return f"{socket.gethostname()}:{os.getpid()}"
 
 
 def _connect(address: str | None) -> Any:
