@@ -4,7 +4,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=
 BUILD_INPUTS := pyproject.toml CMakeLists.txt packaging/backend.py $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.py)
 
 .PHONY: demo test lint install test-simulations test-neon test-clang test-threads test-sanitizers \
-  test-wheel
+  wheels test-wheels
 
 demo: install
 	@$(BIN)/draftline bench --limit 4 --max-tokens 64 --show-answers
@@ -20,6 +20,7 @@ lint: .venv/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*.cpp csrc/*/*.h csrc/*/*.cpp tests/kernels/*.*)
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 
 install: .venv/installed
@@ -44,8 +45,20 @@ test-threads: .venv/with-test
 test-sanitizers: .venv/with-test
 	.ci/sanitizers
 
-test-wheel: .venv/with-test
-	.ci/wheel
+wheels: .venv/with-wheels
+	$(BIN)/python packaging/wheels.py
+
+# A GGUF file, and the answers that every system must give. It needs llama-quantize.
+build/reference: .venv/installed | .venv/with-systems
+	$(BIN)/python benchmarks/gguf_export.py HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M --folder $@ >/dev/null
+	$(BIN)/python tests/systems/test_same_answers.py $@
+	touch $@
+
+test-wheels: wheels build/reference
+	.ci/wheel dist/*-$(if $(wildcard $(BIN)/python3.11),cp311,abi3)-manylinux*x86_64.whl
+	.ci/wheel dist/*.tar.gz
+	.ci/qemu
+	.ci/wine
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
@@ -62,5 +75,5 @@ $(BIN)/pip:
 # speculators is the reference for DSpark and DFlash 2. Its own requirements would downgrade transformers.
 .venv/with-%: .venv/installed
 	$(BIN)/pip install 'draftline[$*]'
-	$(BIN)/pip install --no-deps speculators==0.9.0 hs-connectors==0.9.0
+	$(if $(filter lint test,$*),$(BIN)/pip install --no-deps speculators==0.9.0 hs-connectors==0.9.0)
 	touch $@ $(if $(filter lint,$*),.venv/with-test)

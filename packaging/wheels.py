@@ -1,4 +1,4 @@
-"""Builds the wheels of every system on this one, into dist/. It needs micromamba, for each system's
+"""Builds an sdist and every system's wheels into dist/. It needs micromamba, for each system's
 Python headers. Arguments choose wheels by parts of their tags, as in `cp312-abi3-win`."""
 
 import os
@@ -15,6 +15,7 @@ PLATFORMS = {  # a wheel's tag, and conda's name
     ("win32", "AMD64"): ("win_amd64", "win-64"),
     ("darwin", "arm64"): ("macosx_13_0_arm64", "osx-arm64"),
 }
+BUILD = [sys.executable, "-m", "build", "--quiet", "--no-isolation", "--skip-dependency-check"]
 PYTHONS = {"cp311-cp311": "3.11", "cp312-abi3": "3.12"}
 
 
@@ -36,14 +37,14 @@ def build_wheel(system: tuple[str, str], python_tag: str) -> None:
         "cmake.define.PYTHON_HEADERS": headers_of(PYTHONS[python_tag], conda_platform),
         "cmake.define.STABLE_ABI": "abi3" in python_tag,
     }
-    command = [sys.executable, "-m", "build", "--quiet", "--wheel", "--no-isolation"]
-    command += ["--skip-dependency-check", *(f"-C{key}={value}" for key, value in settings.items())]
+    command = [*BUILD, "--wheel", *(f"-C{key}={value}" for key, value in settings.items())]
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = os.environ | {"DRAFTLINE_TARGET": TARGETS[system], "PATH": path}
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 
 if __name__ == "__main__":
+    subprocess.run([*BUILD, "--sdist"], cwd=ROOT, check=True)
     for system, (platform_tag, _) in PLATFORMS.items():
         for python_tag in PYTHONS:
             if any(part in f"{python_tag}-{platform_tag}" for part in sys.argv[1:] or [""]):

@@ -14,6 +14,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        pytest.skip("it needs POSIX")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_gpu_unless_asked_for():
     with pytest.MonkeyPatch.context() as patch:

@@ -44,7 +44,7 @@ def run(program, path):
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on a file's size")
+@pytest.mark.posix
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_full_disk(name, tmp_path):
     write_text(tmp_path / name, "earlier")

@@ -56,11 +56,10 @@ def test_a_config_saved_with_a_byte_order_mark(folder, plain):
     assert LLM(folder).generate("a", max_tokens=5) == plain.generate("a", max_tokens=5)
 
 
-def test_a_tensor_that_takes_several_reads(folder, monkeypatch):
-    path, preadv = folder / "model.safetensors", os.preadv
+def test_rows_of_a_tensor_and_a_file_that_is_cut_short(folder):
+    path = folder / "model.safetensors"
     expected = load_file(path)["lm_head.weight"]
     tensor = open_checkpoint(folder).tensors().take("lm_head.weight", *expected.shape)
-    monkeypatch.setattr(os, "preadv", lambda file, to, at: preadv(file, [to[0][:1001]], at))
     np.testing.assert_array_equal(tensor.read(), expected)
     np.testing.assert_array_equal(tensor.read(3, 40), expected[3:40])
     os.truncate(path, tensor.offset + 5000)

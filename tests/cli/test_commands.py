@@ -2,25 +2,35 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
+from support.serving import ENVIRONMENT
 from support.tiny import write_model
 from tokenizers import Tokenizer
 
 from draftline import LLM
 
-COMMAND = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-P", "-m", "draftline"]
+COMMAND = [sys.executable, "-P", "-m", "draftline"]
 LETTERS = [f"--logit-bias={token}=100" for token in range(64, 90)]
 
 
 def run(*arguments, stdin="", **more):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(
-        command, input=stdin, capture_output=True, encoding="utf-8", timeout=60, **more
+        command,
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=60,
+        env=ENVIRONMENT,
+        **more,
     )
 
 
@@ -69,6 +79,13 @@ def test_piped_text_is_appended_on_request(target, plain):
     assert "warning" not in done.stderr
 
 
+def test_input_in_a_pipe_is_noticed_on_any_system(target):
+    for text in ("next", ""):
+        done = run("generate", "a", "-m", target, "--max-tokens=2", stdin=text)
+        assert ("add --stdin" in done.stderr) == bool(text)
+
+
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("script", "left"),
     [
@@ -82,7 +99,11 @@ def test_piped_text_is_appended_on_request(target, plain):
 def test_input_beside_an_argument_is_left_with_a_warning(target, tmp_path, script, left):
     command = [*COMMAND, "generate", "a", "-m", target, "--max-tokens=2", *LETTERS]
     done = subprocess.run(
-        ["sh", "-c", script, "sh", *command], capture_output=True, text=True, cwd=tmp_path
+        ["sh", "-c", script, "sh", *command],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        env=ENVIRONMENT,
     )
     assert "2 tokens" in done.stderr
     assert ("add --stdin" in done.stderr, done.stdout.endswith("next\n")) == (left, left)
@@ -122,7 +143,7 @@ def test_ngram_is_lookup_unless_it_is_a_folder(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert names("ngram") == names("ngram", "lookup") == ["lookup"]
     assert names("auto", "ngram") == ["lookup", "learned"]
-    (tmp_path / "ngram").symlink_to(target)
+    shutil.copytree(target, tmp_path / "ngram")
     assert names("ngram") == ["ngram"]
 
 
@@ -218,6 +239,7 @@ def test_log_levels(target):
         (["generate", "a", "--max-tokens=many"], "--max-tokens"),
         (["generate", "a", "--logit-bias=5"], "ID=BIAS"),
         (["generate", "a", "--draft=./gone"], "no folder"),
+        (["generate", "a", f"--draft={Path('/gone/model.gguf').absolute()}"], "no file"),
         (["generate", "a", "--prediction=gone.txt"], "cannot read gone.txt"),
         (["generate", "a", "--colour"], "--colour"),
         (["bench", "--prompts=gone.jsonl"], "cannot read gone.jsonl"),
@@ -232,14 +254,18 @@ def test_bad_input_is_one_line(target, arguments, cause):
     assert cause in done.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+@pytest.mark.parametrize(
+    "ending", [pytest.param("interrupt", marks=pytest.mark.posix), "closed pipe"]
+)
 def test_it_ends_quietly(tmp_path, ending):
     model = write_model(tmp_path, max_position_embeddings=10**6)
+    allow_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
         [*COMMAND, "generate", "a", "-m", model, "--draft=none", "--max-tokens=50000", *LETTERS],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=allow_interrupts if ending == "interrupt" else None,
+        env=ENVIRONMENT,
     ) as process:
         process.stdout.read(5)
         if ending == "interrupt":
@@ -248,3 +274,10 @@ def test_it_ends_quietly(tmp_path, ending):
             process.stdout.close()
         assert process.wait(timeout=30) != 0
         assert process.stderr.read().decode() == f"loading {model}\n"
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="they run here")
+@pytest.mark.parametrize("arguments", ["train draft --prompts=p -o out", "serve --replicas=2"])
+def test_what_windows_lacks(command, arguments):
+    status, _, errors = command(*arguments.split())
+    assert status == 2 and "WSL 2" in errors

@@ -168,6 +168,7 @@ def holds_in_a_child(condition):
     return os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.posix
 def test_a_fork_during_a_step_gets_an_error_and_one_between_steps_works(target, plain, monkeypatch):
     llm, expected = LLM(target, threads=2), plain.generate("a", max_tokens=5)
     forward, entered, forked = NativeModel.forward, threading.Event(), threading.Event()

@@ -88,6 +88,7 @@ def test_a_write_that_fails_leaves_it_whole(target, path, monkeypatch, caplog):
     assert not list(path.parent.glob(".*.partial"))
 
 
+@pytest.mark.posix
 def test_a_link_to_it_stays_a_link(target, path):
     (link := path.with_name("link")).symlink_to(path)
     answer(target, link)

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 
 class Repository(BaseHTTPRequestHandler):
@@ -77,7 +76,7 @@ def serving_hub(repository, root, refs, cache, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", f"{cache}-ours")  # tests use one commit for many listings
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield server

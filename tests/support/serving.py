@@ -13,7 +13,7 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DRAFTLINE_API_KEY": ""}
+ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "-1", "DRAFTLINE_API_KEY": ""}
 # Windows has no SIGTERM. Ctrl-Break goes to a whole group of processes.
 STOP_SIGNAL = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM)
 OWN_GROUP = {"creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}

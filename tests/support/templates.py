@@ -3,10 +3,14 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+
 from draftline.checkpoint.registry import open_checkpoint
 from draftline.text.formats.registry import format_of
 from support.scripted import Scripted
 
+if not find_spec("trl"):
+    pytest.skip("trl is not installed", allow_module_level=True)
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 BY_SYNTAX = {
     "Hermes": "qwen2_5",

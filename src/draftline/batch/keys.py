@@ -5,6 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -67,5 +68,7 @@ def by_name(settings: Mapping[str, str]) -> set[str]:
     """What the first release may have stored, which knew a model only as it was spelled."""
     names = [name := settings["model"]]
     if os.path.isdir(path := os.path.expanduser(name)):
-        names += [os.path.abspath(path), os.path.relpath(path), f"./{os.path.relpath(path)}"]
+        names.append(os.path.abspath(path))
+        with suppress(ValueError):  # it is on another drive
+            names += [os.path.relpath(path), f"./{os.path.relpath(path)}"]
     return {fingerprint({**settings, "model": name}) for name in names}

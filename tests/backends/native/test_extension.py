@@ -148,6 +148,7 @@ def test_passes_from_several_threads(model):
     np.testing.assert_array_equal(results, [logits(model)] * 200)
 
 
+@pytest.mark.posix
 def test_a_forked_child_can_go_on(model):
     expected = logits(model)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -1,4 +1,4 @@
-// For tests under Wine 8, which has no bcryptprimitives.dll. SystemFunction036 is RtlGenRandom.
+// Rust extensions need bcryptprimitives.dll, which Wine 8 lacks. SystemFunction036 is RtlGenRandom.
 #include <stddef.h>
 
 unsigned char SystemFunction036(void* buffer, unsigned long bytes);
