@@ -277,7 +277,7 @@ def test_it_ends_quietly(tmp_path, ending):
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="they run here")
-@pytest.mark.parametrize("arguments", ["train draft --prompts=p -o out", "serve --replicas=2"])
+@pytest.mark.parametrize("arguments", ["train draft --prompts=p --out=o", "serve --replicas=2"])
 def test_what_windows_lacks(command, arguments):
     status, _, errors = command(*arguments.split())
     assert status == 2 and "WSL 2" in errors

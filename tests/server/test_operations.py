@@ -12,7 +12,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.serving import ENVIRONMENT, HELLO, STOP_SIGNAL, Server, eventually
+from support.serving import ENVIRONMENT, HELLO, Server, eventually
 
 from draftline.server import listener
 from draftline.server.api.openai_schema import Chat, Completion
@@ -245,13 +245,23 @@ def test_memory_after_1000_requests_with_a_third_cancelled(endless, draft):
     assert sizes[1] - sizes[0] < 8e6  # one leaked cache a request would be 20 MB
 
 
-def test_sigterm_drains(endless):
-    with Server(endless, "--draft=none") as server:
+def test_sigterm_or_ctrl_break_drains(endless, tmp_path):
+    # Wine cannot send Ctrl-Break, so there the server raises it once a file appears.
+    watch = f"""
+import os, signal, time
+while not os.path.exists({str(tmp_path / "stop")!r}):
+    time.sleep(0.01)
+signal.raise_signal(signal.SIGBREAK)
+"""
+    prelude = (
+        f"import threading as t; t.Thread(target=exec, args=({watch!r}, {{}}), daemon=True).start()"
+    )
+    with Server(endless, "--draft=none", prelude=prelude) as server:
         stream = server.complete(
             "a", max_tokens=4000, stream=True, stream_options={"include_usage": True}
         )
         next(stream)
-        server.process.send_signal(STOP_SIGNAL)
+        (tmp_path / "stop").touch() if sys.platform == "win32" else server.process.terminate()
         assert list(stream)[-1].usage.completion_tokens == 4000
         assert server.process.wait(60) == 0
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,9 +13,6 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "-1", "DRAFTLINE_API_KEY": ""}
-# Windows has no SIGTERM. Ctrl-Break goes to a whole group of processes.
-STOP_SIGNAL = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM)
-OWN_GROUP = {"creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -46,7 +42,7 @@ class Server:
         ]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT, **OWN_GROUP
+                list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT
             )
         try:
             self.url = eventually(self._url, 180)
