@@ -86,6 +86,7 @@ target_include_directories(nanobind SYSTEM PUBLIC
 target_compile_definitions(nanobind PRIVATE NB_COMPACT_ASSERTIONS)
 if(STABLE_ABI)
   target_compile_definitions(nanobind PUBLIC Py_LIMITED_API=0x030C0000)
+  target_compile_options(nanobind PUBLIC -include stdio.h)  # nanobind expects it of Python.h
 endif()
 target_compile_options(nanobind PRIVATE -fno-strict-aliasing -w)
 

@@ -15,7 +15,7 @@ PLATFORMS = {  # a wheel's tag, and conda's name
     ("win32", "AMD64"): ("win_amd64", "win-64"),
     ("darwin", "arm64"): ("macosx_13_0_arm64", "osx-arm64"),
 }
-BUILD = [sys.executable, "-m", "build", "--quiet", "--no-isolation", "--skip-dependency-check"]
+BUILD = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check"]
 PYTHONS = {"cp311-cp311": "3.11", "cp312-abi3": "3.12"}
 
 
