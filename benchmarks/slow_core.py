@@ -22,7 +22,7 @@ os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
 print(flush=True)
 parent = os.getppid()
 while os.getppid() == parent:
-    time.sleep(10e-6)
+    time.sleep(40e-6)
     end = time.perf_counter() + float(sys.argv[2]) / 1e6
     while time.perf_counter() < end:
         pass
@@ -35,7 +35,7 @@ def timer(arguments, caller, worker=None):
     model = NativeBackend(1 if worker is None else 2).load(
         open_checkpoint(arguments.model), arguments.weights
     )
-    prefill(cache := model.new_cache(), model, range(64))
+    prefill(cache := model.new_cache(), model, range(arguments.context))
 
     def seconds(tokens):
         os.sched_setaffinity(0, [caller])
@@ -51,7 +51,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--weights", default="stored")
-    parser.add_argument("--stolen", default="20", help="microseconds at a time")
+    parser.add_argument("--context", type=int, default=64, help="tokens before the pass")
+    parser.add_argument("--stolen", default="10", help="microseconds at a time")
     parser.add_argument("--rounds", type=int, default=31)
     arguments = parser.parse_args()
     fast, slow = sorted(os.sched_getaffinity(0))[:2]

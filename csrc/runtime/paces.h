@@ -1,7 +1,7 @@
 // How slowly each thread works, and so how many of a job's tasks a slow one may take.
 //
-// Stealing alone leaves a slow thread in the middle of a task when the others finish, and everyone waits for
-// it, hundreds of times a pass. With a quota it stops in time, and takes no part in a job of a few long tasks.
+// Stealing evens out a job of many tasks. In a job of a few, it leaves a slow thread in the middle of a long task
+// when the others finish, and everyone waits for it. With a quota it stops in time, or takes no part.
 #pragma once
 
 #include <algorithm>
@@ -41,11 +41,15 @@ public:
             shares_[thread] = paces_[thread] > kSlow * quickest ? 1 / paces_[thread] / total : 1;
     }
 
-    int quota(int thread, int tasks) const { return shares_[thread] == 1 ? kNoQuota : int(shares_[thread] * float(tasks)); }
+    int quota(int thread, int tasks) const {
+        bool is_limited = shares_[thread] < 1 && tasks < kManyTasks * int(shares_.size());
+        return is_limited ? int(shares_[thread] * float(tasks)) : kNoQuota;
+    }
 
 private:
+    static constexpr int kManyTasks = 8;        // for each thread
     static constexpr float kSlow = 1.5f;        // equal cores stay well within this
-    static constexpr float kSlowest = 8;        // so that every thread gets some tasks, and its recovery is seen
+    static constexpr float kSlowest = 8;        // so that a recovery is soon seen
     static constexpr float kWeight = 1.f / 16;  // of the latest job
 
     std::vector<float> paces_, shares_;

@@ -60,8 +60,9 @@ inline void test_that_a_slow_thread_holds_up_no_job() {
         Paces paces(4);
         expect(simulated_job(paces, costs, 4) == slowness, "at first everyone waits for it", slowness);
         for (int job = 0; job < 200; job++) simulated_job(paces, costs, 100);
-        for (int tasks = 2; tasks < 100; tasks++)
-            expect(simulated_job(paces, costs, tasks) <= float((tasks + 2) / 3), "no job is slower than without it", tasks);
+        for (int tasks = 2; tasks < 32; tasks++)
+            expect(simulated_job(paces, costs, tasks) <= float((tasks + 2) / 3),
+                   "a job of few tasks is no slower than without it", tasks);
         expect(simulated_job(paces, costs, 600) < 1.03f * 600 / (3 + 1 / slowness), "a long job gains by it", slowness);
         for (int job = 0; job < 200; job++) simulated_job(paces, equal, 100);
         expect(simulated_job(paces, equal, 4) == 1, "it is seen to recover", slowness);
