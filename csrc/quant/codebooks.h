@@ -66,7 +66,7 @@ template <class T, bool Halves> struct SplitBlockFormat : GgufStorage<T, false> 
         Storage::load_blocks(block_of<Storage>(matrix, panel, first), matrix.plane_bytes, 1, quads, 1);
         unpack_header(header_of<Storage>(matrix, panel, first), scales);
         UNROLL_BY(1)
-        for (int k = 0; k < kBlock; k++) out[k] =
-            lane_of(read<Lanes>(scales + k / T::kGroup), lane) * float(T::kTable[level_at(quads, k, lane)] - T::kZero);
+        for (int k = 0; k < kBlock; k++)
+            out[k] = lane_of(read<Lanes>(scales + k / T::kGroup), lane) * float(T::kTable[level_at(quads, k, lane)] - T::kZero);
     }
 };
