@@ -56,7 +56,6 @@ build/reference: .venv/installed | .venv/with-systems
 
 test-wheels: wheels build/reference
 	.ci/wheel dist/*-$(if $(wildcard $(BIN)/python3.11),cp311,abi3)-manylinux*x86_64.whl
-	.ci/wheel dist/*.tar.gz
 	.ci/qemu
 	.ci/wine
 

@@ -5,7 +5,6 @@ import threading
 import numpy as np
 import pytest
 from support.families import CASES
-from support.shipped_heads import assistant, qwen_mtp
 from support.tiny import VOCAB, write_family
 
 from draftline import LLM, UsageError
@@ -81,6 +80,9 @@ def test_it_is_refused_on_pytorch(target, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma4-small"])
 def test_a_head_drafts_as_before_after_a_restart(family, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    from support.shipped_heads import assistant, qwen_mtp
+
     model, head = write_family(tmp_path / "model", CASES[family]), tmp_path / "head"
     if family == "qwen3.5":
         qwen_mtp(model, CASES[family])

@@ -29,7 +29,7 @@ BY_SYNTAX = {
 def source_of(name):
     if "/" in name:
         return open_checkpoint(name).chat_template._sources["default"]
-    return (FOLDER / f"{name}.jinja").read_text()
+    return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def scripted(folder, source, special=True, **arguments):
