@@ -24,6 +24,7 @@ from draftline.logger import log
 from draftline.prompts.rows import read_prompts
 from draftline.server.app import Settings, create_app
 from draftline.server.auth import OPEN_PATHS
+from draftline.server.catalogue import Catalogue
 from draftline.server.replicas import _with_full_paths
 from draftline.text.chat_prompt import PromptBuilder
 from draftline.text.conversation import Conversation
@@ -96,7 +97,7 @@ def test_a_key_in_the_environment_may_have_spaces(target):
 
 
 def test_a_new_route_needs_the_key():
-    app = create_app(None, Settings(("any",), ("key",), 8))
+    app = create_app(None, Settings(Catalogue({"any": "any"}), ("key",), 8))
     app.get("/new")(lambda: "secret")
     client = TestClient(app)
     for path in {"/new", *app.openapi()["paths"]} - OPEN_PATHS:
@@ -112,7 +113,7 @@ def test_a_new_route_needs_the_key():
     }.items(),
 )
 def test_a_keyless_server_on_loopback_checks_the_host(host, status):
-    app = create_app(None, Settings(("any",), (), 8, hosts=("mine",)))
+    app = create_app(None, Settings(Catalogue({"any": "any"}), (), 8, hosts=("mine",)))
     client = TestClient(app, "http://127.0.0.1")  # in this process, with no socket
     assert client.get("/version", headers={"host": host}).status_code == status
 

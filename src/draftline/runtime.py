@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from draftline import checks
 from draftline.backends.model import Model
-from draftline.backends.selection import BackendSelector, Target
+from draftline.backends.selection import BackendSelector, SharedResources, Target
 from draftline.engine import streams
 from draftline.engine.engine import Engine
 from draftline.engine.handles import MAX_RUNNING
@@ -68,6 +68,10 @@ class EngineArgs:
     prefix_cache: Any = None
     prefix_cache_size: int | str = "20GB"
 
+    def selector(self, shared: SharedResources | None = None) -> BackendSelector:
+        names = {field.name for field in fields(BackendSelector)} - {"shared"}
+        return BackendSelector(shared=shared, **{name: getattr(self, name) for name in names})
+
 
 class Runtime:
     def __init__(
@@ -79,7 +83,13 @@ class Runtime:
 
     @classmethod
     def load(
-        cls, args: EngineArgs, *, learns: bool = True, saves: bool = True, fastest: bool = False
+        cls,
+        args: EngineArgs,
+        *,
+        learns: bool = True,
+        saves: bool = True,
+        fastest: bool = False,
+        shared: SharedResources | None = None,
     ) -> "Runtime":
         """`learns` and `saves` are as in `load_drafters`, and `fastest` as in `load_target`."""
         kv_memory = None if args.kv_memory is None else checks.size("kv_memory", args.kv_memory)
@@ -94,9 +104,7 @@ class Runtime:
             raise UsageError(f"the chat template {args.chat_template} is empty; name another file")
         folder = None if args.prefix_cache is None else _path("prefix_cache", args.prefix_cache)
         store_size = checks.size("prefix_cache_size", args.prefix_cache_size)
-        selector = BackendSelector(
-            **{field.name: getattr(args, field.name) for field in fields(BackendSelector)}
-        )
+        selector = args.selector(shared)
         target = selector.load_target(
             args.model, args.revision, args.tokenizer, args.lora, fastest=fastest
         )

@@ -119,7 +119,7 @@ FRAGMENTS = st.sampled_from([*NAMES, *'\n\n\n,,;\t""{}[]: 1\\é\r', '{"prompt": 
 def test_any_file_gives_requests_or_errors_that_name_a_line(tmp_path, plain, data, name):
     (tmp_path / name).write_bytes(data)
     with suppress(UsageError):
-        prompts, errors, _ = read_rows(tmp_path / name)
+        prompts, errors, *_ = read_rows(tmp_path / name)
         assert all(f"{name}, line " in str(error) for error in errors)
         for row in prompts:
             with suppress(UsageError):

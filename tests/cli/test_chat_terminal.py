@@ -3,6 +3,7 @@
 import sys
 
 import pexpect
+import pyte
 import pytest
 from support.serving import ENVIRONMENT, eventually
 from support.tiny import write_model
@@ -20,8 +21,8 @@ FIRST_TURN = 18  # the template's tokens
 def chat(tmp_path):
     model, terminals = write_model(tmp_path, max_position_embeddings=10**6), []
 
-    def start(max_tokens):
-        flags = ["-m", str(model), "--draft=none", f"--max-tokens={max_tokens}", *LETTERS]
+    def start(max_tokens, *more):
+        flags = [str(model), "--draft=none", f"--max-tokens={max_tokens}", *LETTERS, *more]
         environment = ENVIRONMENT | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         command = ["-m", "draftline", "chat", *flags]
         terminals.append(pexpect.spawn(sys.executable, command, env=environment, timeout=60))
@@ -115,3 +116,71 @@ def test_a_long_prefill_shows_a_bar(chat):
     terminal = chat(2)
     type_in(terminal, f"\x1b[200~{'word ' * 30_000}\x1b[201~\r")
     terminal.expect(r"prefilled [\d,]+ of 150,017 tokens")
+
+
+def test_commands(chat, tmp_path):
+    def says(keys, words):
+        type_in(terminal, f"{keys}\r")
+        terminal.expect_exact(words)
+
+    terminal, saved = chat(2), tmp_path / "my chat.json"
+    says("/sytem Be brief", "there is no command /sytem")
+    says("/undo", "no message yet")
+    says("/system abc", "system: abc")
+    says("/set temperature hot", "temperature must be")
+    says("/set parameter num_predict 3", "max_tokens is now 3")
+    says("/usr/bin is what?", "3 tokens")
+    first = prompt_tokens(terminal)
+    says("/retry", "3 tokens")
+    assert prompt_tokens(terminal) == first
+    says(f"/save {tmp_path / 'config.json'}", "is not a saved chat")
+    says(f"/save {saved}", "saved 2 messages")
+    says("/undo", "took back: /usr/bin")
+    says('/system ""', "no system message")
+    says("a", "3 tokens")
+    assert prompt_tokens(terminal) == FIRST_TURN + 1
+    says(f"/load {saved}", "loaded 2 messages")
+    says("/retry", "3 tokens")
+    assert prompt_tokens(terminal) == first
+
+
+def test_a_full_context_drops_the_oldest_turns(chat, tmp_path):
+    terminal, lengths = chat(5, "--max-context=200", "--system=abc"), []
+    for _ in range(6):
+        type_in(terminal, "x" * 20 + "\r")
+        lengths.append(prompt_tokens(terminal))
+        assert (b"oldest messages are dropped" in terminal.before) == (
+            lengths[-1] < max(lengths[-2:])
+        )
+    assert max(lengths) <= 195 and lengths != sorted(lengths)
+    type_in(terminal, "x" * 300 + "\r")
+    terminal.expect_exact("the conversation is kept")
+    type_in(terminal, f"/save {tmp_path / 'all.json'}\r")
+    terminal.expect_exact("saved 12 messages")
+
+
+def test_markdown_and_dim_reasoning(tmp_path):
+    program = f"""
+import sys
+from pathlib import Path
+sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+from support import templates
+from support.scripted import Scripted
+from draftline.cli import flags, markdown_stream
+from draftline.cli.main import main
+model = Scripted(Path({str(tmp_path)!r}), templates.source_of("qwen3"))
+model.say("<think>hm</think>**bold** List<int> \\x1b]0;x\\n\\n- one\\n\\n```\\na\\n\\nb\\n```\\nend")
+flags.ModelFlags.load = lambda self: model.llm._runtime
+markdown_stream._REDRAW_SECONDS = 0
+main()
+"""
+    environment = ENVIRONMENT | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "NO_COLOR": ""}
+    terminal = pexpect.spawn(sys.executable, ["-c", program, "chat"], env=environment, timeout=60)
+    type_in(terminal, "a\r")
+    prompt_tokens(terminal)
+    screen = pyte.Screen(80, 24)
+    pyte.ByteStream(screen).feed(terminal.before)
+    lines = [line.strip() for line in screen.display if line.strip()]
+    assert lines[-7:-1] == ["hm", "bold List<int> \\x1b]0;x", "• one", "a", "b", "end"]
+    assert b"\x1b[2mhm" in terminal.before and b"\x1b[1mbold" in terminal.before
+    terminal.close(force=True)

@@ -140,7 +140,7 @@ def test_what_is_passed_over_is_named(tmp_path, caplog):
 
 def test_rows_with_one_fault_get_one_message(tmp_path):
     (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n' + "{'prompt': 'a'}\n" * 500 + "{}\n{}")
-    prompts, errors, bad = read_rows(tmp_path / "p.jsonl")
+    prompts, errors, bad, *_ = read_rows(tmp_path / "p.jsonl")
     assert (len(prompts), bad) == (1, 502)
     places = [str(error).partition("p.jsonl, ")[2].partition(":")[0] for error in errors]
     assert places == ["line 2 and 499 more rows", "line 502", "line 503"]

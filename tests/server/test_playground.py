@@ -78,3 +78,23 @@ def test_a_keep_alive_comment_is_skipped(browser, server):
     page.click("#race")
     expect(page.locator("#verdict")).to_contain_text("The same text, at", timeout=30_000)
     page.close()
+
+
+def test_a_conversation(browser, server, plain):
+    def send(text):
+        page.fill("#prompt", text)
+        page.click("#generate")
+        expect(page.locator("#prompt")).to_have_value("", timeout=30_000)
+        return page.text_content("#speculative .text")
+
+    page = browser.new_page()
+    page.goto(server.url)
+    page.fill("#tokens", "8")
+    first = send(MARKUP)
+    history = [{"role": "user", "content": MARKUP}, {"role": "assistant", "content": first}]
+    assert send("Hello") == plain.chat([*history, *HELLO], max_tokens=8).text
+    assert page.locator("#history p").all_text_contents() == [MARKUP, first, "Hello"]
+    assert not page.locator("img, b").count()
+    page.click("#clear")
+    assert send("Hello") == plain.chat(HELLO, max_tokens=8).text
+    page.close()

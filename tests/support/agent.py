@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from draftline import LLM
 from draftline.backends.model import Output
 from draftline.server.app import Settings, create_app
+from draftline.server.catalogue import Catalogue
 from draftline.server.service import LocalService
 from draftline.text.conversation import Conversation
 from draftline.text.formats.reader import Call
@@ -70,7 +71,9 @@ class Agent:
 
     def __enter__(self):
         self._service = LocalService(self.runtime)
-        self.client = TestClient(create_app(self._service, Settings(("any",), (), 8))).__enter__()
+        self.client = TestClient(
+            create_app(self._service, Settings(Catalogue({"any": "any"}), (), 8))
+        ).__enter__()
         return self
 
     def __exit__(self, *failure):

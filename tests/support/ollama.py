@@ -11,7 +11,7 @@ LAYER = "application/vnd.ollama.image."
 
 # It runs in a network namespace of its own, where it first has to bring up loopback.
 _CREATE = """
-import fcntl, socket, struct, subprocess, sys, time
+import fcntl, json, socket, struct, subprocess, sys, time, urllib.request
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))
 server = subprocess.Popen(["ollama", "serve"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 try:
@@ -21,6 +21,15 @@ try:
         time.sleep(0.1)
     for folder in sys.argv[1:]:
         subprocess.run(["ollama", "create", folder.rpartition("/")[2]], cwd=folder, check=True)
+    replies = []
+    for path, body in json.load(sys.stdin):
+        data = body and json.dumps(body).encode()
+        try:
+            reply = urllib.request.urlopen(f"http://127.0.0.1:11434{path}", data)
+        except urllib.error.HTTPError as error:
+            reply = error
+        replies.append([reply.status, [*map(json.loads, reply.read().splitlines())]])
+    print(json.dumps(replies))
 finally:
     server.terminate()
 """
@@ -31,12 +40,21 @@ def can_run_ollama():
     return bool(has_programs) and not subprocess.run(["unshare", "-rn", "true"]).returncode
 
 
-def create_with_ollama(store, folders):
-    """Each folder has a Modelfile, and its name becomes the model's."""
+def create_with_ollama(store, folders, requests=()):
+    """Each folder has a Modelfile, and its name becomes the model's. Returns the status and the
+    lines of Ollama's reply to each path and body in `requests`."""
     variables = {"PATH": os.environ["PATH"], "HOME": str(store), "OLLAMA_MODELS": str(store)}
     command = ["unshare", "-rn", sys.executable, "-c", _CREATE, *map(str, folders)]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        command,
+        env=variables,
+        input=json.dumps(requests),
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     assert not done.returncode, done.stderr[-1000:]
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def add_blob(store, content):

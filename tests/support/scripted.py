@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from draftline import LLM, Pick
 from draftline.backends.model import COMMITTED, Output
 from draftline.server.app import Settings, create_app
+from draftline.server.catalogue import Catalogue
 from draftline.server.service import LocalService
 from draftline.spec_decode.planner.policy import FixedChain
 from draftline.spec_decode.registry import load_drafters
@@ -68,7 +69,7 @@ class Scripted:
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         tokenizer.add_special_tokens(sorted(filter(None, special)))
         tokenizer.save(str(folder / "tokenizer.json"))
-        (folder / "chat_template.jinja").write_text(template)
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         self.llm = LLM(folder, draft=None, **arguments)
         self._real = self.llm._runtime
         self.inputs, self.model = self._real.inputs, ScriptedModel(self._real.target.model.info)
@@ -90,7 +91,11 @@ class Scripted:
     def client(self, **settings):
         with closing(LocalService(self.llm._runtime)) as service:
             app = create_app(
-                service, Settings(**{"names": ("any",), "api_keys": (), "max_queue": 8} | settings)
+                service,
+                Settings(
+                    **{"catalogue": Catalogue({"any": "any"}), "api_keys": (), "max_queue": 8}
+                    | settings
+                ),
             )
             with TestClient(app) as client:
                 yield client

@@ -25,7 +25,7 @@ def eventually(condition, seconds=60):
 
 
 class Server:
-    def __init__(self, model, *flags, key="none", prelude="pass", python=sys.executable):
+    def __init__(self, model, *flags, key="none", prelude="pass", python=sys.executable, env=()):
         """`prelude` is Python to run in the server's process first."""
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "log")
@@ -36,13 +36,12 @@ class Server:
             f"{prelude}; import runpy; runpy.run_module('draftline', run_name='__main__')",
             "serve",
             "--port=0",
-            "-m",
-            model,
+            *(["-m", model] if model else []),
             *flags,
         ]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT
+                list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT | dict(env)
             )
         try:
             self.url = eventually(self._url, 180)

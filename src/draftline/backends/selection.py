@@ -11,6 +11,7 @@ from draftline.backends.backend import Backend
 from draftline.backends.model import Model
 from draftline.backends.native.backend import NativeBackend
 from draftline.backends.native.layout import WEIGHT_FORMATS
+from draftline.backends.native.shared import SharedResources as SharedResources
 from draftline.checkpoint.files import split_revision
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.checkpoint.registry import open_checkpoint
@@ -57,6 +58,7 @@ class BackendSelector:
     threads: int | None
     trust_remote_code: bool
     max_context: int | None
+    shared: SharedResources | None
 
     def __post_init__(self) -> None:
         checks.choice("backend", self.backend, ("auto", "native", "torch"))
@@ -214,7 +216,7 @@ class BackendSelector:
 
     @cached_property
     def _native(self) -> NativeBackend:
-        return NativeBackend(self.threads, self.max_context)
+        return NativeBackend(self.threads, self.max_context, self.shared)
 
     @cached_property
     def _torch(self) -> "TorchBackend":

@@ -10,7 +10,7 @@ from draftline.prompts.rows import Prompt, warn_of_unused_fields
 from draftline.sampling.params import SamplingParams
 
 # Datasets have columns of these names that mean something else.
-_NOT_IN_ROWS = "choices", "regex", "prompt_logprobs", "skip_special_tokens"
+_NOT_IN_ROWS = "choices", "regex", "grammar", "prompt_logprobs", "skip_special_tokens"
 _ROW_OPTIONS = [name for name in SamplingParams.__annotations__ if name not in _NOT_IN_ROWS]
 
 # Fields with which other engines change an answer, and the values that leave it alone.

@@ -73,7 +73,7 @@ class ResultsFile:
             aside = self._path.with_suffix(f".superseded{self._path.suffix}")
             with replacing(aside) as partial:
                 earlier = aside.read_bytes().splitlines() if aside.exists() else []
-                moved = (_encoded(row) for row in self._rows() if row["key"] in stale)
+                moved = (_encoded(row) for row in self.rows() if row["key"] in stale)
                 # A run that was killed may have moved these rows already.
                 lines = dict.fromkeys([*(line + b"\n" for line in earlier), *moved])
                 partial.write_bytes(b"".join(lines))
@@ -82,7 +82,7 @@ class ResultsFile:
         with replacing(path) as partial:
             shutil.copymode(path, partial)
             with partial.open("wb") as file:
-                kept = (row for row in self._rows() if row["key"] not in stale)
+                kept = (row for row in self.rows() if row["key"] not in stale)
                 file.writelines(_encoded(row | labels.get(row["key"], {})) for row in kept)
         self._file = self._open()
         self._labels = {key: label for key, label in self._labels.items() if key not in stale}
@@ -110,7 +110,7 @@ class ResultsFile:
                 f"cannot write {self._path} ({error.strerror}); check the path"
             ) from error
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[dict[str, Any]]:
         with self._path.open("rb") as lines:
             yield from map(json.loads, filter(bytes.strip, lines))
 
@@ -141,6 +141,11 @@ class ResultsFile:
         names = ("custom_id",) if "custom_id" in row else ("id", "line")
         self._stored_settings.add(row["settings"])
         self._labels[row["key"]] = {name: row.get(name) for name in names}
+
+
+def holds_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_OPENING)) == _OPENING
 
 
 @contextmanager

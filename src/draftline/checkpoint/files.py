@@ -16,6 +16,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from draftline.checkpoint.reachability import LONG_WAIT, SHORT_WAIT, hub_answers
 from draftline.checkpoint.remote import RemoteFile
+from draftline.checkpoint.unrequested import announce
 from draftline.errors import DraftlineError, ModelError, UsageError, one_line
 from draftline.logger import log
 from draftline.storage import cache_path, write_text
@@ -203,7 +204,10 @@ class ModelFiles:
         return not self._unreachable
 
     def _download(self, name: str) -> Path | None:
-        if name in (_SAFETENSORS, _PICKLED) and not self._announced:
+        is_weights = name.endswith((".safetensors", ".bin", ".gguf"))
+        if is_weights and announce(self.source, name, self._pinned):
+            self._announced = True
+        elif name in (_SAFETENSORS, _PICKLED) and not self._announced:
             if not any(path.suffix in (".safetensors", ".bin") for path in self.folder.iterdir()):
                 log.info("downloading the weights of %s", self.source)
             self._announced = True

@@ -12,10 +12,20 @@ from draftline.text.chat import Message, checked_messages
 
 _PENALTIES = {"repeat_penalty": "repetition_penalty"}
 _PENALTIES |= {name: name for name in ("presence_penalty", "frequency_penalty")}
-_OPTIONS = _PENALTIES | {"num_predict": "max_tokens"}
-_OPTIONS |= {name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed", "stop")}
+OPTION_NAMES = _PENALTIES | {"num_predict": "max_tokens"}
+OPTION_NAMES |= {name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed", "stop")}
 _UNSET_BELOW = {"num_predict": 1, "top_k": 1, "seed": 0, "num_ctx": 1, "repeat_penalty": 0.01}
-_NOT_IMPLEMENTED = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}  # and the values that are off
+NOT_IMPLEMENTED = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}  # and the values that are off
+
+
+def parameters_in_force(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out those of Ollama's parameters whose values mean that they are not set."""
+    return {
+        name: value
+        for name, value in given.items()
+        if not (type(value) in (int, float) and value < _UNSET_BELOW.get(name, value))
+        and not (name in _PENALTIES and given.get("repeat_last_n") == 0)
+    }
 
 
 @dataclass(frozen=True)
@@ -29,17 +39,12 @@ class Modelfile:
     @classmethod
     def of(cls, model: str, system: str, messages: Any, given: Mapping[str, Any]) -> "Modelfile":
         """`given` are the parameters, under Ollama's names."""
-        given = {
-            name: value
-            for name, value in given.items()
-            if not (type(value) in (int, float) and value < _UNSET_BELOW.get(name, value))
-            and not (name in _PENALTIES and given.get("repeat_last_n") == 0)
-        }
-        for name, off in _NOT_IMPLEMENTED.items():
+        given = parameters_in_force(given)
+        for name, off in NOT_IMPLEMENTED.items():
             if given.get(name, off) != off:
                 log.warning("%s sets %s, which is not implemented and is left out", model, name)
         options = {}
-        for name, option in _OPTIONS.items():
+        for name, option in OPTION_NAMES.items():
             if name in given:
                 try:
                     options[option] = getattr(SamplingParams(**{option: given[name]}), option)

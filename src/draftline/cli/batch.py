@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +15,7 @@ from draftline.logger import log
 
 if TYPE_CHECKING:
     from draftline.batch.rows import Answers
-    from draftline.prompts.rows import Prompt
+    from draftline.prompts.rows import Prompt, Rows
     from draftline.runtime import Runtime
     from draftline.sampling.params import GenerateOptions
 
@@ -27,7 +27,16 @@ def batch(
     ],
     *,
     context: typer.Context,
-    output: Annotated[Path, typer.Option("--output", "-o", help="JSON Lines of results.")],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", help="JSON Lines of results, or a .csv of the rows and answers."
+        ),
+    ],
+    template: Annotated[
+        str | None, typer.Option(help="Makes each prompt from columns: 'Is this kind? {Review}'.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="For each row that has none.")] = None,
     model: flags.ModelFlags,
     max_tokens: flags.MaxTokens = 512,
     sampling: flags.SamplingFlags,
@@ -38,16 +47,23 @@ def batch(
     """Answer a file of prompts. Run again, it goes on where it was stopped."""
     from draftline.batch import keys
     from draftline.batch.results import ResultsFile
+    from draftline.batch.spreadsheet import Spreadsheet, is_spreadsheet
     from draftline.checkpoint.registry import open_checkpoint
     from draftline.cli import display
 
     options = sampling.options(max_tokens=max_tokens, speculate=speculate)
     given = {name: value for name, value in options.items() if flags.is_given(context, name)}
-    rows, errors, failed = _read(prompts)
+    if system is not None and raw:
+        raise UsageError("a system message needs the chat template; drop --system or --raw")
+    rows, read = _read(prompts, template, system)
+    errors, failed = read.errors, read.bad
+    sheet = Spreadsheet(output, read) if is_spreadsheet(output) else None
     count, tokens = len(rows) + failed, 0
     settings = keys.settings_of(model.model, model.weights, model.dtype, max_tokens, raw)
     settings |= sampling.changed() | keys.prompt_settings(model.chat_template, model.thinking)
-    with closing(ResultsFile(output)) as results:
+    framing = {"template": template, "system": system}
+    settings |= {name: text for name, text in framing.items() if text is not None}
+    with closing(ResultsFile(sheet.results if sheet else output)) as results, ExitStack() as ending:
         for error in errors:
             display.note(f"error: {error}")
         # A first run loads first, so that a model that cannot run is not downloaded.
@@ -72,6 +88,8 @@ def batch(
             {earlier, *keys.by_name(settings)},
         )
         results.follow(rows)
+        if sheet:  # after Ctrl-C too
+            ending.callback(sheet.write, results, rows)
         left = {key: prompt for key, prompt in rows.items() if key not in results.done}
         if done := len(rows) - len(left):
             display.status(f"{done} of {count} rows are in {output} already")
@@ -123,12 +141,17 @@ def _answers(
         yield from openai.answer(runtime, requests, given, concurrency=concurrency)
 
 
-def _read(path: Path) -> tuple[Mapping[str, "Prompt"], list[UsageError], int]:
+def _read(
+    path: Path, template: str | None, system: str | None
+) -> tuple[Mapping[str, "Prompt"], "Rows"]:
     from draftline.batch.keys import keyed
     from draftline.batch.options import warn_of_unused_options
     from draftline.prompts.rows import read_rows
+    from draftline.prompts.template import Template
 
-    prompts, errors, bad = read_rows(path, whole_requests=True)
+    parsed = None if template is None else Template(template)
+    rows = read_rows(path, whole_requests=True, template=parsed)
+    prompts = rows.prompts if system is None else [row.with_system(system) for row in rows.prompts]
     warn_of_unused_options(prompts)
     for name, times in Counter(prompt.id for prompt in prompts).most_common(1):
         if times > 1 and any(prompt.is_api_request for prompt in prompts):
@@ -139,4 +162,4 @@ def _read(path: Path) -> tuple[Mapping[str, "Prompt"], list[UsageError], int]:
             log.warning(
                 "%d rows of %s have the id %r, and so will their results", times, path, name
             )
-    return keyed(prompts), errors, bad
+    return keyed(prompts), rows

@@ -4,22 +4,24 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from draftline.cli import flags
-from draftline.errors import UsageError
+from draftline.errors import DraftlineError, UsageError
 
-_HELP = """\
-/clear      start again
-/exit       leave; so does Ctrl-D
-/help       show this
-Ctrl-C      stop the answer, and keep the conversation
-Alt-Enter   start a new line; a paste is one turn
-Up, Ctrl-R  go back to an earlier turn, or search for one"""
+if TYPE_CHECKING:
+    from draftline.cli.chat_session import ChatSession
+    from draftline.runtime import Runtime
+    from draftline.text.chat import Message
+
+_COMMAND = re.compile(r"/([\w?-]*)(?:\s+(.*?))?\s*", re.DOTALL)  # which a path is not
 
 
 def chat(
+    source: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="As --model.")] = None,
     *,
     context: typer.Context,
     model: flags.ModelFlags,
@@ -31,45 +33,77 @@ def chat(
 ) -> None:
     """Hold a conversation. /help lists the commands, and /exit or Ctrl-D ends it."""
     from draftline.cli import display
+    from draftline.cli.chat_session import ChatSession
     from draftline.cli.typing_prefill import prefill_as_typed
-    from draftline.engine.results import collect
 
+    if source and flags.is_given(context, "model"):
+        raise UsageError(f"both {source} and {model.model} are given as the model; name only one")
+    model = replace(model, model=source or model.model)
     options = sampling.options(max_tokens=max_tokens, speculate=speculate)
     runtime, is_terminal = model.load(), sys.stdin.isatty()
     if not runtime.inputs.chat_template.exists:
         raise UsageError(f"{model.model} has no chat template; use `draftline generate`")
     options |= flags.modelfile_options(context, runtime.target.checkpoint)
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    history, read_line = opening, _line_editor() if is_terminal else _piped_line
+    session = ChatSession(runtime, options, system)
+    read_line = _line_editor() if is_terminal else _piped_line
     while True:
-        with prefill_as_typed(runtime.idle_prefill, history) as on_change:
+        with prefill_as_typed(runtime.idle_prefill, session.messages()) as on_change:
             line = read_line(on_change)
-        if line is None or (turn := line.strip()) in ("/exit", "/quit"):
+        command = _COMMAND.fullmatch(line or "")
+        if line is None or (command and command[1] in ("exit", "quit", "bye")):
             return
-        if not turn:
-            continue
-        if turn == "/clear":
-            history = opening
-            continue
-        if turn == "/help" or (is_terminal and re.fullmatch(r"/[a-z?]+", turn)):
-            display.note(_HELP)
-            continue
-        messages, chunks = [*history, {"role": "user", "content": turn}], []
         try:
-            with display.prefill_bar() as on_progress:
-                stream = runtime.stream(messages, on_progress, **options)
-                with closing(display.shown(stream, show_drafts)) as shown:
-                    for chunk in shown:
-                        chunks.append(chunk)
-            display.note(display.closing_line(collect(chunks), options["max_tokens"]))
-        except (KeyboardInterrupt, UsageError) as error:
+            if command and command[1] == "retry":
+                _retry(runtime, session, show_drafts)
+            elif command:
+                session.run(command[1], command[2] or "")
+            elif line.strip():
+                _answer(runtime, session, {"role": "user", "content": line.strip()}, show_drafts)
+        except (KeyboardInterrupt, DraftlineError) as error:
             if not is_terminal:
                 raise
-            cause = f"error: {error}" if isinstance(error, UsageError) else "\nstopped"
-            display.note(f"{cause} (the conversation is kept; /clear starts again)")
+            cause = f"error: {error}" if isinstance(error, DraftlineError) else "\nstopped"
+            display.note(f"{cause} (the conversation is kept)")
+
+
+def _retry(runtime: "Runtime", session: "ChatSession", show_drafts: bool) -> None:
+    """The earlier answer stays if no other comes."""
+    from draftline.cli import display
+
+    earlier, message = session.turns, session.take_back()
+    count = len(session.turns)
+    if not session.options["temperature"]:
+        display.note("a greedy answer repeats; for another, first /set temperature 0.7")
+    try:
+        _answer(runtime, session, message, show_drafts)
+    finally:
+        if len(session.turns) == count:
+            session.turns = earlier
+
+
+def _answer(
+    runtime: "Runtime", session: "ChatSession", message: "Message", show_drafts: bool
+) -> None:
+    """An answer that is interrupted is kept as far as it came."""
+    from draftline.cli import display
+    from draftline.cli.markdown_stream import rendered
+    from draftline.engine.results import collect
+
+    session.make_room(message)
+    chunks, is_plain = [], show_drafts or not sys.stdout.isatty()
+    try:
+        with display.prefill_bar() as on_progress:
+            stream = runtime.stream(session.messages(message), on_progress, **session.options)
+            with closing(
+                display.shown(stream, show_drafts) if is_plain else rendered(stream)
+            ) as shown:
+                for chunk in shown:
+                    chunks.append(chunk)
+        display.note(display.closing_line(collect(chunks), session.options["max_tokens"]))
+    finally:
         if chunks:
             answer = "".join(chunk.content for chunk in chunks)
-            history = [*messages, {"role": "assistant", "content": answer}]
+            session.turns += message, {"role": "assistant", "content": answer}
 
 
 _OnChange = Callable[[str], None]

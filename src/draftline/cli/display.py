@@ -63,7 +63,7 @@ def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], align: Any = "right"
 ) -> None:
     columns = [
-        Column(headers[0], overflow="fold"),
+        Column(printable(headers[0]), overflow="fold"),
         *(Column(header, justify=align) for header in headers[1:]),
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=0)

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +18,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from draftline import checks
+from draftline.cli.foreign_flags import with_our_flags
 from draftline.errors import UsageError
 from draftline.logger import log
 from draftline.text.encoding import read_text
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from draftline.sampling.params import GenerateOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MODEL_HELP = "A Hub id, a folder, a GGUF file, REPO:QUANT or ollama:NAME:TAG."
 
 
 def panel(name: str) -> Callable[..., Any]:
@@ -59,9 +62,7 @@ ShowDrafts = Annotated[
 class TargetFlags:
     model: Annotated[
         str,
-        _model(
-            "--model", "-m", help="A Hub id, a folder, a GGUF file, REPO:QUANT or ollama:NAME:TAG."
-        ),
+        _model("--model", "-m", help=MODEL_HELP),
     ] = DEFAULT_MODEL
     revision: Annotated[
         str | None, _model(help="A branch, tag or commit on the Hub. Or write ID@revision.")
@@ -96,12 +97,14 @@ class TargetFlags:
         """For `EngineArgs`."""
         return asdict(self) | {"draft": None}
 
-    def load(self, changes: dict[str, Any] | None = None, **options: bool) -> "Runtime":
+    def load(self, changes: dict[str, Any] | None = None, **options: Any) -> "Runtime":
         """`changes` are to the arguments, and `options` are those of `Runtime.load`."""
+        from draftline.checkpoint.unrequested import unrequested
         from draftline.cli.display import loading_progress
         from draftline.runtime import EngineArgs, Runtime
 
-        with loading_progress():
+        default = unrequested("the default model", "name another with --model")
+        with loading_progress(), default if self.model == DEFAULT_MODEL else nullcontext():
             return Runtime.load(EngineArgs(**self.arguments() | (changes or {})), **options)
 
 
@@ -130,7 +133,7 @@ class ModelFlags(TargetFlags):
         str | None, _model(metavar="FILE", help="Write each step's draft tree as a JSON line.")
     ] = None
 
-    def load(self, changes: dict[str, Any] | None = None, **options: bool) -> "Runtime":
+    def load(self, changes: dict[str, Any] | None = None, **options: Any) -> "Runtime":
         """Only the runtime of the flags themselves is traced, not one with `changes`."""
         from draftline.engine.trace import Trace
 
@@ -173,6 +176,7 @@ class SamplingFlags:
     min_tokens: Annotated[int, _sampling(help="The answer cannot end before this many.")] = 0
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past the end.")] = False
     regex: Annotated[str | None, _sampling(help="A pattern that the answer must match.")] = None
+    grammar: Annotated[str | None, _sampling(help="A GBNF grammar for the answer.")] = None
     thinking_token_budget: Annotated[
         int | None, _sampling(help="Close the reasoning after this many tokens.")
     ] = None
@@ -239,6 +243,15 @@ def modelfile_options(context: typer.Context, checkpoint: "Checkpoint") -> "Gene
 
 class Command(TyperCommand):
     """Shows a switch bare. Typer would put `<bool>` after it, as if it took a value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [option for option in self.get_params(ctx) if isinstance(option, TyperOption)]
+        takes_value = {
+            name: not option.is_flag
+            for option in options
+            for name in (*option.opts, *option.secondary_opts)
+        }
+        return super().parse_args(ctx, with_our_flags(args, takes_value))
 
     def get_params(self, ctx: Any) -> list[Any]:
         parameters = super().get_params(ctx)

@@ -16,6 +16,7 @@ from draftline.cli.bench import bench
 from draftline.cli.chat import chat
 from draftline.cli.flags import Command, LogLevel, with_flag_groups
 from draftline.cli.generate import generate
+from draftline.cli.models import models
 from draftline.cli.serve import serve
 from draftline.cli.train import train
 from draftline.errors import DraftlineError, UsageError
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, batch, serve, bench, advise, audit, train):
+for command in (generate, chat, batch, serve, bench, advise, audit, train, models):
     settings = {"auto_envvar_prefix": "DRAFTLINE"} if command is serve else None
     app.command(cls=Command, context_settings=settings)(with_flag_groups(command))
 

@@ -47,7 +47,7 @@ def train(
     checks.number("--minutes", minutes, 0.001, 1e6)
     checks.number("--epochs", epochs, 0.001, 1e6)
     disk_bytes = 0 if disk == "0" else checks.size("--disk", disk)
-    rows, errors, bad = read_rows(prompts)
+    rows, errors, bad, *_ = read_rows(prompts)
     if bad > len(rows):
         raise errors[0]
     if bad:

@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
-from draftline.errors import UsageError
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from draftline.errors import UsageError, one_line
 from draftline.logger import log
 from draftline.sampling.chat_grammar import chat_grammar, refuse_unenforced
 from draftline.sampling.grammar import Grammar, Grammars, json_rule
@@ -91,9 +93,18 @@ def _content_rule(params: SamplingParams) -> Callable[[Rules], str] | None:
         return partial(_schema_rule, params)
     if (pattern := params.regex) is not None:
         return lambda rules: rules.add(regex(pattern))
+    if params.grammar:
+        return partial(_gbnf_rule, params.grammar)
     if params.choices:
         return lambda rules: rules.add(" | ".join(map(literal, params.choices)))
     return None
+
+
+def _gbnf_rule(gbnf: str, rules: Rules) -> str:
+    try:
+        return rules.add(f"%lark {{\n{gbnf_to_lark(gbnf)}\n}}")
+    except Exception as error:  # the converter raises plain ones
+        raise UsageError(f"the grammar is not valid GBNF ({one_line(error)}); mend it") from None
 
 
 def _schema_rule(params: SamplingParams, rules: Rules) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from draftline.errors import UsageError, one_line
 from draftline.logger import log
 from draftline.prompts.conversations import is_conversation
 from draftline.prompts.fields import PROMPT_FIELDS, field_name
-from draftline.prompts.tables import find_heading, table_rows
+from draftline.prompts.tables import Table, find_heading, read_table
 from draftline.text.encoding import read_text
 
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -37,23 +37,25 @@ class Record(NamedTuple):
     """Its place in a JSON array."""
 
 
-def read_records(path: Path) -> list[Record]:
-    """Raises UsageError for a fault that leaves no record to be trusted."""
+def read_records(path: Path, columns: Collection[str] = ()) -> tuple[list[Record], Table | None]:
+    """Returns the table too, if it is one. That is known by any of `columns`, if there are some.
+    Raises UsageError for a fault that leaves no record to be trusted."""
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise UsageError(f"{path} is a {suffix} file, which is not read; save it as JSON or CSV")
     text = read_text(path, "surrogateescape" if suffix in _JSON_LINES else "strict")
     try:
         if suffix in (".json", *_JSON_LINES) or _FIRST_LINE_OF_JSON.match(text):
-            return _json_records(text, is_document=suffix == ".json")
-        if heading := find_heading(text, _DELIMITERS.get(suffix)):
-            return [Record(*row) for row in table_rows(text, heading)]
+            return _json_records(text, is_document=suffix == ".json"), None
+        if heading := find_heading(text, _DELIMITERS.get(suffix), columns):
+            table = read_table(text, heading)
+            return [Record(*row) for row in table.cells()], table
     except UsageError as error:
         raise UsageError(f"{path}, {error}") from None
     lines = [Record(line, number) for number, line in _numbered_lines(text)]
     if len(lines) > 1 and all("\t" in str(record.value) for record in lines):
         log.warning("each line is one prompt, tabs and all; for a table, head a column prompt")
-    return lines
+    return lines, None
 
 
 def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:

@@ -4,15 +4,17 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from draftline.errors import UsageError
 from draftline.logger import log
-from draftline.prompts.layouts import is_api_request, named_fields, take_prompt
+from draftline.prompts.fields import field_name
+from draftline.prompts.layouts import as_messages, is_api_request, named_fields, take_prompt
 from draftline.prompts.records import Record, read_records
-from draftline.prompts.tables import Cells
+from draftline.prompts.tables import Cells, Table
+from draftline.prompts.template import Template
 from draftline.text.chat import Message
 from draftline.text.conversation import ChatOptions
 
@@ -38,11 +40,21 @@ class Prompt:
     """Those that are no part of the content, by `field_name`. Later `turns` are among them."""
     had_answer: bool = False
     """Whether the row ended with an assistant's message, which `content` leaves out."""
+    origin: tuple[int, int | None] = field(default=(0, None), compare=False)
+    """Its record's line and item."""
 
     @property
     def is_api_request(self) -> bool:
         """Whether it is a row of an OpenAI Batch API file."""
         return is_api_request(self.record)
+
+    def with_system(self, text: str) -> "Prompt":
+        """Returns it with that system message, unless it has its own."""
+        if self.is_api_request:
+            raise UsageError("--system is not for a Batch API file; put it in each row's messages")
+        if (messages := as_messages(self.content))[0]["role"] in ("system", "developer"):
+            return self
+        return replace(self, content=[{"role": "system", "content": text}, *messages])
 
     @property
     def chat_options(self) -> ChatOptions:
@@ -56,23 +68,30 @@ class Rows(NamedTuple):
     errors: list[UsageError]
     bad: int
     """The number of rows that the errors cover."""
+    records: list[Record]
+    table: Table | None
 
 
 def read_prompts(path: Path | None = None) -> list[Prompt]:
     """Returns the prompts of a file, or the built-in ones. Any bad row is an error."""
-    prompts, errors, _ = read_rows(path or _BUILT_IN)
+    prompts, errors, *_ = read_rows(path or _BUILT_IN)
     if errors:
         raise errors[0]
     return prompts
 
 
-def read_rows(path: Path, *, whole_requests: bool = False) -> Rows:
+def read_rows(
+    path: Path, *, whole_requests: bool = False, template: Template | None = None
+) -> Rows:
     """With `whole_requests`, a row of a Batch API file has no `content`: its body may hold token
-    ids, or several prompts."""
+    ids, or several prompts. With a `template`, a row's other fields are data, and never options."""
     prompts, places = list[Prompt](), defaultdict[str, list[str]](list)  # by cause
-    for record in read_records(path):
+    records, table = read_records(path, template.columns if template else ())
+    if template and records:
+        template.check(table.columns if table else columns_of(records))
+    for record in records:
         try:
-            prompts.append(_from_record(record, whole_requests))
+            prompts.append(_from_record(record, whole_requests, template))
         except (UsageError, RecursionError) as error:
             cause = str(error) if isinstance(error, UsageError) else "this is nested too deeply"
             item = f", item {record.item}" if record.item else ""
@@ -85,7 +104,17 @@ def read_rows(path: Path, *, whole_requests: bool = False) -> Rows:
             errors.append(UsageError(f"{path}, {first} and {len(rest)} more rows: {cause}"))
     if not prompts:
         raise errors[0] if errors else UsageError(f"{path} holds no prompts; put one on each line")
-    return Rows(prompts, errors, sum(map(len, places.values())))
+    return Rows(prompts, errors, sum(map(len, places.values())), records, table)
+
+
+def fields_of(record: Record) -> Mapping[str, Any]:
+    if isinstance(record.value, UsageError):
+        return {}
+    return record.value if isinstance(record.value, dict) else {"prompt": record.value}
+
+
+def columns_of(records: Iterable[Record]) -> list[str]:
+    return [*dict.fromkeys(name for record in records for name in fields_of(record))]
 
 
 def warn_of_unused_fields(prompts: Sequence[Prompt], used: Iterable[str] = ()) -> None:
@@ -111,13 +140,16 @@ def evenly_spaced(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     return [prompts[index * len(prompts) // count] for index in range(count)]
 
 
-def _from_record(record: Record, whole_requests: bool) -> Prompt:
+def _from_record(record: Record, whole_requests: bool, template: Template | None) -> Prompt:
     value, number = record.value, record.item or record.line
     if isinstance(value, UsageError):
         raise value
     if _NOT_UTF8.search(json.dumps(value, ensure_ascii=False)):
         raise UsageError("this is not UTF-8; save it as UTF-8")
-    row = value if isinstance(value, dict) else {"prompt": value}
+    row = fields_of(record)
+    if template:
+        ids = [cell for name, cell in row.items() if field_name(name) in _ID_FIELDS]
+        row = {"prompt": template.fill(row)} | ({"id": ids[0]} if ids else {})
     place = f"{'item' if record.item else 'line'} {number}"
     if whole_requests and is_api_request(row):
         return Prompt(str(row["custom_id"]), "all", "", place, row, number)
@@ -126,4 +158,4 @@ def _from_record(record: Record, whole_requests: bool) -> Prompt:
     category = str(fields.pop("category", None) or "all")
     content, had_answer = take_prompt(fields)
     row = row.with_numbers() if isinstance(row, Cells) else row
-    return Prompt(str(name), category, content, place, row, number, fields, had_answer)
+    return Prompt(str(name), category, content, place, row, number, fields, had_answer, record[1:])

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from draftline.errors import UsageError
@@ -37,9 +37,11 @@ class Heading(NamedTuple):
     delimiter: str
 
 
-def find_heading(text: str, default_delimiter: str | None) -> Heading | None:
-    """Returns the first line that names a prompt column. A file whose suffix implies a delimiter
-    must have one. In any other, the line must be hard to take for a sentence."""
+def find_heading(
+    text: str, default_delimiter: str | None, wanted: Collection[str] = ()
+) -> Heading | None:
+    """Returns the first line that names a `wanted` column, or else a prompt column. A file whose
+    suffix implies a delimiter must have one. In any other, it must not look like a sentence."""
     start = len(text) - len(text.lstrip())
     first = text.count("\n", 0, start) + 1
     lines = text[text.rfind("\n", 0, start) + 1 :].split("\n", _MAX_TITLE_LINES + 1)
@@ -47,17 +49,30 @@ def find_heading(text: str, default_delimiter: str | None) -> Heading | None:
         for delimiter in sorted(_DELIMITERS, key=lambda mark: mark != default_delimiter):
             cells = line.split(delimiter, 1000)
             is_plain = len(cells) > 1 and (delimiter == "\t" or _PLAIN_HEADINGS.fullmatch(line))
-            has_prompt = any(field_name(cell) in PROMPT_FIELDS for cell in cells)
+            has_prompt = any(field_name(cell) in (wanted or PROMPT_FIELDS) for cell in cells)
             if has_prompt and (default_delimiter or is_plain):
                 return Heading(number, delimiter)
     if default_delimiter and text.strip():
         columns = f"the table's columns are {lines[0].strip()!r:.100}"
-        raise UsageError(f"line {first}: {columns}; name one of them prompt")
+        remedy = "name one of them prompt, or use batch's --template"
+        raise UsageError(
+            f"line {first}: {columns}; {'name one in --template' if wanted else remedy}"
+        )
     return None
 
 
-def table_rows(text: str, heading: Heading) -> Iterator[tuple[Cells | UsageError, int]]:
-    """Yields each row, and the line on which it starts."""
+class Table(NamedTuple):
+    columns: list[str]
+    delimiter: str
+    rows: dict[int, list[str]]
+    """By the line on which each starts. Blank ones are left out."""
+
+    def cells(self) -> Iterator[tuple[Cells | UsageError, int]]:
+        """Yields each row by heading, and its line."""
+        return ((_row(self.columns, row, self.delimiter), at) for at, row in self.rows.items())
+
+
+def read_table(text: str, heading: Heading) -> Table:
     *above, text = text.split("\n", heading.line - 1)
     if titles := [line for line in above if line.strip(' ,;\t"') and not line.startswith("sep=")]:
         log.warning("skipping what is above the table's headings, from %r", titles[0][:60])
@@ -65,15 +80,16 @@ def table_rows(text: str, heading: Heading) -> Iterator[tuple[Cells | UsageError
     delimiter, line = heading.delimiter, heading.line
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        columns = [cell.strip() for cell in next(reader)]
+        columns, rows = [cell.strip() for cell in next(reader)], {}
         if [*map(field_name, columns)].count("prompt") > 1:
             cause = f"the table's columns are {', '.join(columns):.100}"
             raise UsageError(f"line {line}: {cause}; name exactly one of them prompt")
         line = heading.line + reader.line_num
         for cells in reader:
             if any(map(str.strip, cells)):
-                yield _row(columns, cells, delimiter), line
+                rows[line] = cells
             line = heading.line + reader.line_num
+        return Table(columns, delimiter, rows)
     except csv.Error as error:
         raise UsageError(
             f"line {line}: the quotes from here on do not pair up ({error}); put quotes around "

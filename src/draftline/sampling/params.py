@@ -56,6 +56,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     regex: str | None = None
     choices: Sequence[str] = ()
+    grammar: str | None = None
     thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
@@ -74,16 +75,25 @@ class SamplingParams:
         for name in ("stop", "choices"):
             replace(name, _strings(name, getattr(self, name)))
         replace("logit_bias", _biases(self.logit_bias))
-        for name, value in [("cache_salt", self.cache_salt), ("regex", self.regex or "")]:
+        texts = {"regex": self.regex or "", "grammar": self.grammar or ""}
+        for name, value in (texts | {"cache_salt": self.cache_salt}).items():
             if not isinstance(value, str):
                 raise UsageError(f"{name} must be text, not {value!r:.60}")
         checks.whole("min_tokens", self.min_tokens, 0, self.max_tokens)
-        if (self.schema is not None) + (self.regex is not None) + bool(self.choices) > 1:
-            raise UsageError("a schema, a regex and choices each fix the answer; give only one")
+        if self._forms > 1:
+            raise UsageError(
+                "a schema, a regex, a grammar and choices each fix the answer; give only one"
+            )
+
+    @property
+    def _forms(self) -> int:
+        return sum(
+            map(bool, [self.schema is not None, self.regex is not None, self.choices, self.grammar])
+        )
 
     @property
     def is_structured(self) -> bool:
-        return self.schema is not None or self.regex is not None or bool(self.choices)
+        return self._forms > 0
 
     @property
     def is_strict(self) -> bool:

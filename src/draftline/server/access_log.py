@@ -63,10 +63,10 @@ class AccessLogMiddleware:
 
 
 def _reason(body: bytes) -> str:
-    """Every protocol's refusal has its message in the same place. What follows a bracket there
-    may quote a schema, which is part of a prompt."""
+    """What follows a bracket in a refusal may quote a schema, which is part of a prompt."""
     with suppress(ValueError, LookupError, TypeError):
-        return str(json.loads(body)["error"]["message"]).partition(" (")[0]
+        error = json.loads(body)["error"]
+        return str(error if isinstance(error, str) else error["message"]).partition(" (")[0]
     return ""
 
 

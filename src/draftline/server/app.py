@@ -1,19 +1,25 @@
 """The application: each adapter's routes, and those for operators."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from draftline.errors import DraftlineError
 from draftline.server.access_log import AccessLogMiddleware
+from draftline.server.api.embedding_routes import embedding_routes
+from draftline.server.api.ollama_routes import ollama_routes
 from draftline.server.api.routes import routes
 from draftline.server.auth import AuthMiddleware
+from draftline.server.catalogue import Catalogue
+from draftline.server.embeddings import Embedder
 from draftline.server.errors import ApiError
 from draftline.server.responses import Dispatcher, refusal
 from draftline.server.service import Service
@@ -26,13 +32,17 @@ _PAGE_POLICY = (
 
 @dataclass(frozen=True)
 class Settings:
-    names: tuple[str, ...]
+    catalogue: Catalogue
     api_keys: tuple[str, ...]
     max_queue: int
     origins: tuple[str, ...] = ()
     """Those whose pages may use the API."""
     hosts: tuple[str, ...] = ()
     """The names, besides loopback's, by which a server with no key may be reached on loopback."""
+    default_options: Mapping[str, Any] = field(default_factory=dict)
+    max_tokens: int | None = None
+    """A cap on every answer."""
+    embedders: Mapping[str, Embedder] = field(default_factory=dict)
 
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
@@ -48,8 +58,15 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     app.add_middleware(AccessLogMiddleware)
     for kind in (ApiError, DraftlineError, HTTPException):
         app.add_exception_handler(kind, _handle)
-    dispatcher = Dispatcher(service, settings.names, settings.max_queue)
-    app.include_router(routes(dispatcher))
+    dispatcher = Dispatcher(
+        service,
+        settings.catalogue,
+        settings.max_queue,
+        settings.default_options,
+        settings.max_tokens,
+    )
+    for protocol in (routes, ollama_routes, embedding_routes):
+        app.include_router(protocol(dispatcher, settings.embedders))
     page = Path(__file__).with_name("playground.html").read_text(encoding="utf-8")
 
     @app.get("/health")
@@ -68,8 +85,10 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             dispatcher.metrics.render(await service.loads()), media_type=CONTENT_TYPE_LATEST
         )
 
-    @app.get("/", include_in_schema=False)
-    async def playground() -> Response:
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def playground(request: Request) -> Response:
+        if settings.catalogue.with_store and "html" not in request.headers.get("accept", ""):
+            return PlainTextResponse("Ollama is running")  # some of its clients look for the words
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     return app

@@ -89,6 +89,8 @@ async def _read(request: Request) -> bytes:
         raise ApiError(400, "the connection closed before the body ended; send it again") from None
     # Any web page may post other types to a server on this machine, without the browser asking.
     media_type = request.headers.get("content-type", "").partition(";")[0]
-    if media_type.strip().lower() != "application/json":
+    # Ollama's examples name no type. A browser always names the origin of a POST.
+    is_exempt = request.scope["path"].startswith("/api/") and "origin" not in request.headers
+    if media_type.strip().lower() != "application/json" and not is_exempt:
         raise ApiError(400, "the body must be JSON; send Content-Type: application/json")
     return bytes(data).removeprefix(b"\xef\xbb\xbf")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from draftline.engine.progress import PrefillProgress
 from draftline.engine.results import FinishReason, Part, Stats
+from draftline.server.catalogue import Entry
 from draftline.server.errors import ApiError
 from draftline.text.conversation import Conversation
 
@@ -19,9 +20,18 @@ class TextPrompts:
     add_special_tokens: bool = True
 
 
+@dataclass(frozen=True)
+class Turn:
+    """A user's message, which a model with no chat template continues as plain text."""
+
+    conversation: Conversation
+    earlier_tokens: Sequence[int] = ()
+    """They come before its prompt."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServiceRequest:
-    input: Conversation | TextPrompts
+    input: Conversation | TextPrompts | Turn
     options: Mapping[str, Any]
     """Those of `LLM.generate` that the client gave. The model's own defaults fill in the rest, and
     `max_tokens` is by default the whole context."""
@@ -34,6 +44,10 @@ class ServiceRequest:
     reports_progress: bool = False
     """Whether each pass of prefill gives an event."""
     tokenize_only: bool = False
+    max_tokens_cap: int | None = None
+    model: Entry | None = None
+    keep_alive: float | None = None
+    """Seconds for which a model that was loaded on demand stays afterwards."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +125,8 @@ class Finished:
     drafted: Counter[tuple[str, int]]
     """Tokens, by drafter and depth."""
     accepted: Counter[tuple[str, int]]
+    token_ids: Sequence[int] = ()
+    """For a `Turn`, those of the prompt and the answer."""
 
 
 AnswerEvent = Prefilling | Opened | Delta | Finished

@@ -14,7 +14,9 @@ from draftline.errors import UsageError
 from draftline.logger import log
 from draftline.server.app import Settings, create_app
 from draftline.server.service import Service
+from draftline.terminal import printable_line
 
+OLLAMA_PORT = 11434
 STALL_SECONDS = 30
 """A connection that has taken none of its output for this long is closed."""
 
@@ -70,9 +72,8 @@ def bind(host: str, port: int, *, keyed: bool) -> socket.socket:
         if listener:
             listener.close()
         cause = getattr(error, "strerror", error)
-        raise UsageError(
-            f"cannot listen on {host}, port {port} ({cause}); choose another --host or --port"
-        ) from error
+        remedy = f"{'stop Ollama, or ' * (port == OLLAMA_PORT)}choose another --host or --port"
+        raise UsageError(f"cannot listen on {host}, port {port} ({cause}); {remedy}") from error
     if not keyed and not ipaddress.ip_address(address[0]).is_loopback:
         log.warning("warning: anyone who can reach %s can use this server; set --api-key", host)
     return listener
@@ -93,5 +94,9 @@ def serve(service: Service, settings: Settings, listener: socket.socket) -> None
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     listener.listen(config.backlog)
     address = f"[{host}]" if ":" in host else host
-    print(f"serving {settings.names[0]} at http://{address}:{port}", file=sys.stderr, flush=True)
+    first, *others = dict.fromkeys(settings.catalogue.entries()) or [None]
+    served = f"{len(others) + 1} models" if others else first.name if first else "an empty store"
+    print(
+        f"serving {printable_line(served)} at http://{address}:{port}", file=sys.stderr, flush=True
+    )
     server.run([listener])

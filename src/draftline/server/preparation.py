@@ -22,6 +22,7 @@ from draftline.server.events import (
     ServiceRequest,
     TextPrompts,
     Tokenized,
+    Turn,
 )
 from draftline.text.conversation import Conversation
 from draftline.text.token_bytes import TokenBytes
@@ -116,13 +117,13 @@ class Preparer:
         self._defaults |= runtime.target.checkpoint.modelfile.options
 
     def answers(self, request: ServiceRequest) -> list[Answer]:
-        if isinstance(request.input, Conversation):
-            choices = self._inputs.chat(request.input, self._params(request, ()), request.n)
+        if isinstance(given := self._input(request), Conversation):
+            choices = self._inputs.chat(given, self._params(request, ()), request.n)
             return _checked([Answer(choice, self._token_bytes) for choice in choices])
-        return _checked(self._completions(request.input, request))
+        return _checked(self._completions(given, request))
 
     def tokenized(self, request: ServiceRequest) -> Tokenized:
-        inputs, given = self._inputs, request.input
+        inputs, given = self._inputs, self._input(request)
         if isinstance(given, Conversation):
             tokens = inputs.encode(inputs.prompts.build(given).text, special=False)
         else:
@@ -130,6 +131,19 @@ class Preparer:
         tokens = token_ids("tokens", tokens, self._vocab_size)
         text = self._tokenizer.decode(tokens, skip_special_tokens=False)
         return Tokenized(tokens, text, inputs.context_length)
+
+    def _input(self, request: ServiceRequest) -> Conversation | TextPrompts:
+        if not isinstance(turn := request.input, Turn):
+            return turn
+        inputs, conversation = self._inputs, turn.conversation
+        if not inputs.chat_template.exists:
+            text = "\n".join(message["content"] for message in conversation.messages)
+            tokens = inputs.encode(text, special=not turn.earlier_tokens)
+        elif turn.earlier_tokens:
+            tokens = inputs.encode(inputs.prompts.build(conversation).text, special=False)
+        else:
+            return conversation
+        return TextPrompts(prompts=[[*turn.earlier_tokens, *tokens]])
 
     def _completions(self, texts: TextPrompts, request: ServiceRequest) -> list[Answer]:
         markers = self._fill_in_markers() if texts.suffix else ()
@@ -157,6 +171,8 @@ class Preparer:
     def _params(self, request: ServiceRequest, stops: Sequence[str]) -> SamplingParams:
         options = {**self._defaults, **request.options}
         options["stop"] = [*(options.get("stop") or self._defaults.get("stop", ())), *stops]
+        if cap := request.max_tokens_cap:
+            options["max_tokens"] = min(options["max_tokens"], cap)
         return SamplingParams(**options)
 
     def _fill_in_markers(self) -> tuple[str, ...]:

@@ -1,20 +1,22 @@
-"""Sends a service's answer through an adapter, whole or as server-sent events, for as long as the
+"""Sends a service's answer through an adapter, whole or as a stream, for as long as the
 client is there."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from draftline.server.access_log import record_of
+from draftline.server.api import anthropic, ollama
 from draftline.server.api.adapter import MAX_ANSWERS, Adapter, Json, check_answers, server_sent
-from draftline.server.api.anthropic import error_body
+from draftline.server.catalogue import Catalogue, Entry
 from draftline.server.errors import ApiError
 from draftline.server.events import Accepted, Finished, ServiceRequest, TextPrompts, Tokenized
 from draftline.server.lanes import in_lane
@@ -26,11 +28,8 @@ KEEP_ALIVE_SECONDS = 5
 TENANT = "draftline.tenant"
 """The key in a request's scope of the text that keeps its API key's caches apart."""
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_EVENT_STREAM = b"text/event-stream; charset=utf-8"
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 @dataclass
@@ -38,24 +37,35 @@ class Dispatcher:
     """What every adapter's routes share."""
 
     service: Service
-    names: tuple[str, ...]
+    catalogue: Catalogue
     max_queue: int
+    default_options: Mapping[str, Any]
+    max_tokens: int | None
     metrics: Metrics = field(default_factory=Metrics)
     queued: int = 0
     """Answers that are under way or waiting."""
 
-    def served_name(self, name: str | None) -> str:
-        if name and name not in self.names:
-            message = f"the model {name:.200} is not served here; ask for {self.names[0]}"
-            raise ApiError(404, message, "model", "model_not_found")
-        return name or self.names[0]
-
-    def respond(self, adapter: Adapter) -> Response:
+    def respond(self, adapter: Adapter, model: Entry) -> Response:
         check_answers(adapter, min(MAX_ANSWERS, self.max_queue))
-        return _EventResponse(self, adapter)
+        return _EventResponse(self, adapter, model)
 
-    async def tokenize(self, given: Conversation | TextPrompts) -> Tokenized:
-        request = ServiceRequest(input=given, options={}, tokenize_only=True)
+    @contextmanager
+    def places_in_queue(self, count: int = 1) -> Iterator[None]:
+        if self.queued + count > self.max_queue:
+            self.metrics.requests.labels("overloaded").inc()
+            raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
+        self.queued += count
+        try:
+            yield
+        finally:
+            self.queued -= count
+
+    async def tokenize(
+        self, given: Conversation | TextPrompts, model: Entry, keep_alive: float | None = None
+    ) -> Tokenized:
+        request = ServiceRequest(
+            input=given, options={}, tokenize_only=True, model=model, keep_alive=keep_alive
+        )
         (event,) = [event async for event in self.service.answer(request)]
         if isinstance(event, ApiError):
             raise event
@@ -65,8 +75,10 @@ class Dispatcher:
 
 def refusal(error: ApiError, path: str) -> JSONResponse:
     """In the shape of the protocol that `path` belongs to."""
+    if path.startswith("/api/"):
+        return error_response(error, ollama.error_body(error))
     return error_response(
-        error, error_body(error) if path.startswith("/v1/messages") else error.body()
+        error, anthropic.error_body(error) if path.startswith("/v1/messages") else error.body()
     )
 
 
@@ -76,20 +88,22 @@ def error_response(error: ApiError, body: Json) -> JSONResponse:
 
 
 class _EventResponse(Response):
-    def __init__(self, dispatcher: Dispatcher, adapter: Adapter) -> None:
+    def __init__(self, dispatcher: Dispatcher, adapter: Adapter, model: Entry) -> None:
         super().__init__()
-        self._dispatcher, self._adapter = dispatcher, adapter
+        self._dispatcher, self._adapter, self._model = dispatcher, adapter, model
+        is_json_lines = isinstance(adapter, ollama.OllamaAdapter)
+        self._frame = ollama.json_line if is_json_lines else server_sent
+        self._media_type = b"application/x-ndjson" if is_json_lines else _EVENT_STREAM
         self._outcome, self._started = "cancelled", False
         self._last_sent: float | None = None  # in a stream that has been accepted and is not over
         self._finished: list[Finished] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dispatcher, answers = self._dispatcher, self._adapter.answers
-        if dispatcher.queued + answers > dispatcher.max_queue:
-            dispatcher.metrics.requests.labels("overloaded").inc()
-            error = ApiError(429, "the queue is full; try again shortly", code="queue_full")
-            return await error_response(error, self._adapter.error(error))(scope, receive, send)
-        dispatcher.queued += answers
+        with self._dispatcher.places_in_queue(self._adapter.answers):
+            await self._run(scope, receive, send)
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        dispatcher = self._dispatcher
         # Little is sent during prefill, so only listening shows at once that a client has gone.
         jobs = self._send(scope, receive, send), _disconnect(receive), self._keep_alive(send)
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -97,7 +111,6 @@ class _EventResponse(Response):
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
-            dispatcher.queued -= answers
             dispatcher.metrics.requests.labels(self._outcome).inc()
             record = record_of(scope)
             record.outcome, record.answers = self._outcome, self._finished
@@ -111,7 +124,9 @@ class _EventResponse(Response):
         try:
             request = await in_lane(self._adapter.request)
             salt = tenant + request.options.get("cache_salt", "")
-            request = replace(request, options={**request.options, "cache_salt": salt})
+            options = {**self._dispatcher.default_options, **request.options, "cache_salt": salt}
+            cap = self._dispatcher.max_tokens
+            request = replace(request, options=options, model=self._model, max_tokens_cap=cap)
             async with aclosing(self._dispatcher.service.answer(request)) as events:
                 async for event in events:
                     if isinstance(event, ApiError):
@@ -138,11 +153,11 @@ class _EventResponse(Response):
                 if isinstance(item, ApiError):
                     outcome = "refused" if item.status < 500 else "failed"
                     if self._started:
-                        await self._send_data(send, server_sent(adapter.failure(item)))
+                        await self._send_data(send, self._frame(adapter.failure(item)))
                     else:
                         whole = error_response(item, adapter.error(item))
                 elif adapter.stream:
-                    await self._send_data(send, server_sent(item))
+                    await self._send_data(send, self._frame(item))
                 else:
                     whole = _whole_response(item)
         self._outcome, self._last_sent = outcome, None
@@ -161,7 +176,8 @@ class _EventResponse(Response):
         self._last_sent = time.monotonic()
         if not self._started:
             self._started = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            headers = [(b"content-type", self._media_type), *_STREAM_HEADERS]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
 
 

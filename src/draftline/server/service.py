@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -15,7 +16,7 @@ from draftline.engine.scheduler import Load
 from draftline.logger import log
 from draftline.runtime import Runtime
 from draftline.server.errors import ApiError
-from draftline.server.events import Accepted, Event, Prefilling, ServiceRequest
+from draftline.server.events import Accepted, Event, Prefilling, ServiceRequest, Turn
 from draftline.server.lanes import in_lane
 from draftline.server.preparation import Answer, Preparer
 from draftline.text.conversation import Conversation
@@ -42,6 +43,8 @@ class LocalService:
         self._scheduler, self._preparer = runtime.scheduler, Preparer(runtime)
         context, budget = runtime.inputs.context_length, runtime.budget.limit / 1e9
         log.info("the context is %d tokens, and the KV budget %.3g GB", context, budget)
+        self.context_length = context
+        self.is_native = runtime.describe()["backend"] == "native"
         self._work, self._stopping = threading.Event(), False
         self._idle_prefill, self._preparing = runtime.idle_prefill, 0
         self._thread = threading.Thread(target=self._run, name="draftline-engine", daemon=True)
@@ -52,8 +55,12 @@ class LocalService:
         self._work.set()
         self._thread.join()
 
+    @property
+    def load(self) -> Load:
+        return self._scheduler.load
+
     async def loads(self) -> dict[str, Load]:
-        return {"0": self._scheduler.load} if self._thread.is_alive() else {}
+        return {"0": self.load} if self._thread.is_alive() else {}
 
     async def answer(self, request: ServiceRequest) -> AsyncGenerator[Event, None]:
         arrived, loop = time.perf_counter(), asyncio.get_running_loop()
@@ -109,7 +116,10 @@ class LocalService:
                     yield delta
                 if chunk.finish_reason:
                     unfinished -= 1
-                    yield answers[index].finished(index, arrived, first_token, now)
+                    finished = answers[index].finished(index, arrived, first_token, now)
+                    if isinstance(request.input, Turn):
+                        finished = replace(finished, token_ids=[*answers[index].request.tokens])
+                    yield finished
         except Exception as error:
             yield ApiError.of(error)
         finally:

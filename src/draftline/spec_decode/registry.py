@@ -10,6 +10,7 @@ from draftline.backends.model import Model
 from draftline.backends.selection import Target
 from draftline.checkpoint.files import is_obtainable
 from draftline.checkpoint.protocol import Checkpoint
+from draftline.checkpoint.unrequested import unrequested
 from draftline.errors import ModelError, UsageError
 from draftline.extras import is_module
 from draftline.logger import log
@@ -104,7 +105,8 @@ def load_drafters(
     kept = [LearnedDrafter.from_file(memory, target.checkpoint, saves=saves)] if memory else []
     models, faults = list[BaseDrafter](), list[str]()
     if is_auto := "auto" in entries:
-        models, faults = _best_network(target, entries)
+        with unrequested(f"to draft for {target.checkpoint.name}", "set the draft to lookup"):
+            models, faults = _best_network(target, entries)
         # The weak guesses of `learned` pay only where further tokens are nearly free.
         has_experts = target.model.info.expert_density < 1
         entries += ["lookup", "learned"] if learns and not has_experts else ["lookup"]

@@ -20,6 +20,7 @@ from draftline.backends.native.medusa import NativeMedusa
 from draftline.backends.native.model import NativeModel
 from draftline.backends.native.packing import pack
 from draftline.backends.native.prefix_store import NativePrefixStore
+from draftline.backends.native.shared import SharedResources
 from draftline.checkpoint.protocol import Checkpoint
 from draftline.checkpoint.tensors import Tensor
 from draftline.errors import ModelError, UsageError
@@ -38,14 +39,21 @@ class NativeBackend:
     on_cpu = True
     weight_formats = WEIGHT_FORMATS
 
-    def __init__(self, threads: int | None = None, max_context: int | None = None) -> None:
-        self._max_context = max_context
+    def __init__(
+        self,
+        threads: int | None = None,
+        max_context: int | None = None,
+        shared: SharedResources | None = None,
+    ) -> None:
+        self._max_context, self._shared = max_context, shared
         self.threads = threads or machine.default_threads()
         self.instruction_set = _instruction_set()
         try:
-            self._pool = _kernels.Pool(self.threads)
+            self._pool = (shared and shared.pool) or _kernels.Pool(self.threads)
         except RuntimeError as error:
             raise ModelError(f"cannot start {self.threads} threads; ask for fewer") from error
+        if shared:
+            shared.pool = self._pool
 
     @staticmethod
     def check(checkpoint: Checkpoint) -> None:
@@ -56,8 +64,11 @@ class NativeBackend:
         if remote := checkpoint.remote_tensors():
             check_fit(checkpoint.name, Layout(spec, bind(spec, remote), weights))
         layout = Layout(spec, bind(spec, checkpoint.tensors()), weights)
-        check_fit(checkpoint.name, layout)
-        return self._assemble(checkpoint.name, layout)
+        held = self._shared.matrices() if self._shared else {}
+        held = {segment: held[segment] for segment in layout.segments() if segment in held}
+        if not held:
+            check_fit(checkpoint.name, layout)
+        return self._assemble(checkpoint.name, layout, held)
 
     def load_int4_copy(self, checkpoint: Checkpoint, target: NativeModel) -> NativeModel:
         return self.load(checkpoint, "int4")
@@ -68,7 +79,7 @@ class NativeBackend:
         if isinstance(head, TransformersMtp):
             raise ModelError("this family's MTP head runs on PyTorch alone; use that back end")
         layout = Layout(head.spec, head.tensors, weights, target.layout)
-        return self._assemble(name, layout, target, head.vocabulary)
+        return self._assemble(name, layout, target.matrices, target, head.vocabulary)
 
     def load_medusa(
         self, name: str, head: Medusa, target: NativeModel, weights: str
@@ -116,11 +127,11 @@ class NativeBackend:
         self,
         name: str,
         layout: Layout,
+        shared: Matrices,
         target: NativeModel | None = None,
         token_ids: NDArray[np.int64] | None = None,
     ) -> NativeModel:
-        """The last two are for a head."""
-        shared = target.matrices if target else {}
+        """`shared` are matrices that are in memory already. The last two are for a head."""
         matrices = self._matrices(name, layout.segments(), shared)
         assembler = Assembler(layout, matrices)
         head = assembler.head(target.network if target else None)
@@ -146,7 +157,10 @@ class NativeBackend:
             free_tokens=self._free_tokens(layout),
             batch_invariant=True,
         )
-        return NativeModel(info, layout, matrices, network)
+        model = NativeModel(info, layout, matrices, network)
+        if self._shared:
+            self._shared.add(model)
+        return model
 
     def _free_tokens(self, layout: Layout) -> float:
         """A first guess. The planner learns the rest."""

@@ -31,6 +31,12 @@ class OllamaModel:
     go_template: str | None
     """Or the name of the renderer that stands for one. It is None for a base model."""
     draft: Path | None
+    config: dict[str, Any]
+    """What Ollama noted of it, such as its family."""
+    parameters: dict[str, Any]
+    texts: dict[str, str]
+    """Its system message, template and licence, under Ollama's names."""
+    size: int
 
 
 def remedy_for(source: str) -> str:
@@ -41,7 +47,18 @@ def remedy_for(source: str) -> str:
 
 def find_model(source: str) -> OllamaModel:
     """For `ollama:[HOST/][NAMESPACE/]NAME[:TAG]`."""
-    path = _manifest(source.removeprefix(PREFIX))
+    return read_model(source, _manifest(source.removeprefix(PREFIX)))
+
+
+def manifests_by_name() -> dict[str, Path]:
+    """Every model of the store, as `ollama list` names it."""
+    found: dict[str, Path] = {}
+    for path in _manifests():
+        found.setdefault(_short_name(path), path)
+    return found
+
+
+def read_model(source: str, path: Path) -> OllamaModel:
     try:
         return _read(source, path.parents[4] / "blobs", json.loads(_text(path)))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -69,15 +86,19 @@ def _read(source: str, blobs: Path, manifest: Any) -> OllamaModel:
     def text(kind: str, default: str = "") -> str:
         return _text(layers[kind][-1]) if layers[kind] else default
 
-    config = _blob(blobs, manifest.get("config") or {})
-    renderer = json.loads(_text(config)).get("renderer") if config else None
-    template = str(renderer or text("template") or text("prompt"))
+    config_path = _blob(blobs, manifest.get("config") or {})
+    config = json.loads(_text(config_path)) if config_path else {}
+    template = str(config.get("renderer") or text("template") or text("prompt"))
     messages, parameters = json.loads(text("messages", "[]")), json.loads(text("params", "{}"))
     return OllamaModel(
         [*dict.fromkeys(layers["model"])],
         Modelfile.of(source, text("system"), messages, parameters or {}),
         None if _BARE_PROMPT.fullmatch(template) else template,
         next(iter(layers["draft"]), None),
+        config,
+        parameters or {},
+        {kind: text(kind) for kind in ("system", "template", "license") if layers[kind]},
+        sum(entry.get("size", 0) for entry in (manifest.get("config") or {}, *manifest["layers"])),
     )
 
 
@@ -104,8 +125,8 @@ def _text(path: Path) -> str:
     return path.read_bytes().decode("utf-8-sig")
 
 
-def _manifest(name: str) -> Path:
-    """They lie at FOLDER/HOST/NAMESPACE/NAME/TAG. Case does not count."""
+def _manifests() -> list[Path]:
+    """They lie at FOLDER/HOST/NAMESPACE/NAME/TAG."""
     given = os.environ.get("OLLAMA_MODELS")
     stores = [Path(os.path.expanduser(store)) for store in ([given] if given else _STORES)]
     folders = [store / part for store in stores for part in _MANIFESTS]
@@ -114,7 +135,12 @@ def _manifest(name: str) -> Path:
             f"there is no Ollama store that can be read in {given or _STORES[0]}; "
             "set OLLAMA_MODELS to the folder that holds manifests and blobs"
         )
-    manifests = [path for folder in folders for path in sorted(folder.glob("*/*/*/*"))]
+    return [path for folder in folders for path in sorted(folder.glob("*/*/*/[!.]*"))]
+
+
+def _manifest(name: str) -> Path:
+    """Case does not count."""
+    manifests = _manifests()
     *places, last = _normalised(name).split("/")
     model, _, tag = last.partition(":")
     wanted = [*(places or ["library"]), model, tag or "latest"]
@@ -122,9 +148,9 @@ def _manifest(name: str) -> Path:
         if [*map(_normalised, path.parts[-len(wanted) :])] == wanted:
             return path
     others = ", ".join(dict.fromkeys(map(_short_name, manifests))) or "none"
+    place = f" in {manifests[0].parents[4]}" if manifests else ""
     raise ModelError(
-        f"Ollama's store in {folders[0].parent} has no {name} (it has {others:.400}); "
-        f"run `ollama pull {name}`"
+        f"Ollama's store{place} has no {name} (it has {others:.400}); run `ollama pull {name}`"
     )
 
 
@@ -134,5 +160,6 @@ def _normalised(name: str) -> str:
 
 
 def _short_name(manifest: Path) -> str:
-    namespace, model, tag = manifest.parts[-3:]
-    return f"{namespace}/{model}:{tag}".removeprefix("library/")
+    host, namespace, model, tag = manifest.parts[-4:]
+    name = f"{_normalised(host)}/{namespace}/{model}:{tag}"
+    return name.removeprefix("ollama.com/library/").removeprefix("ollama.com/")

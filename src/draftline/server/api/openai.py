@@ -128,6 +128,10 @@ class _Adapter(ABC, Generic[Body]):
     def _request(self, input: Conversation | events.TextPrompts, **more: Any) -> ServiceRequest:
         body = self.body
         options = body.model_dump(include=_AS_GIVEN, exclude_none=True) | more
+        if body.n_predict is not None:  # it comes first in llama.cpp too
+            options["max_tokens"] = body.n_predict
+        if body.repeat_penalty is not None:
+            options["repetition_penalty"] = body.repeat_penalty
         if options.get("top_k") in (0, -1):  # as other servers spell "off"
             options["top_k"] = None
         for name in ("seed", "max_tokens"):

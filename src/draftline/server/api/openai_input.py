@@ -68,6 +68,7 @@ def structure_of(body: schema.Generation) -> Json:
     schemas = [
         given.json_schema,
         body.guided_json,
+        body.json_schema,
         {"type": "object"} if given.json_object else None,
     ]
     formats = [
@@ -79,10 +80,12 @@ def structure_of(body: schema.Generation) -> Json:
         formats.append(body.response_format or {})
     regexes = [regex for regex in (given.regex, body.guided_regex) if regex is not None]
     choices = [*filter(None, (given.choice, body.guided_choice))]
-    if len(formats) + len(regexes) + len(choices) > 1:
+    grammars = [*filter(None, (given.grammar, body.guided_grammar, body.grammar))]
+    if len(formats) + len(regexes) + len(choices) + len(grammars) > 1:
         message = "several fields fix the answer's form; give only one"
         raise ApiError(400, message, "structured_outputs")
     tools = body.tools if isinstance(body, schema.Chat) else ()
     check_schemas([formats, *(tool.function.parameters for tool in tools)])
     found: Json = {"response_format": formats, "regex": regexes, "choices": choices}
+    found["grammar"] = grammars
     return {name: values[0] for name, values in found.items() if values}

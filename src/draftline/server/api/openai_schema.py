@@ -13,20 +13,20 @@ _MAX_BIASES = 4096
 
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 _Pattern = Annotated[str, Field(max_length=10_000)]
+_Grammar = Annotated[str, Field(max_length=30_000)]
 _Choices = Annotated[Items[Stop], Field(min_length=1, max_length=1000)]
 
 # OpenAI's, vLLM's, llama.cpp's and Ollama's.
 _REFUSED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("audio", "web_search_options", "guided_grammar", "structural_tag"), ()),
-    **dict.fromkeys(("chat_template", "json_schema", "think", "prompt_embeds"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "structural_tag"), ()),
+    **dict.fromkeys(("chat_template", "think", "prompt_embeds"), ()),
     **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids"), ()),
     **dict.fromkeys(("functions", "bad_words", "documents", "logits_processors", "lora"), ([],)),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
-    **dict.fromkeys(("length_penalty", "typical_p", "repeat_penalty", "tfs_z"), (1,)),
-    **dict.fromkeys(("grammar", "format"), ("",)),
+    **dict.fromkeys(("length_penalty", "typical_p", "tfs_z"), (1,)),
+    "format": ("",),
     "function_call": ("none", "auto"),
-    "n_predict": (-1,),
     "options": ({},),
 }
 
@@ -93,12 +93,13 @@ class StreamOptions(Model):
 
 
 class StructuredOutputs(Model):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"grammar": (), "structural_tag": ()}
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"structural_tag": ()}
 
     json_schema: Annotated[dict[str, Any] | None, Field(alias="json")] = None
     json_object: bool = False
     regex: _Pattern | None = None
     choice: _Choices | None = None
+    grammar: _Grammar = ""
 
 
 class Generation(Body):
@@ -122,8 +123,8 @@ class Generation(Body):
         Field(max_length=_MAX_BIASES),
         BeforeValidator(_few_biases),
     ] = {}
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     response_format: dict[str, Any] | None = None
     prediction: Prediction | None = None
@@ -138,6 +139,12 @@ class Generation(Body):
     guided_json: dict[str, Any] | None = None
     guided_regex: _Pattern | None = None
     guided_choice: _Choices | None = None
+    guided_grammar: _Grammar = ""
+    # llama.cpp's
+    grammar: _Grammar = ""
+    json_schema: dict[str, Any] | None = None
+    n_predict: int | None = None
+    repeat_penalty: float | None = None
     # These cannot change an answer.
     user: Any = None
     metadata: Any = None

@@ -17,6 +17,14 @@ from draftline.text.conversation import FUNCTION_NAME
 
 _MAX_IGNORED = 32  # names in a reply
 _MAX_WARNINGS = 256
+_EQUIVALENTS = {
+    "think": "use reasoning_effort",
+    "format": "use response_format",
+    "options": "give each as a field of its own, or use /api/chat",
+    "functions": "use tools",
+    "function_call": "use tool_choice",
+    "chat_template": "start the server with --chat-template",
+}
 
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]
@@ -40,7 +48,7 @@ class Model(BaseModel):
             return given
         for name, neutral in cls.refused.items():
             if given.get(name) not in (None, *neutral):
-                raise unsupported(name)
+                raise unsupported(name, _EQUIVALENTS.get(name, "leave it out"))
         fields = {field.alias or name for name, field in cls.model_fields.items()}
         known = {key: given[key] for key in fields if given.get(key) is not None}
         if info.context is not None and len(known) < len(given):

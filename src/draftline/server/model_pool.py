@@ -1,0 +1,193 @@
+"""Loads models on demand within one budget, and unloads them when idle or when room is needed."""
+
+import asyncio
+import gc
+import math
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from draftline import checks
+from draftline.backends import machine
+from draftline.backends.selection import SharedResources
+from draftline.checkpoint.registry import open_checkpoint
+from draftline.engine.scheduler import Load
+from draftline.errors import DraftlineError, ModelError
+from draftline.logger import log
+from draftline.runtime import EngineArgs, Runtime
+from draftline.server.catalogue import Entry
+from draftline.server.errors import ApiError
+from draftline.server.events import Event, ServiceRequest
+from draftline.server.service import LocalService
+
+_Result = TypeVar("_Result")
+
+_BUDGET_SHARE = 0.8  # of the memory that is free at the start
+_KV_SHARE, _LEAST_KV_SHARE = 1 / 4, 1 / 32  # of the budget, for each model
+
+
+@dataclass(eq=False)
+class Resident:
+    entry: Entry
+    loading: "asyncio.Task[None]" = field(init=False)
+    service: LocalService | None = None
+    weight_bytes: int = 0
+    kv_bytes: int = 0
+    requests: int = 0
+    """Those under way, or waiting for it to load."""
+    idle: asyncio.Event = field(default_factory=asyncio.Event)
+    last_used: float = 0
+    expires: float = math.inf
+    timer: asyncio.TimerHandle | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight_bytes + self.kv_bytes
+
+
+class ModelPool:
+    """A `Service` for the event loop's thread. One thread loads and unloads, a model at a time."""
+
+    def __init__(self, arguments: Mapping[str, Any], budget: str | None, keep_alive: float) -> None:
+        """`arguments` are those of `EngineArgs` that all models share."""
+        self._arguments, self._keep_alive = arguments, keep_alive
+        self._is_strict, self._budget = (
+            budget is not None,
+            int(_BUDGET_SHARE * machine.free_memory()),
+        )
+        if budget is not None:
+            self._budget = checks.size("--memory-budget", budget)
+        kv_memory = arguments["kv_memory"]
+        self._kv_memory = kv_memory and checks.size("kv_memory", kv_memory)
+        self._shared, self._thread = SharedResources(), ThreadPoolExecutor(1, "draftline-loader")
+        self._residents: dict[Entry, Resident] = {}
+        self._turn, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
+        log.info("models load on demand, within %.3g GB", self._budget / 1e9)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        for resident in self.loaded():
+            self._close(resident)
+
+    def loaded(self) -> list[Resident]:
+        return [resident for resident in self._residents.values() if resident.service]
+
+    async def loads(self) -> dict[str, Load]:
+        """The sum over the loaded models."""
+        loads = [Load(), *(each.service.load for each in self.loaded() if each.service)]
+        return {"0": Load(*map(sum, zip(*loads, strict=True)))}
+
+    async def answer(self, request: ServiceRequest) -> AsyncGenerator[Event, None]:
+        assert request.model
+        if not (resident := self._residents.get(request.model)):
+            resident = self._residents[request.model] = Resident(request.model)
+            resident.loading = self._start(self._load(resident))
+        resident.requests += 1
+        resident.idle.clear()
+        try:
+            await asyncio.shield(resident.loading)
+            assert resident.service
+            async with aclosing(resident.service.answer(request)) as events:
+                async for event in events:
+                    yield event
+        except DraftlineError as error:  # a client would retry a 500, and so load it again
+            yield ApiError(400, str(error), "model", "model_not_loaded")
+        finally:
+            self._release(resident, request.keep_alive)
+
+    async def unload(self, entry: Entry) -> None:
+        """Does nothing to a model that is in use."""
+        async with self._turn:
+            if (
+                (resident := self._residents.get(entry))
+                and resident.service
+                and not resident.requests
+            ):
+                await self._unload(resident)
+
+    def _release(self, resident: Resident, keep_alive: float | None) -> None:
+        seconds = self._keep_alive if keep_alive is None else keep_alive
+        resident.requests, resident.last_used = resident.requests - 1, time.time()
+        resident.expires = resident.last_used + seconds
+        if resident.timer:
+            resident.timer.cancel()
+        if not resident.requests:
+            resident.idle.set()
+            if seconds < math.inf and self._residents.get(resident.entry) is resident:
+                resident.timer = asyncio.get_running_loop().call_later(
+                    seconds, lambda: self._start(self.unload(resident.entry))
+                )
+
+    async def _load(self, resident: Resident) -> None:
+        try:
+            async with self._turn:
+                await self._in_thread(self._size, resident)
+                await self._make_room(resident.nbytes)
+                resident.service = await self._in_thread(self._service_for, resident)
+                await self._make_room(0, resident)  # for its draft, whose size was not known
+        except BaseException:
+            self._residents.pop(resident.entry, None)
+            raise
+
+    def _size(self, resident: Resident) -> None:
+        """Its KV memory does not depend on what else is loaded, so neither does its context."""
+        source, trusts = resident.entry.source, self._arguments["trust_remote_code"]
+        size = open_checkpoint(source, trust_remote_code=trusts).weight_bytes()
+        if self._is_strict and size > self._budget and self._arguments["weights"] == "stored":
+            raise ModelError(
+                f"{resident.entry.name} has {size:,} bytes of weights, and the memory budget is "
+                f"{self._budget:,}; raise --memory-budget"
+            )
+        share = max(min(_KV_SHARE, 1 - size / self._budget), _LEAST_KV_SHARE)
+        resident.weight_bytes = size
+        resident.kv_bytes = self._kv_memory or int(share * self._budget)
+
+    def _service_for(self, resident: Resident) -> LocalService:
+        log.info("loading %s", resident.entry.name)
+        own = {"model": resident.entry.source, "kv_memory": resident.kv_bytes}
+        arguments = EngineArgs(**{**self._arguments, **own})
+        return LocalService(Runtime.load(arguments, learns=False, shared=self._shared))
+
+    async def _make_room(self, nbytes: int, spared: Resident | None = None) -> None:
+        """Idle models go first, and of those the one that was used longest ago."""
+        while others := [resident for resident in self.loaded() if resident is not spared]:
+            if self._used() + nbytes <= self._budget:
+                return
+            await self._unload(min(others, key=lambda each: (each.requests > 0, each.last_used)))
+
+    def _used(self) -> int:
+        residents = self.loaded()
+        on_pytorch = (each for each in residents if each.service and not each.service.is_native)
+        reserved = sum(resident.kv_bytes for resident in residents)
+        return (
+            self._shared.weight_bytes() + sum(each.weight_bytes for each in on_pytorch) + reserved
+        )
+
+    async def _unload(self, resident: Resident) -> None:
+        """Its answers finish first. Later requests for it queue for a new load, so that a busy
+        model cannot keep another out for ever."""
+        del self._residents[resident.entry]
+        if resident.timer:
+            resident.timer.cancel()
+        await resident.idle.wait()
+        await self._in_thread(self._close, resident)
+        log.info("unloaded %s", resident.entry.name)
+
+    @staticmethod
+    def _close(resident: Resident) -> None:
+        if resident.service:
+            resident.service.close()
+        resident.service = None
+        gc.collect()  # an engine is full of cycles
+
+    async def _in_thread(self, work: Callable[[Resident], _Result], resident: Resident) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, resident)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """The loop holds a task only weakly."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
