@@ -1,6 +1,7 @@
 """`draftline chat` on a terminal."""
 
 import sys
+from pathlib import Path
 
 import pexpect
 import pyte
@@ -169,7 +170,8 @@ from support.scripted import Scripted
 from draftline.cli import flags, markdown_stream
 from draftline.cli.main import main
 model = Scripted(Path({str(tmp_path)!r}), templates.source_of("qwen3"))
-model.say("<think>hm</think>**bold** List<int> \\x1b]0;x\\n\\n- one\\n\\n```\\na\\n\\nb\\n```\\nend")
+text = "<think>hm</think>**bold** List<int> \\x1b]0;x"
+model.say(text + "\\n\\n- one\\n\\n```\\na\\n\\nb\\n```\\nend")
 flags.ModelFlags.load = lambda self: model.llm._runtime
 markdown_stream._REDRAW_SECONDS = 0
 main()

@@ -13,7 +13,7 @@ from draftline.sampling.params import SamplingParams
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
-COMMANDS = ["generate", "chat", "batch", "serve", "bench", "advise", "audit", "train"]
+COMMANDS = ["generate", "chat", "batch", "serve", "bench", "advise", "audit", "train", "models"]
 
 
 def run_examples(page, names, replacements=None):
@@ -76,6 +76,6 @@ def test_the_flags_of_each_command_that_is_shown(command, monkeypatch):
     assert len(shown) > 20
     for name, arguments in shown:
         assert set(re.findall(r"--[\w-]+", arguments)) <= flags[name], arguments
-    for page in ("cli.md", "server.md", "advice.md", "training.md"):
+    for page in ("cli.md", "server.md", "advice.md", "training.md", "ollama.md"):
         listed = re.findall(r"^\| `(--[\w-]+)", PAGES[page], re.MULTILINE)
         assert set(listed) <= set().union(*flags.values())

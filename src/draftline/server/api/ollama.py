@@ -26,6 +26,8 @@ from draftline.server.events import (
 )
 from draftline.text.conversation import Conversation
 
+_LEFT_OPEN = ("const", "enum", "allOf")  # values, and schemas that are parts of one object
+
 
 def error_body(error: ApiError) -> Json:
     return {"error": error.body()["error"]["message"]}
@@ -134,9 +136,24 @@ def _options(body: schema.Generation) -> Json:
     options["stop"] = [*filter(None, options.get("stop", ()))]
     if body.format:
         check_schemas(body.format)
-        form = {"type": "object"} if body.format == "json" else body.format
+        form = {"type": "object"} if body.format == "json" else _closed(body.format)
         options["response_format"] = {"type": "json_schema", "json_schema": {"schema": form}}
     return options | ({"logprobs": body.top_logprobs} if body.logprobs else {})
+
+
+def _closed(node: Any) -> Any:
+    """As in Ollama, an object that lists its properties has no others, unless it says so."""
+    if isinstance(node, list):
+        return [*map(_closed, node)]
+    if not isinstance(node, dict):
+        return node
+    node = {key: value if key in _LEFT_OPEN else _closed(value) for key, value in node.items()}
+    lists_them = node.get("type") == "object" and node.get("properties") and "allOf" not in node
+    return (
+        {**node, "additionalProperties": node.get("additionalProperties", False)}
+        if lists_them
+        else node
+    )
 
 
 def _conversation(
