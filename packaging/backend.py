@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,12 +24,15 @@ def _zig_target() -> str | None:
     vectors, and MinGW's GCC can spill AVX registers to a misaligned stack."""
     if target := os.environ.get("DRAFTLINE_TARGET"):
         return target
+    if sys.platform == "win32":
+        if sysconfig.get_platform() != "win-amd64":
+            sys.exit("on Windows, draftline needs Python for x86-64, which Arm machines also run")
+        return TARGETS["win32", "AMD64"]
     if sys.platform == "darwin":  # its c++ is there even when the tools are not
         has_compiler = os.system("/usr/bin/xcode-select -p >/dev/null 2>&1") == 0
     else:
         has_compiler = "CXX" in os.environ or any(map(shutil.which, ("c++", "g++", "clang++")))
-    is_usable = has_compiler and sys.platform != "win32"
-    return None if is_usable else TARGETS.get((sys.platform, platform.machine()))
+    return None if has_compiler else TARGETS.get((sys.platform, platform.machine()))
 
 
 def _requirements() -> list[str]:

@@ -1,11 +1,10 @@
-// How slowly each thread works, and so how many of a job's tasks a slow one may take.
+// How slowly each thread works, and so how to share out a job's tasks.
 //
 // Stealing evens out a job of many tasks. In a job of a few, it leaves a slow thread in the middle of a long task
 // when the others finish, and everyone waits for it. With a quota it stops in time, or takes no part.
 #pragma once
 
 #include <algorithm>
-#include <climits>
 #include <vector>
 
 namespace draftline {
@@ -18,9 +17,7 @@ public:
         float seconds = 0;
     };
 
-    static constexpr int kNoQuota = INT_MAX;
-
-    explicit Paces(int threads) : paces_(threads, 1), shares_(threads, 1) {}
+    explicit Paces(int threads) : paces_(threads, 1) {}
 
     // Jobs differ, so a thread is compared with the others in the same one. One that lost its core for a while
     // is an outlier, and is clamped.
@@ -35,15 +32,28 @@ public:
             paces_[thread] += (std::clamp(pace, paces_[thread] / 2, paces_[thread] * 2) - paces_[thread]) * kWeight;
             paces_[thread] = std::clamp(paces_[thread], 1 / kSlowest, kSlowest);
         }
-        float quickest = *std::min_element(paces_.begin(), paces_.end()), total = 0;
-        for (float pace : paces_) total += 1 / pace;
-        for (size_t thread = 0; thread < paces_.size(); thread++)
-            shares_[thread] = paces_[thread] > kSlow * quickest ? 1 / paces_[thread] / total : 1;
+        auto [quickest, slowest] = std::minmax_element(paces_.begin(), paces_.end());
+        threshold_ = kSlow * *quickest;
+        is_uneven_ = *slowest > threshold_;
     }
 
-    int quota(int thread, int tasks) const {
-        bool is_limited = shares_[thread] < 1 && tasks < kManyTasks * int(shares_.size());
-        return is_limited ? int(shares_[thread] * float(tasks)) : kNoQuota;
+    bool is_slow(int thread) const { return paces_[thread] > threshold_; }
+    bool needs_quotas(int tasks) const { return is_uneven_ && tasks < kManyTasks * int(paces_.size()); }
+
+    // The counts with which the last thread finishes soonest.
+    void share_out(int tasks, std::vector<int>& counts) const {
+        float speed = 0;
+        for (float pace : paces_) speed += 1 / pace;
+        int left = tasks;
+        for (size_t thread = 0; thread < paces_.size(); thread++)
+            left -= counts[thread] = int(0.999f * float(tasks) / speed / paces_[thread]);
+        auto next_end = [&](size_t thread) { return float(counts[thread] + 1) * paces_[thread]; };
+        for (; left > 0; left--) {
+            size_t soonest = 0;
+            for (size_t thread = 1; thread < paces_.size(); thread++)
+                if (next_end(thread) < next_end(soonest)) soonest = thread;
+            counts[soonest]++;
+        }
     }
 
 private:
@@ -52,7 +62,9 @@ private:
     static constexpr float kSlowest = 8;        // so that a recovery is soon seen
     static constexpr float kWeight = 1.f / 16;  // of the latest job
 
-    std::vector<float> paces_, shares_;
+    std::vector<float> paces_;
+    float threshold_ = kSlow;
+    bool is_uneven_ = false;
 };
 
 }  // namespace draftline

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <climits>
 #include <condition_variable>
 #include <thread>
 #include <vector>
@@ -24,6 +25,8 @@ constexpr size_t kNeighbours = 8;
 // Threads time one job in this many. It is prime, so that it falls on each kind of job in a layer.
 constexpr uint64_t kTimedJobs = 17;
 
+constexpr int kNoQuota = INT_MAX;
+
 // One turn of a spin. Now and then it offers the core to others, and returns true.
 bool relax(unsigned& turns) {
 #if defined(__x86_64__)
@@ -44,11 +47,12 @@ bool relax(unsigned& turns) {
 struct Pool::Workers {
     struct alignas(128) Share {
         std::atomic<int> next{0};
-        int end = 0, quota = Paces::kNoQuota;
+        int end = 0, quota = kNoQuota;
     };
 
     std::vector<Share> shares;
     std::vector<Paces::Effort> efforts;
+    std::vector<int> counts;
     Paces paces;
     std::vector<std::thread> handles;
     std::mutex mutex;
@@ -62,7 +66,7 @@ struct Pool::Workers {
     alignas(128) std::atomic<int> joined{0};  // apart from what idle workers spin on
     std::atomic<int> asleep{0};
 
-    explicit Workers(int threads) : shares(threads), efforts(threads), paces(threads) {
+    explicit Workers(int threads) : shares(threads), efforts(threads), counts(threads), paces(threads) {
         try {
             for (int thread = 1; thread < threads; thread++) handles.emplace_back([this, thread] { serve(thread); });
         } catch (...) {
@@ -112,7 +116,7 @@ struct Pool::Workers {
     void take_leftovers() {
         for (unsigned turns = 0; !joined && turns < 64;) relax(turns);
         await_workers();
-        take_tasks(0, Paces::kNoQuota);
+        take_tasks(0, kNoQuota);
     }
 
     void await_change(uint64_t seen) {
@@ -171,10 +175,13 @@ void Pool::dispatch(int tasks, const void* context, Call call) {
     }
     Workers& workers = *workers_;
     auto boundary = [&](int thread) { return int((int64_t{tasks} * thread + threads_ - 1) / threads_); };
-    for (int thread = 0; thread < threads_; thread++) {
-        workers.shares[thread].next.store(boundary(thread), std::memory_order_relaxed);
-        workers.shares[thread].end = boundary(thread + 1);
-        workers.shares[thread].quota = workers.paces.quota(thread, tasks);
+    bool has_quotas = workers.paces.needs_quotas(tasks);
+    if (has_quotas) workers.paces.share_out(tasks, workers.counts);
+    for (int thread = 0, start = 0; thread < threads_; thread++) {
+        Workers::Share& share = workers.shares[thread];
+        share.next.store(start, std::memory_order_relaxed);
+        share.end = start = has_quotas ? start + workers.counts[thread] : boundary(thread + 1);
+        share.quota = has_quotas && workers.paces.is_slow(thread) ? workers.counts[thread] : kNoQuota;
     }
     workers.context = context;
     workers.call = call;
@@ -182,7 +189,7 @@ void Pool::dispatch(int tasks, const void* context, Call call) {
     workers.job++;
     if (workers.asleep) workers.wake_all();
     workers.work(0);
-    if (workers.shares[0].quota != Paces::kNoQuota) workers.take_leftovers();
+    if (workers.shares[0].quota != kNoQuota) workers.take_leftovers();
     workers.job++;
     workers.await_workers();
     if (!workers.is_timed) return;

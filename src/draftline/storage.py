@@ -64,11 +64,13 @@ def replacing(path: Path, *, private: bool = True) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{os.getpid()}-{_HOST}.partial")
     try:
         with writing(path):
+            is_new = not path.parent.exists()
             path.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
             _sweep_once(path.parent)
             partial.touch(0o600 if private else 0o666)
             if private and sys.platform == "win32":  # it has no modes
-                make_private(partial)
+                for made in [path.parent] * is_new + [partial]:
+                    make_private(made)
             yield partial
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())

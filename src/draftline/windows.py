@@ -7,16 +7,28 @@ if sys.platform == "win32":
     import msvcrt
     from ctypes import byref, windll
     from ctypes.wintypes import DWORD, HANDLE
+    from functools import cache
     from pathlib import Path
 
-    # Nothing inherited; all rights for the system, administrators and the owner, as in os.mkdir.
-    _OWNER_ONLY = "D:P(A;OICI;FA;;;SY)(A;OICI;FA;;;BA)(A;OICI;FA;;;S-1-3-4)"
+    # Nothing inherited; all rights for the system, administrators and one user. The user is named,
+    # since the owner of what an elevated terminal makes is the group of administrators.
+    _PRIVATE = "D:P(A;OICI;FA;;;SY)(A;OICI;FA;;;BA)(A;OICI;FA;;;{})"
+    _OWN_TOKEN, _TOKEN_USER = HANDLE(-4), 1
     _DACL, _ALL_RELATIONS, _JOB_CPU_RATE = 4, 0xFFFF, 15
+
+    @cache
+    def _user_id() -> str:
+        user, text, api = (HANDLE * 32)(), ctypes.c_wchar_p(), windll.advapi32
+        size = ctypes.sizeof(user)
+        is_known = api.GetTokenInformation(_OWN_TOKEN, _TOKEN_USER, user, size, byref(DWORD()))
+        if not is_known or not api.ConvertSidToStringSidW(HANDLE(user[0]), byref(text)):
+            raise ctypes.WinError()
+        return str(text.value)
 
     def restrict_to_owner(path: Path) -> None:
         """Does nothing on a drive that has no permissions, such as a FAT one."""
         parse = windll.advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW
-        if not parse(_OWNER_ONLY, 1, byref(descriptor := HANDLE()), None):
+        if not parse(_PRIVATE.format(_user_id()), 1, byref(descriptor := HANDLE()), None):
             raise ctypes.WinError()
         windll.advapi32.SetFileSecurityW(str(path), _DACL, descriptor)
         windll.kernel32.LocalFree(descriptor)

@@ -12,6 +12,7 @@ from support.serving import ENVIRONMENT, eventually
 from tokenizers import Tokenizer
 
 from draftline.batch.spreadsheet import _inert
+from draftline.prompts.rows import read_rows
 from draftline.prompts.template import Template
 
 TEMPLATE = "--template=Is this kind? {Review}"
@@ -74,6 +75,7 @@ def test_it_resumes_after_a_kill_and_spares_an_edited_file(command, target, plai
         [f"row {row}", plain.generate(f"Is this kind? row {row}", **options).text]
         for row in range(60)
     ]
+    os.utime("out.csv", (results.stat().st_mtime + 5,) * 2)  # as a copy would be
     assert command(*job)[0] == 0
     assert "other options" in command(*job, "--template=Is it? {Review}")[2]
     Path("out.csv").write_text("my notes")
@@ -102,6 +104,22 @@ def test_refusals(command, flags, cause):
     Path("in.csv").write_text("Review,Stars\nGood,5")
     status, _, errors = command("batch", "in.csv", *flags)
     assert status == 2 and cause in errors and os.listdir() == ["in.csv"]
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("Review,,\n,,\nName,Review,Stars\nA,good,5", "Review"),
+        ('"Order\nnumber",Review\n1,good', "Review"),
+        ('Name;"Your\nreview, in ""full"" form"\nA;good', 'Your review, in "full" form'),
+        ("Note,Note,Review\na,b,good", "Review"),
+    ],
+)
+def test_headings_as_surveys_have_them(text, name):
+    Path("in.csv").write_text(text)
+    rows = read_rows(Path("in.csv"), template=Template(f"{{{name}}}"))
+    assert [row.content for row in rows.prompts] == ["good"] and not rows.errors
+    assert not any('"' in column for column in rows.table.columns[:1])
 
 
 def test_other_braces_stay():

@@ -158,7 +158,7 @@ def test_results_follow_lines_that_move(rerun):
         "line 3": (3, "a"),
     }
     assert after["line 3"]["stats"] == before["line 1"]["stats"]  # so it was not answered again
-    assert is_private(Path("out.jsonl"))
+    assert sys.platform == "win32" or is_private(Path("out.jsonl"))  # which has no modes
 
 
 def test_the_answer_to_an_edited_row_is_set_aside(rerun):

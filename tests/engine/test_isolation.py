@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from support.tiny import write_model
@@ -194,3 +195,19 @@ def test_a_fork_during_a_step_gets_an_error_and_one_between_steps_works(target, 
     assert refused
     assert answer.result() == expected
     assert holds_in_a_child(lambda: llm.generate("a", max_tokens=5) == expected)
+
+
+@pytest.mark.posix
+def test_ctrl_c_at_any_moment_leaves_the_engine_to_other_threads(target):
+    scheduler = LLM(target, draft=None)._runtime.scheduler
+    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for trial in range(300):
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 1e-4 + trial * 1e-6)
+                scheduler.run_until(lambda: False)
+            (other := threading.Thread(target=scheduler.clear_cache, daemon=True)).start()
+            other.join(10)
+            assert not other.is_alive()
+    finally:
+        signal.signal(signal.SIGALRM, earlier)

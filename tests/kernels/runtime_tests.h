@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -37,36 +38,46 @@ inline void test_maths_against_the_system() {
     expect(std::isnan(maths::exp(NAN)) && std::isnan(maths::log(NAN)) && std::isnan(maths::log(-1)), "NaN", 0);
 }
 
-// Plays one job, in which whichever thread is free first takes the next task, and returns its duration.
+// Plays one job, and returns its duration. With no quotas, whichever thread is free first takes the next task.
 inline float simulated_job(Paces& paces, const std::vector<float>& costs, int tasks) {
-    std::vector<Paces::Effort> efforts(costs.size());
-    for (int task = 0; task < tasks; task++) {
-        int next = -1;
-        for (int thread = 0; thread < int(costs.size()); thread++)
-            if (efforts[thread].tasks < paces.quota(thread, tasks) &&
-                (next < 0 || efforts[thread].seconds < efforts[next].seconds))
-                next = thread;
-        efforts[next].tasks++, efforts[next].seconds += costs[next];
+    std::vector<int> counts(costs.size());
+    auto seconds = [&](size_t thread) { return float(counts[thread]) * costs[thread]; };
+    if (paces.needs_quotas(tasks)) paces.share_out(tasks, counts);
+    for (int task = 0; task < tasks && !paces.needs_quotas(tasks); task++) {
+        size_t next = 0;
+        for (size_t thread = 1; thread < costs.size(); thread++)
+            if (seconds(thread) < seconds(next)) next = thread;
+        counts[next]++;
+    }
+    expect(std::accumulate(counts.begin(), counts.end(), 0) == tasks, "every task is shared out", tasks);
+    std::vector<Paces::Effort> efforts;
+    float duration = 0;
+    for (size_t thread = 0; thread < costs.size(); thread++) {
+        efforts.push_back({counts[thread], seconds(thread)});
+        duration = std::max(duration, seconds(thread));
     }
     paces.record(efforts);
-    float duration = 0;
-    for (auto effort : efforts) duration = std::max(duration, effort.seconds);
     return duration;
 }
 
-inline void test_that_a_slow_thread_holds_up_no_job() {
-    for (float slowness : {2.f, 3.f, 5.f}) {
-        std::vector<float> costs{1, slowness, 1, 1}, equal(4, 1);
-        Paces paces(4);
-        expect(simulated_job(paces, costs, 4) == slowness, "at first everyone waits for it", slowness);
-        for (int job = 0; job < 200; job++) simulated_job(paces, costs, 100);
-        for (int tasks = 2; tasks < 32; tasks++)
-            expect(simulated_job(paces, costs, tasks) <= float((tasks + 2) / 3),
-                   "a job of few tasks is no slower than without it", tasks);
-        expect(simulated_job(paces, costs, 600) < 1.03f * 600 / (3 + 1 / slowness), "a long job gains by it", slowness);
-        for (int job = 0; job < 200; job++) simulated_job(paces, equal, 100);
-        expect(simulated_job(paces, equal, 4) == 1, "it is seen to recover", slowness);
-    }
+inline void test_that_slow_threads_hold_up_no_job() {
+    for (auto [fast, slow] : {std::pair{3, 1}, {2, 8}, {6, 8}, {8, 16}})
+        for (float slowness : {1.8f, 3.3f, 5.1f}) {
+            int threads = fast + slow;
+            std::vector<float> equal(threads, 1), costs = equal;
+            std::fill(costs.begin() + fast, costs.end(), slowness);
+            Paces paces(threads);
+            expect(simulated_job(paces, costs, threads) == slowness, "at first everyone waits for them", slowness);
+            for (int job = 0; job < 200; job++) simulated_job(paces, costs, 30 * threads);
+            for (int tasks = 2; tasks < 8 * threads; tasks++) {
+                Paces unaware(threads), aware = paces;
+                float duration = simulated_job(aware, costs, tasks) / 1.01f;
+                expect(duration <= float((tasks + fast - 1) / fast), "a job is no slower than without them", tasks);
+                expect(duration <= simulated_job(unaware, costs, tasks), "nor than with stealing alone", tasks);
+            }
+            for (int job = 0; job < 200; job++) simulated_job(paces, equal, 30 * threads);
+            expect(!paces.needs_quotas(threads), "they are seen to recover", slowness);
+        }
 }
 
 inline void test_that_each_task_runs_once_beside_a_slow_thread() {
@@ -87,7 +98,7 @@ inline void test_that_each_task_runs_once_beside_a_slow_thread() {
 // Returns how many checks failed.
 inline int run() {
     test_maths_against_the_system();
-    test_that_a_slow_thread_holds_up_no_job();
+    test_that_slow_threads_hold_up_no_job();
     test_that_each_task_runs_once_beside_a_slow_thread();
     return failures;
 }

@@ -77,7 +77,8 @@ def test_a_store_that_changes_and_keep_alive(tmp_path, target):
         assert tokens("Two:latest", keep_alive="200ms") > bare
         eventually(lambda: loaded(server) == ["one:latest"])
         call(server, "chat", {"model": "one", "keep_alive": 0})
-        assert loaded(server) == [] and tokens("one") == bare
+        assert loaded(server) == [] and tokens("one", keep_alive=-1) == tokens("one") == bare
+        assert call(server, "ps")["models"][0]["expires_at"] > "2200"
         create("one", system="abc")
         assert tokens("one") > bare
         create("broken", adapter="x")

@@ -103,7 +103,7 @@ def test_bad_requests(server, changes, cause):
         (TEXT, {"prompt": "a", "echo": True, "suffix": "b"}, {}, 400),
         (TEXT, "", {"headers": JSON | {"Content-Length": str(9 << 20)}}, 413),
         (TEXT, None, {"method": "GET"}, 405),
-        ("/v1/embeddings", {}, {}, 404),
+        ("/v1/moderations", {}, {}, 404),
     ],
     ids=lambda value: str(value)[:30],
 )

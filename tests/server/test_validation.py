@@ -134,6 +134,11 @@ CHANGES = {
     "guided_json": {"type": "null"},
     "guided_regex": "z",
     "guided_choice": ["z"],
+    "guided_grammar": 'root ::= "z"',
+    "grammar": 'root ::= "z"',
+    "json_schema": {"type": "null"},
+    "n_predict": 77,
+    "repeat_penalty": 1.7,
     "modalities": ["audio"],
 }
 
@@ -142,7 +147,8 @@ CHANGES = {
 def test_every_field_reaches_the_service_or_is_refused(kind):
     for name in kind.model_fields.keys() - INERT - {"model"}:  # the route checks the model
         value = CHANGES[name][kind] if name == "logprobs" else CHANGES[name]
-        others = {"response_format": None} if name.startswith(("guided", "structured")) else {}
+        fixes_the_form = name.startswith(("guided", "structured", "grammar", "json_schema"))
+        others = {"response_format": None} if fixes_the_form else {}
         others |= {"stream": True} if name == "return_progress" else {}
         before = request_of(validated(kind, VALID[kind] | others))
         try:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -79,7 +80,7 @@ class ResultsFile:
                 partial.write_bytes(b"".join(lines))
             log.info("answers to %d changed or removed rows are now in %s", len(stale), aside)
         self._file.close()  # Windows cannot replace an open file
-        with replacing(path) as partial:
+        with replacing(path, private=sys.platform != "win32") as partial:  # until it has its mode
             shutil.copymode(path, partial)
             with partial.open("wb") as file:
                 kept = (row for row in self.rows() if row["key"] not in stale)

@@ -1,6 +1,7 @@
 """Writes the input's rows with their answers as CSV, from the results that lie beside it."""
 
 import csv
+import io
 import json
 import os
 import re
@@ -35,11 +36,24 @@ class Spreadsheet:
         if path.exists() and not (path.is_file() and self.results.exists()):
             raise UsageError(f"{path} exists, and is not this job's; name another file")
         self._written = self.results.stat().st_mtime_ns if path.exists() else 0
-        self._check_unchanged()
+
+    def check_unedited(self, results: ResultsFile, prompts: Mapping[str, Prompt]) -> None:
+        """A copy is newer too, but holds what would be written."""
+        if self._path.exists() and (modified := self._path.stat().st_mtime_ns) > self._written:
+            if self._path.read_bytes() != self._contents(results, prompts):
+                raise UsageError(f"{self._path} has been edited; rename it, and run this again")
+            self._written = modified
 
     def write(self, results: ResultsFile, prompts: Mapping[str, Prompt]) -> None:
+        self.check_unedited(results, prompts)
+        with replacing(self._path, private=False) as partial:
+            partial.write_bytes(self._contents(results, prompts))
+            if self._path.exists():
+                shutil.copymode(self._path, partial)
+            os.utime(partial, ns=(self.results.stat().st_mtime_ns,) * 2)
+
+    def _contents(self, results: ResultsFile, prompts: Mapping[str, Prompt]) -> bytes:
         """A row that has no result gets an empty cell."""
-        self._check_unchanged()
         answers = {
             prompts[row["key"]].origin: row["message"]["content"]
             if "message" in row
@@ -47,18 +61,11 @@ class Spreadsheet:
             for row in results.rows()
             if row["key"] in prompts
         }
-        delimiter = self._rows.table.delimiter if self._rows.table else ","
-        delimiter = (
-            "\t" if self._path.suffix.lower() == ".tsv" else ";" if delimiter == ";" else ","
-        )
-        with replacing(self._path, private=False) as partial:
-            # Excel needs the byte-order mark.
-            with partial.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-                writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-                writer.writerows([*map(_inert, row)] for row in self._table(answers))
-            if self._path.exists():
-                shutil.copymode(self._path, partial)
-            os.utime(partial, ns=(self.results.stat().st_mtime_ns,) * 2)
+        delimiter = ";" if self._rows.table and self._rows.table.delimiter == ";" else ","
+        delimiter = "\t" if self._path.suffix.lower() == ".tsv" else delimiter
+        writer = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=csv.QUOTE_ALL)
+        writer.writerows([*map(_inert, row)] for row in self._table(answers))
+        return text.getvalue().encode("utf-8-sig", "replace")  # Excel needs the byte-order mark
 
     def _table(self, answers: Mapping[tuple[int, int | None], str | None]) -> Iterator[list[str]]:
         records, table = self._rows.records, self._rows.table
@@ -72,10 +79,6 @@ class Spreadsheet:
             )
             cells, beyond = (cells + [""] * len(columns))[: len(columns)], cells[len(columns) :]
             yield [*cells, answers.get(record[1:]) or "", *filter(None, beyond)]
-
-    def _check_unchanged(self) -> None:
-        if self._path.exists() and self._path.stat().st_mtime_ns > self._written:
-            raise UsageError(f"{self._path} has been edited; rename it, and run this again")
 
 
 def _text(value: object) -> str:

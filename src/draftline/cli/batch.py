@@ -87,9 +87,10 @@ def batch(
             ),
             {earlier, *keys.by_name(settings)},
         )
+        if sheet:
+            sheet.check_unedited(results, rows)
+            ending.callback(sheet.write, results, rows)  # after Ctrl-C too
         results.follow(rows)
-        if sheet:  # after Ctrl-C too
-            ending.callback(sheet.write, results, rows)
         left = {key: prompt for key, prompt in rows.items() if key not in results.done}
         if done := len(rows) - len(left):
             display.status(f"{done} of {count} rows are in {output} already")

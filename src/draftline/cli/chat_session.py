@@ -125,6 +125,8 @@ class ChatSession:
         parsed: Any = text
         with suppress(ValueError, RecursionError):
             parsed = json.loads(text)
+        if (name, parsed) == ("max_tokens", -1):
+            parsed = self._runtime.inputs.context_length
         options = self.options | {name: parsed}
         self._runtime.request(
             [{"role": "user", "content": "?"}], *self._runtime.split_options(dict(options))
@@ -133,7 +135,7 @@ class ChatSession:
         note(f"{name} is now {text}")
 
     def _save(self, name: str) -> None:
-        if (path := _path("save", name)).exists():
+        if os.path.exists(path := _path("save", name)):
             try:
                 _read(path, only_ours=True)
             except UsageError:
@@ -163,7 +165,7 @@ def _path(command: str, name: str) -> Path:
 
 def _read(path: Path, *, only_ours: bool = False) -> list[Message]:
     """Others' files may hold a bare list of messages."""
-    if path.exists() and not path.is_file():
+    if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{path} is not a plain file; name one that /save wrote")
     try:
         saved = json.loads(read_text(path))

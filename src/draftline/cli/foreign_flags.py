@@ -1,5 +1,6 @@
 """Takes the usual flags of llama.cpp and vLLM, or names our equivalent."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
@@ -61,6 +62,8 @@ def with_our_flags(arguments: Sequence[str], takes_value: Mapping[str, bool]) ->
         elif (name := _RENAMED.get(flag, "")) in takes_value:
             if not equals and not (value := next(rest, "")):
                 raise UsageError(f"{flag} needs a value; see {name} in --help")
+            if flag == "--max-model-len" and re.fullmatch(r"\d{1,6}[kK]", value):
+                value = str(int(value[:-1]) * (1000 if value.endswith("k") else 1024))
             if value not in _UNSET.get(name, ()):
                 is_repository = "-hf" in flag and not value.startswith("hf.co/")
                 ours.append(f"{name}={'hf.co/' * is_repository}{value}")

@@ -1,6 +1,7 @@
 """`draftline generate`"""
 
 import os
+import stat
 import sys
 from typing import Annotated
 
@@ -83,8 +84,8 @@ def _has_unread_input() -> bool:
     if not _is_redirected():
         return False
     try:
-        if sys.stdin.seekable():
-            return os.fstat(sys.stdin.fileno()).st_size > sys.stdin.buffer.tell()
+        if stat.S_ISREG((status := os.fstat(sys.stdin.fileno())).st_mode):
+            return status.st_size > sys.stdin.buffer.tell()
         if sys.platform == "win32":
             return windows.bytes_in_pipe(sys.stdin.fileno()) > 0
         import fcntl

@@ -14,8 +14,9 @@ from draftline.engine.results import Chunk
 from draftline.terminal import printable
 
 _REDRAW_SECONDS = 0.1  # drawing takes a core from the model
-# With HTML on, rich would drop whatever looks like a tag.
+# With HTML or references on, rich would drop tags, and lines such as "[1]: URL".
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+_PARSER.disable("reference")
 
 
 def rendered(stream: Generator[Chunk, None, None]) -> Generator[Chunk, None, None]:

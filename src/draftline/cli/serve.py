@@ -177,7 +177,9 @@ def _by_name(sources: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     if len(sources) == 1 and names:
         return dict.fromkeys(names, sources[0])
     if names and len({*names}) != len(sources):
-        raise UsageError("give each --model a --served-name of its own, in the same order, or none")
+        raise UsageError(
+            f"the models are {', '.join(sources):.200}; give each a --served-name of its own"
+        )
     return dict(zip(names or sources, sources, strict=False))
 
 

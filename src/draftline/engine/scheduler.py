@@ -46,7 +46,9 @@ class Scheduler:
         self._handles: list[RequestHandle] = []  # oldest first
         self._full = False  # the oldest that waits did not fit, and nothing has left since
         self._preemptions = self._unchecked_steps = 0
-        self._change, self._busy = threading.Condition(), False
+        # Ctrl-C could leave a Condition held, whose entry and exit are Python, but not a bare lock.
+        self._lock, self._busy = threading.RLock(), False
+        self._change = threading.Condition(self._lock)
         self.load = Load(kv_budget_bytes=budget.limit)
         """Any thread may read it. Its bytes may be a few steps old."""
         self._forked_in_step = False
@@ -85,7 +87,8 @@ class Scheduler:
     def after_fork(self) -> None:
         """A child has none of the other threads. One that was in a step has left the caches half
         written and the back end's locks held."""
-        self._change, self._forked_in_step = threading.Condition(), self._busy
+        self._lock, self._forked_in_step = threading.RLock(), self._busy
+        self._change = threading.Condition(self._lock)
 
     def _run_alone(self, work: Callable[[], None], unless: Callable[[], object]) -> None:
         """Does `work` with sole use of the engine, unless that stops mattering during the wait."""
@@ -96,7 +99,7 @@ class Scheduler:
             )
         acquired = False
         try:
-            with self._change:
+            with self._lock:
                 while self._busy and not unless():
                     self._change.wait()
                 if unless():
@@ -105,7 +108,7 @@ class Scheduler:
             work()
         finally:
             if acquired:
-                with self._change:
+                with self._lock:
                     try:
                         self._tidy()
                     finally:

@@ -49,7 +49,7 @@ def read_records(path: Path, columns: Collection[str] = ()) -> tuple[list[Record
             return _json_records(text, is_document=suffix == ".json"), None
         if heading := find_heading(text, _DELIMITERS.get(suffix), columns):
             table = read_table(text, heading)
-            return [Record(*row) for row in table.cells()], table
+            return [Record(*row) for row in table.cells(columns)], table
     except UsageError as error:
         raise UsageError(f"{path}, {error}") from None
     lines = [Record(line, number) for number, line in _numbered_lines(text)]

@@ -5,6 +5,8 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from draftline.errors import UsageError
@@ -40,8 +42,10 @@ class Heading(NamedTuple):
 def find_heading(
     text: str, default_delimiter: str | None, wanted: Collection[str] = ()
 ) -> Heading | None:
-    """Returns the first line that names a `wanted` column, or else a prompt column. A file whose
+    """Returns the first line that names the `wanted` columns, or else a prompt column. A file whose
     suffix implies a delimiter must have one. In any other, it must not look like a sentence."""
+    if wanted and (heading := _heading_with(wanted, text, default_delimiter)):
+        return heading
     start = len(text) - len(text.lstrip())
     first = text.count("\n", 0, start) + 1
     lines = text[text.rfind("\n", 0, start) + 1 :].split("\n", _MAX_TITLE_LINES + 1)
@@ -49,8 +53,8 @@ def find_heading(
         for delimiter in sorted(_DELIMITERS, key=lambda mark: mark != default_delimiter):
             cells = line.split(delimiter, 1000)
             is_plain = len(cells) > 1 and (delimiter == "\t" or _PLAIN_HEADINGS.fullmatch(line))
-            has_prompt = any(field_name(cell) in (wanted or PROMPT_FIELDS) for cell in cells)
-            if has_prompt and (default_delimiter or is_plain):
+            has_prompt = any(field_name(cell) in PROMPT_FIELDS for cell in cells)
+            if has_prompt and not wanted and (default_delimiter or is_plain):
                 return Heading(number, delimiter)
     if default_delimiter and text.strip():
         columns = f"the table's columns are {lines[0].strip()!r:.100}"
@@ -61,15 +65,37 @@ def find_heading(
     return None
 
 
+def _heading_with(
+    wanted: Collection[str], text: str, default_delimiter: str | None
+) -> Heading | None:
+    """A heading may be quoted, and span lines. A title of one cell may spell a column's name."""
+    found: list[tuple[tuple[int, bool], Heading]] = []
+    for delimiter in sorted(_DELIMITERS, key=lambda mark: mark != default_delimiter):
+        reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1
+        with suppress(csv.Error):
+            for cells in islice(reader, _MAX_TITLE_LINES + 1):
+                names = {*map(field_name, cells)} - {""}
+                if (matches := len(names.intersection(wanted))) and (
+                    default_delimiter or cells[1:]
+                ):
+                    found.append(((matches, len(names) > 1), Heading(line, delimiter)))
+                line = reader.line_num + 1
+    return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
 class Table(NamedTuple):
     columns: list[str]
     delimiter: str
     rows: dict[int, list[str]]
     """By the line on which each starts. Blank ones are left out."""
 
-    def cells(self) -> Iterator[tuple[Cells | UsageError, int]]:
-        """Yields each row by heading, and its line."""
-        return ((_row(self.columns, row, self.delimiter), at) for at, row in self.rows.items())
+    def cells(self, wanted: Collection[str]) -> Iterator[tuple[Cells | UsageError, int]]:
+        """Yields each row by heading, and its line. Where some are `wanted`, others may repeat."""
+        columns = [
+            "" if wanted and field_name(name) not in wanted and name in self.columns[:at] else name
+            for at, name in enumerate(self.columns)
+        ]
+        return ((_row(columns, row, self.delimiter), at) for at, row in self.rows.items())
 
 
 def read_table(text: str, heading: Heading) -> Table:

@@ -7,7 +7,9 @@ from collections.abc import Collection, Mapping
 from draftline.errors import UsageError
 from draftline.prompts.fields import field_name
 
-_PLACEHOLDER = re.compile(r'\{(\{[^{}]*\})\}|\{([^{}"\n]+)\}')  # so that JSON stays as it is
+_PLACEHOLDER = re.compile(
+    r'\{(\{[^{}]*\})\}|\{(?!\s*["\'])([^{}\n]+)\}'
+)  # so that JSON stays as it is
 
 
 class Template:

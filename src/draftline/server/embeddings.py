@@ -51,6 +51,9 @@ class Embedder:
         return Embeddings(np.concatenate(vectors), tokens, truncated)
 
     def _embed(self, texts: list[str]) -> tuple[NDArray[np.float32], list[int]]:
-        tokens = self._model.tokenizer(texts, verbose=False)["input_ids"]
+        if callable(tokenizer := self._model.tokenizer):
+            tokens = tokenizer(texts, verbose=False)["input_ids"]
+        else:  # a static model has that of the tokenizers package
+            tokens = tokenizer.encode_batch(texts, add_special_tokens=False)
         vectors = self._model.encode(texts, batch_size=_BATCH, show_progress_bar=False)
         return vectors.astype(np.float32), [*map(len, tokens)]

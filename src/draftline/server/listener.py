@@ -5,6 +5,7 @@ import ipaddress
 import signal
 import socket
 import sys
+from typing import Any
 
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
@@ -21,6 +22,7 @@ STALL_SECONDS = 30
 """A connection that has taken none of its output for this long is closed."""
 
 _DRAIN_SECONDS = 300
+_CLIENT_LEFT = 64, 1236, 10053, 10054  # Windows' codes for a reset or aborted connection
 
 
 class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
@@ -54,6 +56,23 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
             self._start_timer()
         else:
             self.transport.abort()
+
+
+if sys.platform == "win32":
+
+    class _Proactor(asyncio.IocpProactor):
+        """Python's own stops listening for good if a client resets before it has been accepted."""
+
+        def accept(self, listener: socket.socket) -> "asyncio.Future[Any]":
+            async def until_one_stays() -> Any:
+                while True:
+                    try:
+                        return await asyncio.IocpProactor.accept(self, listener)
+                    except OSError as error:
+                        if error.winerror not in _CLIENT_LEFT:
+                            raise
+
+            return asyncio.ensure_future(until_one_stays())
 
 
 def bind(host: str, port: int, *, keyed: bool) -> socket.socket:
@@ -99,4 +118,8 @@ def serve(service: Service, settings: Settings, listener: socket.socket) -> None
     print(
         f"serving {printable_line(served)} at http://{address}:{port}", file=sys.stderr, flush=True
     )
-    server.run([listener])
+    if sys.platform == "win32":
+        with asyncio.Runner(loop_factory=lambda: asyncio.ProactorEventLoop(_Proactor())) as runner:
+            runner.run(server.serve([listener]))
+    else:
+        server.run([listener])

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from draftline import checks
@@ -27,6 +28,7 @@ _Result = TypeVar("_Result")
 
 _BUDGET_SHARE = 0.8  # of the memory that is free at the start
 _KV_SHARE, _LEAST_KV_SHARE = 1 / 4, 1 / 32  # of the budget, for each model
+_MOST_CONTEXTS = 4  # so that a small model does not take a large share
 
 
 @dataclass(eq=False)
@@ -34,12 +36,15 @@ class Resident:
     entry: Entry
     loading: "asyncio.Task[None]" = field(init=False)
     service: LocalService | None = None
+    location: Path | None = None
     weight_bytes: int = 0
     kv_bytes: int = 0
     requests: int = 0
     """Those under way, or waiting for it to load."""
     idle: asyncio.Event = field(default_factory=asyncio.Event)
     last_used: float = 0
+    keep_alive: float | None = None
+    """The latest that a request has set."""
     expires: float = math.inf
     timer: asyncio.TimerHandle | None = None
 
@@ -64,6 +69,7 @@ class ModelPool:
         self._kv_memory = kv_memory and checks.size("kv_memory", kv_memory)
         self._shared, self._thread = SharedResources(), ThreadPoolExecutor(1, "draftline-loader")
         self._residents: dict[Entry, Resident] = {}
+        self._leaving: Resident | None = None
         self._turn, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
         log.info("models load on demand, within %.3g GB", self._budget / 1e9)
 
@@ -73,7 +79,8 @@ class ModelPool:
             self._close(resident)
 
     def loaded(self) -> list[Resident]:
-        return [resident for resident in self._residents.values() if resident.service]
+        residents = *self._residents.values(), self._leaving
+        return [resident for resident in residents if resident and resident.service]
 
     async def loads(self) -> dict[str, Load]:
         """The sum over the loaded models."""
@@ -109,7 +116,9 @@ class ModelPool:
                 await self._unload(resident)
 
     def _release(self, resident: Resident, keep_alive: float | None) -> None:
-        seconds = self._keep_alive if keep_alive is None else keep_alive
+        if keep_alive is not None:
+            resident.keep_alive = keep_alive
+        seconds = self._keep_alive if resident.keep_alive is None else resident.keep_alive
         resident.requests, resident.last_used = resident.requests - 1, time.time()
         resident.expires = resident.last_used + seconds
         if resident.timer:
@@ -125,9 +134,10 @@ class ModelPool:
         try:
             async with self._turn:
                 await self._in_thread(self._size, resident)
-                await self._make_room(resident.nbytes)
+                if all(other.location != resident.location for other in self.loaded()):
+                    await self._make_room(resident.weight_bytes)
                 resident.service = await self._in_thread(self._service_for, resident)
-                await self._make_room(0, resident)  # for its draft, whose size was not known
+                await self._make_room(0, resident)  # for its draft and its KV memory
         except BaseException:
             self._residents.pop(resident.entry, None)
             raise
@@ -135,7 +145,8 @@ class ModelPool:
     def _size(self, resident: Resident) -> None:
         """Its KV memory does not depend on what else is loaded, so neither does its context."""
         source, trusts = resident.entry.source, self._arguments["trust_remote_code"]
-        size = open_checkpoint(source, trust_remote_code=trusts).weight_bytes()
+        checkpoint = open_checkpoint(source, trust_remote_code=trusts)
+        size, resident.location = checkpoint.weight_bytes(), checkpoint.location
         if self._is_strict and size > self._budget and self._arguments["weights"] == "stored":
             raise ModelError(
                 f"{resident.entry.name} has {size:,} bytes of weights, and the memory budget is "
@@ -149,7 +160,11 @@ class ModelPool:
         log.info("loading %s", resident.entry.name)
         own = {"model": resident.entry.source, "kv_memory": resident.kv_bytes}
         arguments = EngineArgs(**{**self._arguments, **own})
-        return LocalService(Runtime.load(arguments, learns=False, shared=self._shared))
+        runtime = Runtime.load(arguments, learns=False, shared=self._shared)
+        if not self._kv_memory:
+            enough = _MOST_CONTEXTS * runtime.engine.caches.bytes_for(runtime.inputs.context_length)
+            runtime.budget.limit = resident.kv_bytes = min(resident.kv_bytes, enough)
+        return LocalService(runtime)
 
     async def _make_room(self, nbytes: int, spared: Resident | None = None) -> None:
         """Idle models go first, and of those the one that was used longest ago."""
@@ -169,7 +184,7 @@ class ModelPool:
     async def _unload(self, resident: Resident) -> None:
         """Its answers finish first. Later requests for it queue for a new load, so that a busy
         model cannot keep another out for ever."""
-        del self._residents[resident.entry]
+        self._leaving = self._residents.pop(resident.entry)
         if resident.timer:
             resident.timer.cancel()
         await resident.idle.wait()

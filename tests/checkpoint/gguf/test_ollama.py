@@ -103,7 +103,9 @@ def test_what_ollama_cannot_give(store, weights):
         add_name(store, f"manifests/host/library/{name}/latest", manifest)
         with pytest.raises(ModelError, match=cause):
             LLM(f"ollama:{name}")
-    with pytest.raises(ModelError, match=r"has no tiny .it has gone:latest.*ollama pull tiny"):
+    with pytest.raises(
+        ModelError, match=r"has no tiny .it has host/library/gone:latest.*ollama pull tiny"
+    ):
         LLM("ollama:tiny")
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from draftline.checkpoint.modelfile import NOT_IMPLEMENTED
 from draftline.server.api import openai_schema
@@ -32,7 +32,12 @@ def duration_seconds(given: float | str) -> float:
     return given if 0 <= given < _FOR_EVER else math.inf
 
 
+def _lowered(given: Any) -> Any:
+    return given.lower() if isinstance(given, str) else given
+
+
 class Options(Model):
+    model_config = ConfigDict(strict=False)  # Ollama takes 2.0 for 2
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
         name: (off,) for name, off in NOT_IMPLEMENTED.items()
     }
@@ -59,7 +64,7 @@ class ToolCall(openai_schema.ToolCall):
 
 
 class Message(Model):
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lowered)]
     content: str = ""
     thinking: str | None = None
     images: Items[Any] = []
