@@ -74,6 +74,7 @@ def test_the_folder_is_bounded_and_other_files_stay(tmp_path):
 
 
 def test_it_is_refused_on_pytorch(target, tmp_path):
+    pytest.importorskip("torch")
     with pytest.raises(UsageError, match="needs the native back end"):
         LLM(target, backend="torch", prefix_cache=tmp_path)
 

@@ -63,7 +63,7 @@ class Agent:
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         tokenizer.add_special_tokens(sorted({*_CONTROL_TOKEN.findall(source)}))
         tokenizer.save(str(folder / "tokenizer.json"))
-        (folder / "chat_template.jinja").write_text(source)
+        (folder / "chat_template.jinja").write_text(source, encoding="utf-8")
         real = LLM(folder, draft=None, thinking=True, threads=1, **arguments)._runtime
         self.model, self._sends_reasoning = _Forced(real.target.model), sends_reasoning
         self.runtime = real.with_drafters([], model=self.model)
