@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 from draftline.batch.results import ResultsFile, holds_results
 from draftline.errors import UsageError
 from draftline.prompts.rows import Prompt, Rows, columns_of, fields_of
+from draftline.prompts.template import cell_text
 from draftline.storage import replacing
 
 _FORMULA = re.compile(r"\s*[=+@\uff1d\uff0b\uff0d\uff20-]|[\t\r]")
@@ -75,14 +75,12 @@ class Spreadsheet:
         for record in records:
             fields = fields_of(record)
             cells = (
-                table.rows[record.line] if table else [_text(fields.get(name)) for name in columns]
+                table.rows[record.line]
+                if table
+                else [cell_text(fields.get(name)) for name in columns]
             )
             cells, beyond = (cells + [""] * len(columns))[: len(columns)], cells[len(columns) :]
             yield [*cells, answers.get(record[1:]) or "", *filter(None, beyond)]
-
-
-def _text(value: object) -> str:
-    return value or "" if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
 
 
 def _inert(cell: str) -> str:

@@ -1,15 +1,18 @@
 """Makes a row's prompt from its columns, as in "Is this kind? {Review}"."""
 
-import json
 import re
 from collections.abc import Collection, Mapping
 
 from draftline.errors import UsageError
 from draftline.prompts.fields import field_name
+from draftline.text.formats.values import as_text
 
-_PLACEHOLDER = re.compile(
-    r'\{(\{[^{}]*\})\}|\{(?!\s*["\'])([^{}\n]+)\}'
-)  # so that JSON stays as it is
+# A brace before a quote opens JSON, which stays as it is.
+_PLACEHOLDER = re.compile(r'\{(\{[^{}]*\})\}|\{(?!\s*["\'])([^{}\n]+)\}')
+
+
+def cell_text(value: object) -> str:
+    return "" if value is None else as_text(value)
 
 
 class Template:
@@ -33,10 +36,7 @@ class Template:
         loosely = {field_name(name): value for name, value in row.items()}
 
         def cell(name: str) -> str:
-            value = row.get(name, loosely.get(field_name(name)))
-            if isinstance(value, str | None):
-                return value or ""
-            return json.dumps(value, ensure_ascii=False)
+            return cell_text(row.get(name, loosely.get(field_name(name))))
 
         if not any(cell(name).strip() for name in self._names):
             raise UsageError(f"{self._names[0]:.60} is empty; fill it in, or remove the row")

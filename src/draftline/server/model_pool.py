@@ -59,10 +59,8 @@ class ModelPool:
     def __init__(self, arguments: Mapping[str, Any], budget: str | None, keep_alive: float) -> None:
         """`arguments` are those of `EngineArgs` that all models share."""
         self._arguments, self._keep_alive = arguments, keep_alive
-        self._is_strict, self._budget = (
-            budget is not None,
-            int(_BUDGET_SHARE * machine.free_memory()),
-        )
+        self._is_strict = budget is not None
+        self._budget = int(_BUDGET_SHARE * machine.free_memory())
         if budget is not None:
             self._budget = checks.size("--memory-budget", budget)
         kv_memory = arguments["kv_memory"]
@@ -84,7 +82,7 @@ class ModelPool:
 
     async def loads(self) -> dict[str, Load]:
         """The sum over the loaded models."""
-        loads = [Load(), *(each.service.load for each in self.loaded() if each.service)]
+        loads = [Load(), *(resident.service.load for resident in self.loaded() if resident.service)]
         return {"0": Load(*map(sum, zip(*loads, strict=True)))}
 
     async def answer(self, request: ServiceRequest) -> AsyncGenerator[Event, None]:
@@ -171,15 +169,16 @@ class ModelPool:
         while others := [resident for resident in self.loaded() if resident is not spared]:
             if self._used() + nbytes <= self._budget:
                 return
-            await self._unload(min(others, key=lambda each: (each.requests > 0, each.last_used)))
+            await self._unload(
+                min(others, key=lambda resident: (resident.requests > 0, resident.last_used))
+            )
 
     def _used(self) -> int:
-        residents = self.loaded()
-        on_pytorch = (each for each in residents if each.service and not each.service.is_native)
-        reserved = sum(resident.kv_bytes for resident in residents)
-        return (
-            self._shared.weight_bytes() + sum(each.weight_bytes for each in on_pytorch) + reserved
-        )
+        used = self._shared.weight_bytes()  # which has those of the native models, each once
+        for resident in self.loaded():
+            is_native = resident.service and resident.service.is_native
+            used += resident.kv_bytes if is_native else resident.nbytes
+        return used
 
     async def _unload(self, resident: Resident) -> None:
         """Its answers finish first. Later requests for it queue for a new load, so that a busy

@@ -60,6 +60,10 @@ class Dispatcher:
         finally:
             self.queued -= count
 
+    async def context_length(self, model: Entry, keep_alive: float | None = None) -> int:
+        """Loads the model, if it is not loaded."""
+        return (await self.tokenize(TextPrompts(prompts=[""]), model, keep_alive)).context_length
+
     async def tokenize(
         self, given: Conversation | TextPrompts, model: Entry, keep_alive: float | None = None
     ) -> Tokenized:

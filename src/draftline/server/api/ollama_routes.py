@@ -14,7 +14,6 @@ from draftline.server.api.ollama_models import description, summary
 from draftline.server.body import JsonRoute
 from draftline.server.catalogue import Entry
 from draftline.server.errors import ApiError
-from draftline.server.events import TextPrompts
 from draftline.server.lanes import in_lane
 from draftline.server.model_pool import ModelPool
 from draftline.server.responses import Dispatcher
@@ -43,7 +42,7 @@ def ollama_routes(dispatcher: Dispatcher, embedding_models: Collection[str]) -> 
             return dispatcher.respond(adapter, model)
         with dispatcher.places_in_queue():
             if body.keep_alive != 0:
-                await dispatcher.tokenize(TextPrompts(prompts=[""]), model, body.keep_alive_seconds)
+                await dispatcher.context_length(model, body.keep_alive_seconds)
             elif pool:
                 await pool.unload(model)
         reason = "unload" if body.keep_alive == 0 else "load"
@@ -83,19 +82,19 @@ def ollama_routes(dispatcher: Dispatcher, embedding_models: Collection[str]) -> 
     async def ps() -> Json:
         if not pool:
             model = catalogue.find(None)
-            found = await dispatcher.tokenize(TextPrompts(prompts=[""]), model)
-            return {"models": [running(model, 0, _NEVER, found.context_length)]}
+            length = await dispatcher.context_length(model)
+            return {"models": [running(model, 0, _NEVER, length)]}
         names = {entry: entry for entry in reversed(catalogue.entries())}
         return {
             "models": [
                 running(
-                    names.get(each.entry, each.entry),
-                    each.nbytes,
-                    each.expires,
+                    names.get(resident.entry, resident.entry),
+                    resident.nbytes,
+                    resident.expires,
                     service.context_length,
                 )
-                for each in pool.loaded()
-                if (service := each.service)
+                for resident in pool.loaded()
+                if (service := resident.service)
             ]
         }
 

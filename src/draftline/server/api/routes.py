@@ -78,7 +78,7 @@ def routes(dispatcher: Dispatcher, embedding_models: Collection[str]) -> APIRout
     async def described(model: Entry) -> dict[str, Any]:
         if isinstance(dispatcher.service, ModelPool):  # its context is known only once it is loaded
             return listed(model.name)
-        length = (await dispatcher.tokenize(TextPrompts(prompts=[""]), model)).context_length
+        length = await dispatcher.context_length(model)
         return listed(model.name) | {"max_model_len": length}
 
     @router.get("/v1/models")
