@@ -49,6 +49,13 @@ def test_rows_keep_their_order_and_their_columns_are_no_options(command, target,
     ]
 
 
+def test_cells_keep_their_leading_spaces(command, target):
+    Path("in.csv").write_text('Review,note\n  a," b\n c"\nd, "e, f"\n"g\nh",  =1')
+    assert command("batch", "in.csv", "-o", "out.csv", "-m", target, TEMPLATE, "-n", 1)[0] == 0
+    rows = [row[:2] for row in cells()[1:]]
+    assert rows == [["  a", " b\n c"], ["d", "e, f"], ["g\nh", "'  =1"]]
+
+
 def test_an_answer_is_never_a_formula(command, target):
     Path("in.jsonl").write_text('{"prompt": "a", "answer": [1]}\n"b"')
     sign = Tokenizer.from_file(f"{target}/tokenizer.json").token_to_id("=")

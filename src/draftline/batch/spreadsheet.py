@@ -75,7 +75,7 @@ class Spreadsheet:
         for record in records:
             fields = fields_of(record)
             cells = (
-                table.rows[record.line]
+                table.as_written(record.line)
                 if table
                 else [cell_text(fields.get(name)) for name in columns]
             )

@@ -88,6 +88,15 @@ class Table(NamedTuple):
     delimiter: str
     rows: dict[int, list[str]]
     """By the line on which each starts. Blank ones are left out."""
+    lines: list[str]
+
+    def as_written(self, line: int) -> list[str]:
+        """Returns a row with the spaces that reading skips at the start of an unquoted cell."""
+        cells = self.rows[line]
+        span = self.lines[line - 1 : line + sum(cell.count("\n") for cell in cells)]
+        spaced = next(csv.reader(span, delimiter=self.delimiter))
+        stripped = [[cell.lstrip(" ") for cell in row] for row in (spaced, cells)]
+        return spaced if stripped[0] == stripped[1] else cells  # else a space precedes a quote
 
     def cells(self, wanted: Collection[str]) -> Iterator[tuple[Cells | UsageError, int]]:
         """Yields each row by heading, and its line. Where some are `wanted`, others may repeat."""
@@ -99,12 +108,13 @@ class Table(NamedTuple):
 
 
 def read_table(text: str, heading: Heading) -> Table:
-    *above, text = text.split("\n", heading.line - 1)
-    if titles := [line for line in above if line.strip(' ,;\t"') and not line.startswith("sep=")]:
-        log.warning("skipping what is above the table's headings, from %r", titles[0][:60])
+    lines = io.StringIO(text).readlines()
+    above, below = lines[: heading.line - 1], lines[heading.line - 1 :]
+    if titles := [line for line in above if line.strip(' ,;\t"\n') and not line.startswith("sep=")]:
+        log.warning("skipping what is above the table's headings, from %r", titles[0].rstrip()[:60])
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     delimiter, line = heading.delimiter, heading.line
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(below, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         columns, rows = [cell.strip() for cell in next(reader)], {}
         if [*map(field_name, columns)].count("prompt") > 1:
@@ -115,7 +125,7 @@ def read_table(text: str, heading: Heading) -> Table:
             if any(map(str.strip, cells)):
                 rows[line] = cells
             line = heading.line + reader.line_num
-        return Table(columns, delimiter, rows)
+        return Table(columns, delimiter, rows, lines)
     except csv.Error as error:
         raise UsageError(
             f"line {line}: the quotes from here on do not pair up ({error}); put quotes around "
