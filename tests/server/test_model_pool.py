@@ -121,6 +121,7 @@ def test_models_share_a_draft_and_threads_and_a_load_stalls_no_other(pair, draft
     [
         ("--ollama --lora=x", "--lora is for one model"),
         ("a b --alias=c", "--served-name of its own"),
+        ("a --served-model-name b c", "takes one name"),
         ("--memory-budget=1GB", "--kv-memory"),
         ("--ollama --keep-alive=soon", "--keep-alive"),
         ("./gone ./too", "no folder"),

@@ -1,8 +1,8 @@
 """Takes the usual flags of llama.cpp and vLLM, or names our equivalent."""
 
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import islice
 
 from draftline.errors import UsageError
 
@@ -51,17 +51,20 @@ _REMEDIES = _by_flag(
 
 def with_our_flags(arguments: Sequence[str], takes_value: Mapping[str, bool]) -> list[str]:
     """`takes_value` has every flag of the command."""
-    ours, rest = list[str](), iter(arguments)
-    for argument in rest:
+    ours, rest = list[str](), deque(arguments)
+    while rest:
+        argument = rest.popleft()
         flag, equals, value = argument.partition("=")
         if argument == "--":
             return [*ours, argument, *rest]
         if flag in takes_value:
             needs_next = takes_value[flag] and not equals
-            ours += [argument, *islice(rest, needs_next)]
+            ours += [argument, rest.popleft()] if needs_next and rest else [argument]
         elif (name := _RENAMED.get(flag, "")) in takes_value:
-            if not equals and not (value := next(rest, "")):
+            if not equals and not (value := rest.popleft() if rest else ""):
                 raise UsageError(f"{flag} needs a value; see {name} in --help")
+            if argument == "--served-model-name" and rest and not rest[0].startswith("-"):
+                raise UsageError(f"{flag} takes one name here, and a model goes before it")
             if flag == "--max-model-len" and re.fullmatch(r"\d{1,6}[kK]", value):
                 value = str(int(value[:-1]) * (1000 if value.endswith("k") else 1024))
             if value not in _UNSET.get(name, ()):
