@@ -4,6 +4,7 @@
 gets new files beside them.
 """
 
+import io
 import json
 import logging
 import os
@@ -103,6 +104,14 @@ def test_a_memory_file_still_drafts(tmp_path):
         for file in (memory, None)
     )
     assert taught == cold and taught.stats.target_passes < cold.stats.target_passes / 2
+
+
+def test_a_saved_chat_loads_whole(command, monkeypatch):
+    saved = STORED.with_name("chat-v1.json")
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"/load {saved}\n/save again.json\n"))
+    assert command("chat", "target")[0] == 0
+    old, new = (json.loads(file.read_text())["messages"] for file in (saved, Path("again.json")))
+    assert new == old and len(old) == 5
 
 
 @pytest.mark.parametrize("name", REPORTS)

@@ -1,5 +1,6 @@
 """Ollama's clients, on two models of a store that Ollama's own program wrote."""
 
+import asyncio
 import json
 import urllib.request
 
@@ -10,8 +11,12 @@ from gguf_export import export
 from langchain_ollama import ChatOllama, OllamaEmbeddings
 from pydantic import BaseModel
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from support.ollama import can_run_ollama, create_with_ollama
 from support.serving import HELLO, Server
+from tokenizers import Tokenizer
+
+from draftline.server.embeddings import Embedder
 
 pytestmark = [
     pytest.mark.skipif(not can_run_ollama(), reason="needs Ollama"),
@@ -159,3 +164,13 @@ def test_retrieval_through_one_url(switched):
     asked = [{"role": "user", "content": f"{best} {question}"}]
     answer = switched.client.chat.completions.create(model="smol", messages=asked, max_tokens=30)
     assert "pot" in answer.choices[0].message.content
+
+
+def test_a_static_embedding_model(tmp_path):
+    words = Tokenizer.from_pretrained(EMBEDDER)
+    library = SentenceTransformer(modules=[StaticEmbedding(words, embedding_dim=8)])
+    library.save(str(tmp_path))
+    texts = ["Lunch is at noon.", "word " * 400]
+    found = asyncio.run(Embedder(str(tmp_path), 1, False).embed(texts))
+    np.testing.assert_allclose(found.vectors, library.encode(texts))
+    assert found.tokens == sum(len(words.encode(text, add_special_tokens=False)) for text in texts)
