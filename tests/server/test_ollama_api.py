@@ -1,6 +1,7 @@
 """Ollama's routes, and the fields of llama.cpp's and vLLM's clients."""
 
 import json
+import re
 
 import pytest
 from support import templates
@@ -45,6 +46,28 @@ def test_think_false_closes_the_reasoning(thinker, client):
     thinker.say("Yes.")
     client.post("/api/chat", json=ASK | {"think": False})
     assert "</think>" in thinker.inputs.tokenizer.decode(thinker.model.prompt)
+
+
+def test_a_long_chat_loses_its_oldest_turns_and_seldom_changes_its_start(thinker, client):
+    context = thinker.inputs.context_length
+    messages, starts = [{"role": "system", "content": "Be kind."}], []
+    for turn in range(24):
+        messages.append({"role": "user", "content": f"turn {turn} " + "x" * (context // 12)})
+        thinker.say("Yes.")
+        reply = client.post("/api/chat", json=ASK | {"messages": messages, "stream": False}).json()
+        messages.append(reply["message"])
+        prompt = thinker.inputs.tokenizer.decode(thinker.model.prompt)
+        kept = [*map(int, re.findall(r"turn (\d+)", prompt))]
+        assert kept == [*range(kept[0], turn + 1)] and "Be kind." in prompt
+        assert reply["prompt_eval_count"] <= context * 3 / 4
+        assert len(kept) > min(turn, 2)
+        starts.append(kept[0])
+    assert starts[5] == 0 and starts == sorted(starts) and 1 < len(set(starts)) < 7
+
+    too_long = [*messages, {"role": "user", "content": "x" * context}]
+    for body in {"messages": messages[:-1], "truncate": False}, {"messages": too_long}:
+        reply = client.post("/api/chat", json=ASK | body)
+        assert reply.status_code == 400 and "context length" in reply.json()["error"]
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,21 @@
 """A conversation at the terminal: its messages and options, and the commands that change them."""
 
 import json
-import math
 import os
-from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from draftline.cli.display import note
-from draftline.errors import ContextError, UsageError
+from draftline.engine.truncation import truncated
+from draftline.errors import UsageError
 from draftline.prompts.fields import field_name
 from draftline.runtime import Runtime
 from draftline.sampling.params import GenerateOptions
 from draftline.storage import replacing
 from draftline.text.chat import Message, checked_messages
+from draftline.text.conversation import Conversation
 from draftline.text.encoding import read_text
 
 FORMAT_VERSION = 1
@@ -51,23 +51,14 @@ class ChatSession:
         return [*self._opening(), *self.turns[self._dropped :], *added]
 
     def make_room(self, message: Message) -> None:
-        """Drops the oldest turns if the answer would have little room. It then frees half of the
-        context, since every drop has the rest prefilled again."""
-        context = self._runtime.inputs.context_length
-        room = min(self.options["max_tokens"], context // 4)
-        if self._length(self.messages(message)) <= context - room:
-            return
-        turns = self.turns
-        starts = [at for at in range(self._dropped + 1, len(turns)) if turns[at]["role"] == "user"]
-
-        def fits(start: int, tokens: float) -> bool:
-            return self._length([*self._opening(), *turns[start:], message]) <= tokens
-
-        if self._dropped < len(turns) and fits(len(turns), context):
-            found = bisect_left(starts, True, key=lambda start: fits(start, context / 2))
-            start = [*starts, len(turns)][found]
-            note(f"the context is full, so the {start - self._dropped} oldest messages are dropped")
-            self._dropped = start
+        """Drops the oldest turns if the answer would have little room."""
+        params, options = self._runtime.split_options(dict(self.options))
+        whole = Conversation.of([*self._opening(), *self.turns, message], options)
+        kept = truncated(whole, self._runtime.inputs, params.max_tokens)
+        dropped = len(whole.messages) - len(kept.messages)
+        if dropped > self._dropped:
+            note(f"the context is full, so the {dropped} oldest messages are dropped")
+        self._dropped = dropped
 
     def take_back(self) -> Message:
         """Removes the user's last message and what follows it, and returns that message."""
@@ -95,13 +86,6 @@ class ChatSession:
 
     def _opening(self) -> list[Message]:
         return [] if self._system is None else [{"role": "system", "content": self._system}]
-
-    def _length(self, messages: list[Message]) -> float:
-        try:
-            options = self._runtime.split_options(dict(self.options))
-            return len(self._runtime.request(messages, *options).prompt)
-        except ContextError:
-            return math.inf
 
     def _start_from(self, turns: list[Message]) -> None:
         self.turns, self._dropped = turns, 0

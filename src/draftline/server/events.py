@@ -43,6 +43,8 @@ class ServiceRequest:
     """Whether a pass that releases no text gives a Delta too."""
     reports_progress: bool = False
     """Whether each pass of prefill gives an event."""
+    truncate: bool = False
+    """Whether a conversation that is too long loses its oldest turns, or else is refused."""
     tokenize_only: bool = False
     max_tokens_cap: int | None = None
     model: Entry | None = None

@@ -7,6 +7,7 @@ from typing import Any
 from draftline.checks import token_ids
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, TokenLogprob
+from draftline.engine.truncation import truncated
 from draftline.errors import UsageError
 from draftline.logger import log
 from draftline.runtime import Runtime
@@ -51,6 +52,8 @@ class Answer:
     token_bytes: TokenBytes
     echo: str = ""
     offset: int = 0
+    conversation: Conversation | None = None
+    """As the model is shown it."""
     _unsent: dict[int, TokenLogprob] = field(default_factory=dict)
     """By place in the answer."""
     _tokens: int = 0
@@ -118,8 +121,7 @@ class Preparer:
 
     def answers(self, request: ServiceRequest) -> list[Answer]:
         if isinstance(given := self._input(request), Conversation):
-            choices = self._inputs.chat(given, self._params(request, ()), request.n)
-            return _checked([Answer(choice, self._token_bytes) for choice in choices])
+            return _checked(self._chat(given, request))
         return _checked(self._completions(given, request))
 
     def tokenized(self, request: ServiceRequest) -> Tokenized:
@@ -144,6 +146,16 @@ class Preparer:
         else:
             return conversation
         return TextPrompts(prompts=[[*turn.earlier_tokens, *tokens]])
+
+    def _chat(self, whole: Conversation, request: ServiceRequest) -> list[Answer]:
+        params = self._params(request, ())
+        kept = truncated(whole, self._inputs, params.max_tokens) if request.truncate else whole
+        if dropped := len(whole.messages) - len(kept.messages):
+            log.warning(
+                "a chat outgrew the context, so its %d oldest messages are dropped", dropped
+            )
+        choices = self._inputs.chat(kept, params, request.n)
+        return [Answer(choice, self._token_bytes, conversation=kept) for choice in choices]
 
     def _completions(self, texts: TextPrompts, request: ServiceRequest) -> list[Answer]:
         markers = self._fill_in_markers() if texts.suffix else ()

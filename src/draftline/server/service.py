@@ -88,8 +88,9 @@ class LocalService:
                 handles.append(handle)
                 if request.reports_progress:
                     handle.on_progress = _both(handle.on_progress, partial(deliver, index))
-            if time.perf_counter() - arrived < _SLOW_PREPARATION:
-                self._expect_next_turn(request, handles[0])
+            is_quick = time.perf_counter() - arrived < _SLOW_PREPARATION
+            if is_quick and isinstance(request.input, Conversation):
+                self._expect_next_turn(answers[0], handles[0])
             for handle in handles:
                 self._scheduler.submit(handle)
             self._work.set()
@@ -134,10 +135,10 @@ class LocalService:
         finally:
             self._preparing -= 1
 
-    def _expect_next_turn(self, request: ServiceRequest, handle: RequestHandle) -> None:
+    def _expect_next_turn(self, answer: Answer, handle: RequestHandle) -> None:
         """Has the engine's thread hand a chat's whole answer to idle prefill."""
-        conversation, deliver, parts = request.input, handle.deliver, list[Part]()
-        if not isinstance(conversation, Conversation) or not conversation.starts_an_answer:
+        conversation, deliver, parts = answer.conversation, handle.deliver, list[Part]()
+        if not conversation or not conversation.starts_an_answer:
             return
 
         def collect_and_deliver(chunk: Chunk | Exception) -> None:

@@ -67,6 +67,7 @@ class OllamaAdapter:
             input=given,
             options=_options(body),
             stream=body.stream,
+            truncate=isinstance(body, schema.Chat) and body.truncate,
             keep_alive=body.keep_alive_seconds,
         )
 

@@ -94,6 +94,7 @@ class Generation(Body):
 class Chat(Generation):
     messages: Annotated[Items[Message], Field(max_length=10_000)] = []
     tools: Annotated[Items[Tool], Field(max_length=256)] = []
+    truncate: bool = True
 
 
 class Generate(Generation):

@@ -1,0 +1,39 @@
+"""Leaves out the oldest turns of a conversation that has outgrown the context."""
+
+import math
+from bisect import bisect_left
+from dataclasses import replace
+
+from draftline.engine.input_processor import InputProcessor
+from draftline.errors import ContextError
+from draftline.text.conversation import Conversation
+
+
+def truncated(conversation: Conversation, inputs: InputProcessor, max_tokens: int) -> Conversation:
+    """Makes room for the answer, up to a quarter of the context. System messages and the user's
+    last turn stay. If even those do not fit, nothing is left out."""
+    messages, context = conversation.messages, inputs.context_length
+
+    def starting_at(cut: int) -> Conversation:
+        system = (old for old in messages[:cut] if old["role"] in ("system", "developer"))
+        return replace(conversation, messages=[*system, *messages[cut:]])
+
+    def length(cut: int) -> float:
+        try:
+            return len(inputs.encode(inputs.prompts.build(starting_at(cut)).text, special=False))
+        except ContextError:
+            return math.inf
+
+    def first_turn_within(tokens: float) -> int:
+        return bisect_left(turns[:-1], True, key=lambda cut: length(cut) <= tokens)
+
+    turns = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    limit = context - min(max(max_tokens, 1), context // 4)
+    if len(turns) < 2 or length(0) <= limit or (least := length(turns[-1])) >= context:
+        return conversation
+    # Each new cut has the rest prefilled again, and a server remembers no earlier cut. So of those
+    # that keep half of what would fit, take the turn whose number has the largest power of two in
+    # it. That turn is chosen again while the conversation grows.
+    earliest = first_turn_within(limit)
+    latest = max(earliest, first_turn_within((least + limit) / 2))
+    return starting_at(turns[max(range(earliest, latest + 1), key=lambda turn: turn & -turn)])
