@@ -10,6 +10,7 @@ from support.serving import ENVIRONMENT, eventually
 from support.tiny import write_model
 
 from draftline import LLM
+from draftline.cli.chat_session import ChatSession
 from draftline.cli.typing_prefill import prefill_as_typed
 from draftline.engine.results import collect
 
@@ -158,6 +159,16 @@ def test_a_full_context_drops_the_oldest_turns(chat, tmp_path):
     terminal.expect_exact("the conversation is kept")
     type_in(terminal, f"/save {tmp_path / 'all.json'}\r")
     terminal.expect_exact("saved 12 messages")
+
+
+def test_a_loaded_chat_keeps_its_later_system_messages(tmp_path):
+    runtime = LLM(write_model(tmp_path), draft=None, max_context=200)._runtime
+    session, rule = ChatSession(runtime, {"max_tokens": 5}, "a"), {"role": "system", "content": "b"}
+    turn = [{"role": role, "content": "x" * 15} for role in ("user", "assistant")]
+    session.turns = [*turn, rule, *turn * 8]
+    session.make_room(turn[0])
+    kept = session.messages(turn[0])
+    assert kept[1:3] == [rule, turn[0]] and len(kept) < 10
 
 
 def test_markdown_and_dim_reasoning(tmp_path):

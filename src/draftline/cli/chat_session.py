@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.cli.display import note
-from draftline.engine.truncation import truncated
+from draftline.engine.truncation import cut_for, starting_at
 from draftline.errors import UsageError
 from draftline.prompts.fields import field_name
 from draftline.runtime import Runtime
@@ -48,14 +48,14 @@ class ChatSession:
         """How many of the first turns the model is no longer shown. They are still saved."""
 
     def messages(self, *added: Message) -> list[Message]:
-        return [*self._opening(), *self.turns[self._dropped :], *added]
+        return [*self._opening(), *starting_at(self._dropped, self.turns), *added]
 
     def make_room(self, message: Message) -> None:
         """Drops the oldest turns if the answer would have little room."""
         params, options = self._runtime.split_options(dict(self.options))
         whole = Conversation.of([*self._opening(), *self.turns, message], options)
-        kept = truncated(whole, self._runtime.inputs, params.max_tokens)
-        dropped = len(whole.messages) - len(kept.messages)
+        cut = cut_for(whole, self._runtime.inputs, params.max_tokens)
+        dropped = max(cut - len(self._opening()), 0)
         if dropped > self._dropped:
             note(f"the context is full, so the {dropped} oldest messages are dropped")
         self._dropped = dropped

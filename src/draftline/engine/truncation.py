@@ -2,25 +2,30 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import replace
 
 from draftline.engine.input_processor import InputProcessor
 from draftline.errors import ContextError
+from draftline.text.chat import Message
 from draftline.text.conversation import Conversation
 
 
-def truncated(conversation: Conversation, inputs: InputProcessor, max_tokens: int) -> Conversation:
-    """Makes room for the answer, up to a quarter of the context. System messages and the user's
-    last turn stay. If even those do not fit, nothing is left out."""
+def starting_at(cut: int, messages: Sequence[Message]) -> list[Message]:
+    """System messages stay, wherever they are."""
+    system = (old for old in messages[:cut] if old["role"] in ("system", "developer"))
+    return [*system, *messages[cut:]]
+
+
+def cut_for(conversation: Conversation, inputs: InputProcessor, max_tokens: int) -> int:
+    """Returns where to start so that the answer has room, up to a quarter of the context. The
+    user's last turn stays. If even that does not fit, nothing is left out."""
     messages, context = conversation.messages, inputs.context_length
 
-    def starting_at(cut: int) -> Conversation:
-        system = (old for old in messages[:cut] if old["role"] in ("system", "developer"))
-        return replace(conversation, messages=[*system, *messages[cut:]])
-
     def length(cut: int) -> float:
+        kept = replace(conversation, messages=starting_at(cut, messages))
         try:
-            return len(inputs.encode(inputs.prompts.build(starting_at(cut)).text, special=False))
+            return len(inputs.encode(inputs.prompts.build(kept).text, special=False))
         except ContextError:
             return math.inf
 
@@ -30,10 +35,10 @@ def truncated(conversation: Conversation, inputs: InputProcessor, max_tokens: in
     turns = [at for at, message in enumerate(messages) if message["role"] == "user"]
     limit = context - min(max(max_tokens, 1), context // 4)
     if len(turns) < 2 or length(0) <= limit or (least := length(turns[-1])) >= context:
-        return conversation
+        return 0
     # Each new cut has the rest prefilled again, and a server remembers no earlier cut. So of those
     # that keep half of what would fit, take the turn whose number has the largest power of two in
     # it. That turn is chosen again while the conversation grows.
     earliest = first_turn_within(limit)
     latest = max(earliest, first_turn_within((least + limit) / 2))
-    return starting_at(turns[max(range(earliest, latest + 1), key=lambda turn: turn & -turn)])
+    return turns[max(range(earliest, latest + 1), key=lambda turn: turn & -turn)]

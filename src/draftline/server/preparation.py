@@ -1,13 +1,13 @@
 """Turns a ServiceRequest into the engine's requests, and their chunks into events."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from draftline.checks import token_ids
 from draftline.engine.request import Request
 from draftline.engine.results import Chunk, TokenLogprob
-from draftline.engine.truncation import truncated
+from draftline.engine.truncation import cut_for, starting_at
 from draftline.errors import UsageError
 from draftline.logger import log
 from draftline.runtime import Runtime
@@ -147,15 +147,13 @@ class Preparer:
             return conversation
         return TextPrompts(prompts=[[*turn.earlier_tokens, *tokens]])
 
-    def _chat(self, whole: Conversation, request: ServiceRequest) -> list[Answer]:
+    def _chat(self, conversation: Conversation, request: ServiceRequest) -> list[Answer]:
         params = self._params(request, ())
-        kept = truncated(whole, self._inputs, params.max_tokens) if request.truncate else whole
-        if dropped := len(whole.messages) - len(kept.messages):
-            log.warning(
-                "a chat outgrew the context, so its %d oldest messages are dropped", dropped
-            )
-        choices = self._inputs.chat(kept, params, request.n)
-        return [Answer(choice, self._token_bytes, conversation=kept) for choice in choices]
+        if request.truncate and (cut := cut_for(conversation, self._inputs, params.max_tokens)):
+            log.warning("a chat outgrew the context, so it starts at its message %d", cut + 1)
+            conversation = replace(conversation, messages=starting_at(cut, conversation.messages))
+        choices = self._inputs.chat(conversation, params, request.n)
+        return [Answer(choice, self._token_bytes, conversation=conversation) for choice in choices]
 
     def _completions(self, texts: TextPrompts, request: ServiceRequest) -> list[Answer]:
         markers = self._fill_in_markers() if texts.suffix else ()
